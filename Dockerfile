@@ -1,0 +1,28 @@
+# One static binary in an empty image.
+#
+# BINARY=compiled (the default) builds it from this source. BINARY=prebuilt takes dist/unmoor from
+# the build context, and pulls nothing.
+ARG BINARY=compiled
+
+FROM rust:1.95-bookworm AS compiled
+WORKDIR /source
+COPY . .
+# Naming the target keeps crt-static away from the procedural macros, which cannot be static.
+RUN target="$(rustc --print host-tuple)" \
+    && RUSTFLAGS="-C target-feature=+crt-static" \
+       cargo build --release --locked --bin unmoor --target "$target" \
+    && cp "target/$target/release/unmoor" /unmoor
+
+FROM scratch AS prebuilt
+COPY --chmod=755 dist/unmoor /unmoor
+
+FROM ${BINARY} AS binary
+
+FROM scratch
+LABEL org.opencontainers.image.title="unmoor" \
+      org.opencontainers.image.description="Gives a Kubernetes node's volumes back before the node shuts down or breaks" \
+      org.opencontainers.image.licenses="Apache-2.0"
+COPY --from=binary /unmoor /unmoor
+# Only the agent needs root, and its DaemonSet asks for it.
+USER 65532:65532
+ENTRYPOINT ["/unmoor"]

@@ -1,0 +1,97 @@
+{{/*
+Names are fixed: a node can have only one agent, so a second release should collide with the first.
+*/}}
+
+{{- define "unmoor.labels" -}}
+app.kubernetes.io/part-of: unmoor
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* The metadata of a cluster-wide object. Takes the root context and a name. */}}
+{{- define "unmoor.clusterMetadata" -}}
+metadata:
+  name: {{ index . 1 }}
+  labels:
+    {{- include "unmoor.labels" (index . 0) | nindent 4 }}
+{{- end }}
+
+{{/* The same, in the release's namespace. */}}
+{{- define "unmoor.metadata" -}}
+{{ include "unmoor.clusterMetadata" . }}
+  namespace: {{ (index . 0).Release.Namespace }}
+{{- end }}
+
+{{- define "unmoor.image" -}}
+{{- $image := .Values.image -}}
+{{- if $image.digest -}}
+image: {{ printf "%s@%s" $image.repository $image.digest | quote }}
+{{- else -}}
+{{- $tag := kindIs "float64" $image.tag | ternary (int64 $image.tag) $image.tag -}}
+image: {{ printf "%s:%v" $image.repository (default .Chart.AppVersion $tag) | quote }}
+{{- end }}
+imagePullPolicy: {{ $image.pullPolicy }}
+{{- end }}
+
+{{/* What every pod's spec has. */}}
+{{- define "unmoor.podSpec" -}}
+enableServiceLinks: false
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* For the containers that only talk to the API server. The image's user is not root. */}}
+{{- define "unmoor.unprivileged" -}}
+securityContext:
+  runAsNonRoot: true
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+  seccompProfile:
+    type: RuntimeDefault
+{{- end }}
+
+{{- define "unmoor.config" -}}
+{{ mergeOverwrite (dict "logFormat" .Values.logFormat) (deepCopy .Values.config) | toYaml }}
+{{- end }}
+
+{{/* The seconds in a duration that the schema has accepted, rounded up. */}}
+{{- define "unmoor.seconds" -}}
+{{- $total := 0.0 -}}
+{{- range regexFindAll "[0-9.]+ *[a-z]+" . -1 -}}
+  {{- $unit := regexFind "[a-z]+" . -}}
+  {{- $scale := eq $unit "ms" | ternary 0.001 (get (dict "s" 1 "m" 60 "h" 3600) (trunc 1 $unit)) -}}
+  {{- $total = addf $total (mulf (regexFind "[0-9.]+" .) $scale) -}}
+{{- end -}}
+{{- ceil $total | int -}}
+{{- end }}
+
+{{/* Non-empty where there are admission policies, and tokens that name their node. */}}
+{{- define "unmoor.canConfine" -}}
+{{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}true{{ end -}}
+{{- end }}
+
+{{/* Those who hold the agent's permissions. */}}
+{{- define "unmoor.subjects" -}}
+subjects:
+  - kind: ServiceAccount
+    name: unmoor
+    namespace: {{ .Release.Namespace }}
+  {{- if .Values.hostUnits.enabled }}
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: unmoor:nodes
+  {{- end }}
+{{- end }}
+
+{{/* Takes a kind and a name. */}}
+{{- define "unmoor.roleRef" -}}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ index . 0 }}
+  name: {{ index . 1 }}
+{{- end }}

@@ -1,0 +1,83 @@
+{{- if and .Values.confinement.enabled (include "unmoor.canConfine" .) }}
+{{- $releasing := "item.key == 'unmoor.io/releasing'" }}
+{{- $ourCondition := "item.type in ['UnmoorArmed', 'UnmoorFilesystemFault']" }}
+{{- $disruption := "item.type == 'DisruptionTarget'" -}}
+
+{{ include "unmoor.policy" (list . "nodes" "{apiGroups: [''], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}") }}
+    - message: unmoor may change only its own Node
+      expression: object.metadata.name == variables.node
+    - message: unmoor may change no metadata of a Node but annotations
+      expression: >-
+        {{- include "unmoor.sameExcept" (list "metadata" "annotations" "managedFields" "resourceVersion" "generation") | nindent 8 }}
+    - message: unmoor may change only its own annotations
+      expression: >-
+        {{- include "unmoor.sameExcept" (list "metadata.annotations" "unmoor.io/last-release" "unmoor.io/status" "unmoor.io/release-request") | nindent 8 }}
+    - message: unmoor may remove a release request, but not make or change one
+      expression: >-
+        object.metadata.?annotations[?'unmoor.io/release-request'].orValue('') in
+        ['', oldObject.metadata.?annotations[?'unmoor.io/release-request'].orValue('')]
+    - message: unmoor may change nothing in a Node's spec but taints
+      expression: >-
+        {{- include "unmoor.sameExcept" (list "spec" "taints") | nindent 8 }}
+    - message: unmoor may add only the taint unmoor.io/releasing:NoSchedule
+      expression: >-
+        {{- include "unmoor.addsOnly" (list "spec.taints" (print $releasing " && item.effect == 'NoSchedule'")) | nindent 8 }}
+    - message: unmoor may remove only its own taints
+      expression: >-
+        {{- include "unmoor.removesOnly" (list "spec.taints" $releasing "item.key == 'node.kubernetes.io/out-of-service' && item.?value.orValue('') == 'unmoor'") | nindent 8 }}
+    - message: unmoor may change nothing in a Node's status but conditions and volumesInUse
+      expression: >-
+        {{- include "unmoor.sameExcept" (list "status" "conditions" "volumesInUse") | nindent 8 }}
+    - message: unmoor may change only its own conditions
+      expression: >-
+        {{- include "unmoor.addsOnly" (list "status.conditions" $ourCondition) | nindent 8 }}
+        && {{- include "unmoor.removesOnly" (list "status.conditions" $ourCondition) | nindent 8 }}
+    - message: unmoor may only remove names from volumesInUse
+      expression: >-
+        {{- include "unmoor.addsOnly" (list "status.volumesInUse") | nindent 8 }}
+---
+{{ include "unmoor.policy" (list . "pod-deletion" "{apiGroups: [''], apiVersions: [v1], resources: [pods], operations: [DELETE]}") }}
+    - message: unmoor may delete only the pods of its own node
+      expression: oldObject.spec.?nodeName.orValue('') == variables.node
+---
+{{ include "unmoor.policy" (list . "pod-status" "{apiGroups: [''], apiVersions: [v1], resources: [pods/status], operations: [UPDATE]}") }}
+    - message: unmoor may change only the pods of its own node
+      expression: oldObject.spec.?nodeName.orValue('') == variables.node
+    - message: unmoor may not change a pod's metadata
+      expression: >-
+        {{- include "unmoor.sameExcept" (list "metadata" "managedFields" "resourceVersion") | nindent 8 }}
+    - message: unmoor may only set a pod's DisruptionTarget condition
+      expression: >-
+        {{- include "unmoor.sameExcept" (list "status" "conditions") | nindent 8 }}
+        && {{- include "unmoor.addsOnly" (list "status.conditions" $disruption) | nindent 8 }}
+        && {{- include "unmoor.removesOnly" (list "status.conditions" $disruption) | nindent 8 }}
+---
+{{ include "unmoor.policy" (list . "leases" "{apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [CREATE, UPDATE, DELETE]}") }}
+    - message: unmoor may write only its node's fault Lease and the slot Leases
+      expression: >-
+        [request.operation == 'DELETE' ? oldObject : object].all(lease,
+          lease.metadata.name == 'unmoor-fault-' + variables.node
+          || lease.metadata.name.matches('^unmoor-(slot|hour)-[0-9]{1,4}$'))
+    # A policy cannot read the clock, so it cannot tell taking an expired slot from stealing one.
+    - message: unmoor may hold or delete a Lease only in its own node's name
+      expression: >-
+        (request.operation == 'DELETE' ? oldObject : object).?spec.?holderIdentity.orValue('')
+        == variables.node
+---
+{{ include "unmoor.policy" (list . "events" "{apiGroups: [''], apiVersions: [v1], resources: [events], operations: [CREATE]}") }}
+    - message: unmoor may record events only about its own Node
+      expression: >-
+        object.involvedObject.?kind.orValue('') == 'Node'
+        && object.involvedObject.?name.orValue('') == variables.node
+---
+{{ include "unmoor.policy" (list . "tokens" "{apiGroups: [''], apiVersions: [v1], resources: [serviceaccounts/token], operations: [CREATE]}") }}
+    - message: unmoor may ask only for a token that is bound to its own Node
+      expression: >-
+        dyn(object).spec.?boundObjectRef.?kind.orValue('') == 'Node'
+        && dyn(object).spec.?boundObjectRef.?name.orValue('') == variables.node
+    {{- with .Values.confinement.tokenAudiences }}
+    - message: unmoor may not ask for a token with this audience
+      expression: >-
+        dyn(object).spec.audiences.all(audience, audience in {{ toJson . }})
+    {{- end }}
+{{- end }}

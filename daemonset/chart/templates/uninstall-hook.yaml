@@ -1,0 +1,85 @@
+{{- define "unmoor.hook" -}}
+annotations:
+  helm.sh/hook: pre-delete
+  helm.sh/hook-weight: {{ quote . }}
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+{{- end }}
+
+{{- /* This account can change every Node, so it is a hook too: it exists only during an uninstall. */}}
+{{- if and .Values.daemonSet.enabled .Values.uninstallHook.enabled -}}
+apiVersion: v1
+kind: ServiceAccount
+{{ include "unmoor.metadata" (list . "unmoor-uninstall") }}
+  {{- include "unmoor.hook" 0 | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "unmoor.clusterMetadata" (list . "unmoor-uninstall") }}
+  {{- include "unmoor.hook" 0 | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, patch]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "unmoor.metadata" (list . "unmoor-uninstall") }}
+  {{- include "unmoor.hook" 0 | nindent 2 }}
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [unmoor]
+    verbs: [get, delete]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, delete]
+{{- range $kind, $metadata := dict "ClusterRole" "unmoor.clusterMetadata" "Role" "unmoor.metadata" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+{{ include $metadata (list $ "unmoor-uninstall") }}
+  {{- include "unmoor.hook" 1 | nindent 2 }}
+{{ include "unmoor.roleRef" (list $kind "unmoor-uninstall") }}
+subjects:
+  - kind: ServiceAccount
+    name: unmoor-uninstall
+    namespace: {{ $.Release.Namespace }}
+{{- end }}
+---
+apiVersion: batch/v1
+kind: Job
+{{ include "unmoor.metadata" (list . "unmoor-uninstall") }}
+  {{- include "unmoor.hook" 2 | nindent 2 }}
+spec:
+  backoffLimit: 2
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: unmoor-uninstall
+        {{- include "unmoor.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: unmoor-uninstall
+      {{- include "unmoor.podSpec" . | nindent 6 }}
+      restartPolicy: Never
+      hostNetwork: {{ .Values.uninstallHook.hostNetwork }}
+      nodeSelector:
+        kubernetes.io/os: linux
+      # Not every taint: that would let it be placed on a dead node.
+      tolerations:
+        - {key: unmoor.io/releasing, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+      containers:
+        - name: uninstall
+          {{- include "unmoor.image" . | nindent 10 }}
+          command: [/unmoor]
+          args: [uninstall, --namespace, {{ quote .Release.Namespace }}, --daemonset, unmoor]
+          resources:
+            requests:
+              cpu: 10m
+              memory: 64Mi
+          {{- include "unmoor.unprivileged" . | nindent 10 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}

@@ -1,0 +1,112 @@
+image:
+  # -- Where you pushed the image. The default is the name that a local build has.
+  repository: localhost/unmoor
+  # -- Empty means the chart's `appVersion`.
+  tag: ""
+  # -- A `sha256:` digest. It replaces the tag.
+  digest: ""
+  # -- `Always` would keep the agent from starting while the registry is down.
+  pullPolicy: IfNotPresent
+  # -- Names of Secrets for a private registry.
+  pullSecrets: []
+
+# -- The agent's settings, with the keys of its configuration file.
+config:
+  dryRun: false
+  listen: 0.0.0.0:9847
+  shutdown:
+    timeout: 180s
+  pods:
+    scope: volumes
+    unmanaged: keep
+  faults:
+    readOnly: true
+    hungAfter: 180s
+    kubeletDownAfter: 60s
+    budgetWait: 60s
+    maxConcurrent: 1
+    maxPerHour: 3
+    stormLimit: 3
+  guard:
+    enabled: true
+
+# -- `text` or `json`. `config.logFormat` overrides it.
+logFormat: text
+
+daemonSet:
+  # -- Turn it off to install only the permissions, for host units.
+  enabled: true
+  # -- Limits the agent to some nodes, for a careful rollout.
+  nodeSelector: {}
+  # -- How many agents an upgrade replaces at a time.
+  maxUnavailable: 10%
+  # -- Keeps the agent from being evicted or preempted.
+  priorityClassName: system-node-critical
+  # -- No limits: a throttled or killed agent would fail when it is needed.
+  resources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
+  # -- More labels for the agent's pods.
+  podLabels: {}
+  # -- More annotations for the agent's pods.
+  podAnnotations: {}
+  # -- More variables for the agent, such as `RUST_LOG`.
+  env: []
+
+hostUnits:
+  # -- Gives the agent's permissions to users `unmoor:node:NAME` in the group `unmoor:nodes`.
+  enabled: false
+
+confinement:
+  # -- Admission policies that hold each credential to its own node. Needs Kubernetes 1.30.
+  enabled: true
+  # -- The only audiences for which an agent may ask a token. Empty allows any.
+  tokenAudiences: []
+
+webhook:
+  # -- A Secret that holds the URL to which each release is posted. Empty means no webhook.
+  secretName: ""
+  # -- The URL's key in that Secret.
+  secretKey: url
+
+podMonitor:
+  # -- Needs the Prometheus Operator.
+  enabled: false
+  # -- Time between scrapes.
+  interval: 30s
+  # -- Labels by which your Prometheus selects PodMonitors.
+  labels: {}
+
+prometheusRule:
+  # -- The alert rules. Needs the Prometheus Operator.
+  enabled: false
+  # -- Labels by which your Prometheus selects PrometheusRules.
+  labels: {}
+
+sweep:
+  # -- Runs `unmoor sweep --watch`, which reports attachments whose Node is gone.
+  enabled: false
+  # -- Lets it delete them.
+  apply: false
+  # -- How long a Node must be gone first. Empty means the command's default.
+  grace: ""
+  # -- CSI drivers whose finalizers it may remove. The backend may still hold those disks.
+  stripFinalizers: []
+  # -- For a cluster with no pod network.
+  hostNetwork: false
+  # -- Requests and limits of its container.
+  resources:
+    requests:
+      cpu: 10m
+      memory: 64Mi
+
+uninstallHook:
+  # -- Cleans every host and Node before `helm uninstall` removes the permissions.
+  enabled: true
+  # -- For a cluster with no pod network.
+  hostNetwork: false
+
+openShift:
+  # -- Lets the agent use the `privileged` SecurityContextConstraints.
+  enabled: false
