@@ -3,8 +3,10 @@
 # BINARY=compiled (the default) builds it from this source. BINARY=prebuilt takes dist/unmoor from
 # the build context, and pulls nothing.
 ARG BINARY=compiled
+# Podman and buildah may need the name in full, with its registry.
+ARG RUST_IMAGE=rust:1.95-bookworm
 
-FROM rust:1.95-bookworm AS compiled
+FROM ${RUST_IMAGE} AS compiled
 WORKDIR /source
 COPY . .
 # Naming the target keeps crt-static away from the procedural macros, which cannot be static.

@@ -41,8 +41,8 @@ spec:
             || (key in both[0] && key in both[1] && both[0][key] == both[1][key]))))
     - message: unmoor may remove a release request, but not make or change one
       expression: >-
-        object.metadata.?annotations[?'unmoor.io/release-request'].orValue('') in
-        ['', oldObject.metadata.?annotations[?'unmoor.io/release-request'].orValue('')]
+        ['unmoor.io/release-request'].all(key, !object.metadata.?annotations[?key].hasValue()
+          || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
     - message: unmoor may change nothing in a Node's spec but taints
       expression: >-
         [[dyn(object).?spec.orValue({}), dyn(oldObject).?spec.orValue({})]].all(both,

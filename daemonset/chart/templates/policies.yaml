@@ -14,8 +14,8 @@
         {{- include "unmoor.sameExcept" (list "metadata.annotations" "unmoor.io/last-release" "unmoor.io/status" "unmoor.io/release-request") | nindent 8 }}
     - message: unmoor may remove a release request, but not make or change one
       expression: >-
-        object.metadata.?annotations[?'unmoor.io/release-request'].orValue('') in
-        ['', oldObject.metadata.?annotations[?'unmoor.io/release-request'].orValue('')]
+        ['unmoor.io/release-request'].all(key, !object.metadata.?annotations[?key].hasValue()
+          || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
     - message: unmoor may change nothing in a Node's spec but taints
       expression: >-
         {{- include "unmoor.sameExcept" (list "spec" "taints") | nindent 8 }}

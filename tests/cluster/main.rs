@@ -1,0 +1,6 @@
+//! The cluster tier: the built binary and the chart against a real API server, with no kubelet.
+//!
+//! Run it with `cargo test --test cluster`. `UNMOOR_LAB_KUBERNETES=1.30` picks another version.
+
+mod confinement;
+mod support;
