@@ -1,0 +1,59 @@
+//! Everything that unmoor writes on a Node or reads from users' objects, by name.
+
+use serde::{Deserialize, Serialize};
+
+use super::Role;
+
+/// `NoSchedule`; the value is the trigger.
+pub const TAINT: &str = "unmoor.io/releasing";
+pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
+/// The value by which an out-of-service taint is known to be ours.
+pub const OUT_OF_SERVICE_VALUE: &str = "unmoor";
+
+pub const ARMED_CONDITION: &str = "UnmoorArmed";
+pub const FILESYSTEM_CONDITION: &str = "UnmoorFilesystemFault";
+
+/// Holds a [`super::Record`].
+pub const LAST_RELEASE: &str = "unmoor.io/last-release";
+/// Holds a [`Status`].
+pub const STATUS: &str = "unmoor.io/status";
+/// Holds a [`Request`].
+pub const REQUEST: &str = "unmoor.io/release-request";
+/// Holds the UID of a DaemonSet that is being uninstalled.
+pub const RETIRE: &str = "unmoor.io/retire";
+/// A Node label; `true` keeps unmoor off the node.
+pub const EXCLUDE: &str = "unmoor.io/exclude";
+/// A pod annotation: `never` or `last`.
+pub const POD_PREFERENCE: &str = "unmoor.io/release";
+
+/// The version of each JSON annotation. Fields may be added without changing it.
+pub const FORMAT: u32 = 1;
+
+/// What the agent says of itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    pub version: u32,
+    pub agent_version: String,
+    /// Who would run a release.
+    pub armed_by: Vec<Role>,
+    /// The time that a shutdown release really has.
+    pub delay_seconds: u64,
+    pub dry_run: bool,
+    pub pods: super::PodRules,
+    /// What is not covered although the node is armed, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uncovered: Option<String>,
+}
+
+/// An operator's standing request that the node give its volumes back.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Request {
+    pub version: u32,
+    /// RFC 3339.
+    pub requested_at: String,
+    /// A boot id: the request lapses once the node runs another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until_boot_ends: Option<String>,
+}

@@ -1,0 +1,81 @@
+//! Plain data that the rest of the program passes around. Nothing here does I/O.
+
+pub mod marks;
+mod pod;
+pub mod record;
+mod volume;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use pod::{Controller, Pod, PodRules, PodUid, Preference, Scope, Unmanaged};
+pub use record::Record;
+pub use volume::{Attachment, Volume, VolumeId};
+
+/// What starts a release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Trigger {
+    Shutdown,
+    ReadOnly,
+    KubeletDown,
+    Request,
+}
+
+impl Trigger {
+    pub const ALL: [Self; 4] = [Self::Shutdown, Self::ReadOnly, Self::KubeletDown, Self::Request];
+
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Shutdown => "shutdown",
+            Self::ReadOnly => "read-only",
+            Self::KubeletDown => "kubelet-down",
+            Self::Request => "request",
+        }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|trigger| trigger.as_str() == text)
+    }
+
+    /// A fault is unmoor's own diagnosis, so the brakes apply to it.
+    pub const fn is_fault(self) -> bool {
+        matches!(self, Self::ReadOnly | Self::KubeletDown)
+    }
+}
+
+impl fmt::Display for Trigger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// Which of the two long-running processes is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Agent,
+    Guard,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Agent => "agent",
+            Self::Guard => "guard",
+        })
+    }
+}
+
+/// One node's pods and volumes at one moment.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Snapshot {
+    pub node: String,
+    pub pods: Vec<Pod>,
+    /// Every CSI or network volume that a pod here uses or that the Node lists.
+    pub volumes: BTreeMap<VolumeId, Volume>,
+    /// The Node's `status.volumesInUse`.
+    pub in_use: BTreeSet<VolumeId>,
+}

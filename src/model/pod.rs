@@ -1,0 +1,100 @@
+//! What a release needs to know about a pod.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::VolumeId;
+
+/// The UID under which the kubelet runs a pod. Names are reused; this is not.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct PodUid(pub String);
+
+impl fmt::Display for PodUid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    pub uid: PodUid,
+    pub labels: BTreeMap<String, String>,
+    pub controller: Option<Controller>,
+    /// Run by the kubelet from a file; the API object is only a mirror.
+    pub is_static: bool,
+    pub preference: Option<Preference>,
+    pub serves_storage: bool,
+    pub tolerates_our_taint: bool,
+    /// How long the pod asks to stay on a node that is not Ready, where that is longer than
+    /// Kubernetes' default. `Duration::MAX` is for ever.
+    pub rides_out: Option<Duration>,
+    /// Its `terminationGracePeriodSeconds`.
+    pub grace: Duration,
+    /// The grace of a deletion that is under way.
+    pub deleting: Option<Duration>,
+    /// Succeeded or Failed, which the kubelet reports only once it will start no container again.
+    pub finished: bool,
+    pub ready: bool,
+    pub volumes: Vec<VolumeId>,
+    /// Claims that could not be read, so `volumes` may be incomplete.
+    pub unread_claims: Vec<String>,
+}
+
+impl Pod {
+    pub fn is_owned_by(&self, kind: &str) -> bool {
+        self.controller.as_ref().is_some_and(|controller| controller.kind == kind)
+    }
+}
+
+impl fmt::Display for Pod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Controller {
+    pub kind: String,
+    pub name: String,
+    pub uid: String,
+}
+
+/// The pod's `unmoor.io/release` annotation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Preference {
+    Never,
+    Last,
+}
+
+/// Which pods a release may remove.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PodRules {
+    pub scope: Scope,
+    pub unmanaged: Unmanaged,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    /// Only pods with a volume that can move
+    #[default]
+    Volumes,
+    /// Every pod that a controller will recreate elsewhere
+    All,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Unmanaged {
+    /// Keep pods that no controller would recreate
+    #[default]
+    Keep,
+    /// Delete them too
+    Delete,
+}

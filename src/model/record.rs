@@ -1,0 +1,208 @@
+//! The account of one release, as stored in the `unmoor.io/last-release` annotation.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Role, Trigger};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub version: u32,
+    pub trigger: Trigger,
+    pub by: Role,
+    pub outcome: Outcome,
+    /// RFC 3339.
+    pub started_at: String,
+    pub duration_ms: u64,
+    /// The time that the release was given.
+    pub deadline_ms: u64,
+    /// When each step was last completed, in that order.
+    #[serde(default)]
+    pub steps: Vec<StepTime>,
+    /// Those that fell short come first.
+    #[serde(default)]
+    pub volumes: Vec<VolumeRecord>,
+    /// Volumes left out to bound the annotation's size.
+    #[serde(default)]
+    pub omitted_volumes: usize,
+    /// Breached budgets, data at risk, mappings left behind.
+    #[serde(default)]
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    /// Every volume that was to move is detached.
+    Released,
+    Incomplete,
+    /// The shutdown was called off or the fault cleared.
+    Cancelled,
+    DryRun,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Step {
+    Close,
+    Delete,
+    Stop,
+    Unmount,
+    Prove,
+    RequestDetach,
+    Detach,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StepTime {
+    pub step: Step,
+    /// Since the release began.
+    pub at_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeRecord {
+    /// The PersistentVolume's name, or else the handle.
+    pub name: String,
+    pub driver: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attachment: Option<String>,
+    pub state: VolumeState,
+    /// The step at which it fell short.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<Step>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum VolumeState {
+    /// Not proven free, so not offered.
+    Blocked,
+    /// Proven free, but its attachment remains.
+    Unmounted,
+    Kept,
+    /// A dry run would have released it.
+    WouldRelease,
+    Detached,
+}
+
+impl Outcome {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Released => "released",
+            Self::Incomplete => "incomplete",
+            Self::Cancelled => "cancelled",
+            Self::DryRun => "dry-run",
+        }
+    }
+}
+
+impl Step {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Close => "close",
+            Self::Delete => "delete",
+            Self::Stop => "stop",
+            Self::Unmount => "unmount",
+            Self::Prove => "prove",
+            Self::RequestDetach => "request-detach",
+            Self::Detach => "detach",
+        }
+    }
+}
+
+impl VolumeState {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Blocked => "blocked",
+            Self::Unmounted => "unmounted",
+            Self::Kept => "kept",
+            Self::WouldRelease => "would-release",
+            Self::Detached => "detached",
+        }
+    }
+}
+
+/// A Node's annotations share 256 KiB, and every watcher of Nodes pays for each byte.
+const MAX_BYTES: usize = 16 * 1024;
+const MAX_NOTES: usize = 12;
+const MAX_TEXT_BYTES: usize = 400;
+
+impl Record {
+    pub fn count(&self, state: VolumeState) -> usize {
+        self.volumes.iter().filter(|volume| volume.state == state).count()
+    }
+
+    /// One line for a log, an event or a chat.
+    pub fn summary(&self) -> String {
+        use VolumeState::{Blocked, Detached, Kept, Unmounted, WouldRelease};
+        let counts: Vec<String> = [Detached, WouldRelease, Kept, Unmounted, Blocked]
+            .into_iter()
+            .filter(|state| self.count(*state) > 0)
+            .map(|state| format!("{} {}", self.count(state), state.as_str()))
+            .collect();
+        let volumes = if counts.is_empty() { "none".to_owned() } else { counts.join(", ") };
+        let seconds = self.duration_ms as f64 / 1000.0;
+        format!(
+            "{}: {} after {seconds:.1} s; volumes: {volumes}",
+            self.trigger,
+            self.outcome.as_str()
+        )
+    }
+
+    /// JSON of bounded size. What went well is dropped first.
+    pub fn to_annotation(&self) -> String {
+        let mut record = self.clone();
+        record.notes.truncate(MAX_NOTES);
+        record.volumes.sort_by_key(|volume| volume.state);
+        let reasons = record.volumes.iter_mut().filter_map(|volume| volume.reason.as_mut());
+        for text in reasons.chain(&mut record.notes) {
+            text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        }
+        loop {
+            let json = serde_json::to_string(&record).unwrap_or_default();
+            if json.len() <= MAX_BYTES {
+                return json;
+            }
+            if record.volumes.pop().is_some() {
+                record.omitted_volumes += 1;
+            } else if record.notes.pop().is_none() {
+                return json;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT_1: &str = r#"{"version":1,"trigger":"read-only","by":"guard","outcome":"incomplete","startedAt":"2026-01-01T00:00:00Z","durationMs":1500,"deadlineMs":180000,"steps":[{"step":"request-detach","atMs":900}],"volumes":[{"name":"pv","driver":"d","attachment":"csi-1","state":"blocked","step":"prove","reason":"held"}],"omittedVolumes":0,"notes":["n"]}"#;
+
+    #[test]
+    fn the_stored_format_opens_whole() {
+        let record: Record = serde_json::from_str(FORMAT_1).unwrap();
+        assert_eq!(record.to_annotation(), FORMAT_1);
+        assert_eq!(record.summary(), "read-only: incomplete after 1.5 s; volumes: 1 blocked");
+    }
+
+    #[test]
+    fn a_large_record_is_cut_and_keeps_what_fell_short() {
+        let mut record: Record = serde_json::from_str(FORMAT_1).unwrap();
+        let mut blocked = record.volumes[0].clone();
+        blocked.reason = Some("é".repeat(50_000));
+        let fine = VolumeRecord { state: VolumeState::Detached, reason: None, ..blocked.clone() };
+        record.volumes = vec![fine; 400];
+        record.volumes.push(blocked);
+
+        let json = record.to_annotation();
+        let stored: Record = serde_json::from_str(&json).unwrap();
+        assert!(json.len() <= MAX_BYTES);
+        assert_eq!(stored.count(VolumeState::Blocked), 1);
+        assert_eq!(stored.volumes.len() + stored.omitted_volumes, 401);
+    }
+}

@@ -1,0 +1,115 @@
+//! Volumes, and the names that Kubernetes derives from them.
+
+use std::fmt::{self, Write};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+const CSI_PREFIX: &str = "kubernetes.io/csi/";
+const IN_TREE_PREFIX: &str = "kubernetes.io/";
+
+/// A CSI driver and volume handle. An in-tree volume has its plugin as the driver
+/// (`kubernetes.io/nfs`), and as the handle its PV's name, or `POD-UID/NAME` if it is inline.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct VolumeId {
+    pub driver: String,
+    pub handle: String,
+}
+
+impl VolumeId {
+    pub fn new(driver: impl Into<String>, handle: impl Into<String>) -> Self {
+        Self { driver: driver.into(), handle: handle.into() }
+    }
+
+    pub fn in_tree(plugin: &str, handle: impl Into<String>) -> Self {
+        Self::new(format!("{IN_TREE_PREFIX}{plugin}"), handle)
+    }
+
+    /// Reads an entry of `volumesInUse` or `volumesAttached`.
+    pub fn from_unique_name(name: &str) -> Option<Self> {
+        let (driver, handle) = name.strip_prefix(CSI_PREFIX)?.split_once('^')?;
+        Some(Self::new(driver, handle))
+    }
+
+    pub fn unique_name(&self) -> String {
+        format!("{CSI_PREFIX}{}^{}", self.driver, self.handle)
+    }
+
+    pub fn in_tree_plugin(&self) -> Option<&str> {
+        self.driver.strip_prefix(IN_TREE_PREFIX)
+    }
+
+    pub fn is_csi(&self) -> bool {
+        self.in_tree_plugin().is_none()
+    }
+
+    /// The name that its VolumeAttachment for `node` has, if its driver attaches at all.
+    pub fn attachment_name(&self, node: &str) -> Option<String> {
+        self.is_csi().then(|| format!("csi-{}", sha256_hex(&[&self.handle, &self.driver, node])))
+    }
+
+    /// The directory under the driver's own in which the kubelet stages it.
+    pub fn staging_name(&self) -> String {
+        sha256_hex(&[&self.handle])
+    }
+}
+
+fn sha256_hex(parts: &[&str]) -> String {
+    Sha256::digest(parts.concat()).iter().fold(String::new(), |mut hex, byte| {
+        let _ = write!(hex, "{byte:02x}");
+        hex
+    })
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Volume {
+    pub id: VolumeId,
+    pub persistent_volume: Option<String>,
+    /// Its node affinity allows no other node.
+    pub node_bound: bool,
+}
+
+impl Volume {
+    /// A volume of which only the id is known.
+    pub fn bare(id: VolumeId) -> Self {
+        Self { id, ..Self::default() }
+    }
+}
+
+impl fmt::Display for Volume {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.persistent_volume.as_deref().unwrap_or(&self.id.handle))
+    }
+}
+
+/// What is known of a volume's VolumeAttachment for this node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Attachment {
+    #[default]
+    Unknown,
+    Attached,
+    Detaching {
+        error: Option<String>,
+    },
+    Gone,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn attachment_name_hashes_handle_then_driver_then_node() {
+        // The SHA-256 test vector for "abc".
+        let digest = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
+        assert_eq!(VolumeId::new("b", "a").attachment_name("c"), Some(format!("csi-{digest}")));
+        assert_eq!(VolumeId::in_tree("nfs", "a").attachment_name("c"), None);
+    }
+
+    #[test]
+    fn a_handle_may_hold_the_separator() {
+        let id = VolumeId::new("csi.example.com", "[ds] a^b/c.vmdk");
+        assert_eq!(VolumeId::from_unique_name(&id.unique_name()), Some(id));
+        assert_eq!(VolumeId::from_unique_name("kubernetes.io/iscsi/x"), None);
+    }
+}
