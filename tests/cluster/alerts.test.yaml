@@ -4,6 +4,7 @@ evaluation_interval: 1m
 
 tests:
   - name: a rollout is too short to alert, and an unarmed node is not also reported as unguarded
+    interval: 1m
     input_series:
       - { series: 'unmoor_armed{node="broken"}', values: 0x40 }
       - { series: 'unmoor_guarded{node="broken"}', values: 0x40 }
@@ -23,6 +24,7 @@ tests:
           - { labels: '{alertname="UnmoorAgentDown",node="gone"}', value: 1 }
 
   - name: a fault or a blocked volume alerts only when it lasts
+    interval: 1m
     input_series:
       - { series: 'unmoor_fault{node="a",trigger="read-only"}', values: 1x10 }
       - { series: 'unmoor_fault{node="b",trigger="read-only"}', values: 0x9 1 }
@@ -45,6 +47,7 @@ tests:
               description: "`unmoor volumes` on the node names what holds them."
 
   - name: a release that fell short is reported after the reboot, for an hour
+    interval: 1m
     input_series:
       - series: 'unmoor_last_release_timestamp_seconds{node="a",outcome="incomplete"}'
         values: _x10 300x70
@@ -60,6 +63,7 @@ tests:
         exp_samples: []
 
   - name: slow writes alert
+    interval: 1m
     input_series:
       - { series: 'unmoor_write_probe_duration_seconds_bucket{node="slow",le="2.0"}', values: 0x30 }
       - { series: 'unmoor_write_probe_duration_seconds_bucket{node="slow",le="10.0"}', values: 0+9x30 }
