@@ -3,4 +3,17 @@
 //! Data flows one way: trigger, observe, plan, execute, report. The command line is the product;
 //! the modules are public for the test tiers.
 
+pub mod agent;
+pub mod cli;
+pub mod cluster;
+pub mod config;
+pub mod doctor;
+pub mod guard;
+pub mod host;
 pub mod model;
+pub mod plan;
+pub mod release;
+pub mod retire;
+pub mod sweep;
+pub mod telemetry;
+pub mod trigger;

@@ -2,5 +2,8 @@
 //!
 //! Run it with `cargo test --test cluster`. `UNMOOR_LAB_KUBERNETES=1.30` picks another version.
 
+mod chart;
 mod confinement;
+mod engine;
+mod operator;
 mod support;

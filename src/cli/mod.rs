@@ -1,0 +1,127 @@
+//! Parses the command line, wires the parts together and prints.
+//!
+//! Exit 0: fine. 1: a finding, or the work fell short. 2: the command could not run.
+
+mod agent;
+mod config;
+mod doctor;
+mod guard;
+pub mod output;
+mod plan;
+mod release;
+mod restore;
+mod status;
+mod sweep;
+mod uninstall;
+mod volumes;
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  unmoor status                 Which nodes are armed
+  unmoor plan worker-1          What a shutdown of worker-1 would do
+  unmoor doctor worker-1        Whether its volumes can land elsewhere
+  unmoor release worker-1       Empty it before you delete the machine
+
+Exit codes: 0 fine; 1 a finding, or the work fell short; 2 could not run.";
+
+/// Gives a Kubernetes node's volumes back before the node shuts down or breaks
+#[derive(Parser)]
+#[command(name = "unmoor", version, after_help = EXAMPLES, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show which nodes are armed, and their last release
+    Status(status::Args),
+    /// Show what a release of a node would do
+    Plan(plan::Args),
+    /// Check that a node's volumes can land elsewhere
+    Doctor(doctor::Args),
+    /// Empty a node, and wait until its machine is safe to delete
+    Release(release::Args),
+    /// Undo a release
+    Restore(restore::Args),
+    /// Find attachments whose Node no longer exists
+    Sweep(sweep::Args),
+    /// On a node: show each volume's mounts and holders
+    Volumes(volumes::Args),
+    /// Validate and print the effective configuration
+    Config(config::Args),
+    /// On a node: hold the shutdown lock, watch for faults and release
+    Agent(agent::Args),
+    /// On a node: stand in for a dead agent (the agent installs it)
+    Guard(guard::Args),
+    /// Clean every node before the chart is removed (Helm runs it)
+    Uninstall(uninstall::Args),
+    /// Print shell completions
+    #[command(after_help = "Example:\n  source <(unmoor completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// How a command that could run came out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Fine,
+    FellShort,
+}
+
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Status(args) => status::run(args),
+        Command::Plan(args) => plan::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Release(args) => release::run(args),
+        Command::Restore(args) => restore::run(args),
+        Command::Sweep(args) => sweep::run(args),
+        Command::Volumes(args) => volumes::run(args),
+        Command::Config(args) => config::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Guard(args) => guard::run(args),
+        Command::Uninstall(args) => uninstall::run(args),
+        Command::Completions { shell } => completions(shell),
+    };
+    match result {
+        Ok(Verdict::Fine) => ExitCode::SUCCESS,
+        Ok(Verdict::FellShort) => ExitCode::from(1),
+        Err(error) => {
+            output::progress(&format!("error: {error:#}"));
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// Runs `work` on this thread, and does not wait for whatever it left blocked.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the async runtime")?;
+    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
+    runtime.shutdown_background();
+    result
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<Verdict> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "unmoor", &mut script);
+    output::write_stdout(&String::from_utf8_lossy(&script))?;
+    Ok(Verdict::Fine)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_tree_is_consistent() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,259 @@
+//! Decides which pods go and which volumes move. Pure: no I/O and no clock.
+//!
+//! A volume moves only if every pod that uses it here is released.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use crate::model::{
+    Pod, PodRules, PodUid, Preference, Scope, Snapshot, Unmanaged, Volume, VolumeId,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Plan {
+    pub node: String,
+    pub pods: Vec<PodPlan>,
+    pub volumes: Vec<VolumePlan>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct PodPlan {
+    pub namespace: String,
+    pub name: String,
+    pub uid: PodUid,
+    pub action: PodAction,
+    pub reason: String,
+    pub wave: Wave,
+    /// Its volumes that are not bound to this node.
+    #[serde(skip)]
+    pub volumes: Vec<VolumeId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumePlan {
+    #[serde(flatten)]
+    pub id: VolumeId,
+    pub persistent_volume: Option<String>,
+    pub attachment: Option<String>,
+    pub action: VolumeAction,
+    pub reason: String,
+    pub wave: Wave,
+    pub node_bound: bool,
+    /// Every pod that names it, finished ones too.
+    #[serde(skip)]
+    pub users: BTreeSet<PodUid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PodAction {
+    Release,
+    /// It has a volume that could move, but stays.
+    Keep,
+    /// It is no concern of a release.
+    Ignore,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VolumeAction {
+    Release,
+    Keep,
+}
+
+/// Pods that serve storage go after the pods that may be using it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Wave {
+    #[default]
+    First,
+    Last,
+}
+
+/// Pods to keep although the rules would release them.
+#[derive(Clone, Debug, Default)]
+pub struct Holds {
+    pub reasons: BTreeMap<PodUid, String>,
+    /// Also keep each pod that shares a volume with a kept one, since it may not start elsewhere.
+    /// Right for a node that stays up, pointless for one that goes down.
+    pub spread: bool,
+}
+
+impl Plan {
+    pub fn new(snapshot: &Snapshot, rules: PodRules) -> Self {
+        Self::with_holds(snapshot, rules, &Holds::default())
+    }
+
+    pub fn with_holds(snapshot: &Snapshot, rules: PodRules, holds: &Holds) -> Self {
+        let mut pods: Vec<PodPlan> =
+            snapshot.pods.iter().map(|pod| plan_pod(pod, snapshot, rules, holds)).collect();
+        if holds.spread {
+            keep_sharers(&mut pods, &snapshot.pods);
+        }
+
+        let mut users: BTreeMap<&VolumeId, Vec<&PodPlan>> =
+            snapshot.in_use.iter().map(|id| (id, Vec::new())).collect();
+        for (pod, plan) in snapshot.pods.iter().zip(&pods) {
+            for id in &pod.volumes {
+                if !pod.finished || plan.action != PodAction::Ignore || users.contains_key(id) {
+                    users.entry(id).or_default().push(plan);
+                }
+            }
+        }
+        let volumes = users.iter().map(|(id, users)| plan_volume(id, users, snapshot)).collect();
+        pods.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
+        Self { node: snapshot.node.clone(), pods, volumes }
+    }
+
+    pub fn released_pods(&self) -> impl Iterator<Item = &PodPlan> {
+        self.pods.iter().filter(|pod| pod.action == PodAction::Release)
+    }
+
+    pub fn released_volumes(&self) -> impl Iterator<Item = &VolumePlan> {
+        self.volumes.iter().filter(|volume| volume.action == VolumeAction::Release)
+    }
+
+    pub fn releases_nothing(&self) -> bool {
+        self.released_pods().next().is_none() && self.released_volumes().next().is_none()
+    }
+}
+
+impl VolumePlan {
+    /// The PersistentVolume's name, or else the handle.
+    pub fn name(&self) -> &str {
+        self.persistent_volume.as_deref().unwrap_or(&self.id.handle)
+    }
+}
+
+impl PodAction {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Release => "release",
+            Self::Keep => "keep",
+            Self::Ignore => "ignore",
+        }
+    }
+}
+
+impl VolumeAction {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Release => "release",
+            Self::Keep => "keep",
+        }
+    }
+}
+
+fn plan_pod(pod: &Pod, snapshot: &Snapshot, rules: PodRules, holds: &Holds) -> PodPlan {
+    let can_move = |id: &&VolumeId| !snapshot.volumes.get(id).is_some_and(|v| v.node_bound);
+    let volumes: Vec<VolumeId> = pod.volumes.iter().filter(can_move).cloned().collect();
+    let goes_last = pod.serves_storage || pod.preference == Some(Preference::Last);
+    let (action, reason) = if volumes.is_empty() {
+        without_volumes(pod, rules, goes_last)
+    } else {
+        with_volumes(pod, rules)
+    };
+    let (action, reason) = match holds.reasons.get(&pod.uid) {
+        Some(held) if action == PodAction::Release && pod.deleting.is_none() => {
+            (PodAction::Keep, held.clone())
+        }
+        _ => (action, reason.to_owned()),
+    };
+    PodPlan {
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
+        uid: pod.uid.clone(),
+        action,
+        reason,
+        wave: if goes_last { Wave::Last } else { Wave::First },
+        volumes,
+    }
+}
+
+fn with_volumes(pod: &Pod, rules: PodRules) -> (PodAction, &'static str) {
+    use PodAction::{Ignore, Keep, Release};
+    let never = pod.preference == Some(Preference::Never);
+    if pod.is_static {
+        (Keep, "static pod")
+    } else if pod.deleting.is_some() {
+        (Release, "already being deleted")
+    } else if pod.finished && (never || pod.controller.is_none() || pod.is_owned_by("Job")) {
+        (Ignore, "finished")
+    } else if never {
+        (Keep, "annotated unmoor.io/release: never")
+    } else if pod.controller.is_none() {
+        match rules.unmanaged {
+            Unmanaged::Keep => (Keep, "no controller would recreate it"),
+            Unmanaged::Delete => (Release, "has no controller, and pods.unmanaged is delete"),
+        }
+    } else if pod.is_owned_by("DaemonSet") && pod.tolerates_our_taint {
+        (Keep, "its DaemonSet tolerates the taint and would put it back")
+    } else {
+        (Release, "has a controller and a volume that can move")
+    }
+}
+
+fn without_volumes(pod: &Pod, rules: PodRules, goes_last: bool) -> (PodAction, &'static str) {
+    let would_move = pod.controller.is_some()
+        && !pod.is_static
+        && !pod.finished
+        && !pod.is_owned_by("DaemonSet")
+        && pod.preference.is_none();
+    if !pod.unread_claims.is_empty() {
+        (PodAction::Ignore, "its claims could not be read; the host's mounts decide")
+    } else if goes_last {
+        (PodAction::Ignore, "serves storage, and is left running")
+    } else if rules.scope == Scope::All && would_move {
+        (PodAction::Release, "has a controller, and pods.scope is all")
+    } else if pod.volumes.is_empty() {
+        (PodAction::Ignore, "has no volume that can move")
+    } else {
+        (PodAction::Ignore, "its volumes are bound to this node")
+    }
+}
+
+/// `plans` and `pods` are in the same order.
+fn keep_sharers(plans: &mut [PodPlan], pods: &[Pod]) {
+    let mut kept: Vec<usize> =
+        (0..plans.len()).filter(|index| plans[*index].action == PodAction::Keep).collect();
+    while let Some(index) = kept.pop() {
+        let keeper = plans[index].clone();
+        for (other, (plan, pod)) in plans.iter_mut().zip(pods).enumerate() {
+            let could_go = plan.action == PodAction::Release && pod.deleting.is_none();
+            if could_go && plan.volumes.iter().any(|id| keeper.volumes.contains(id)) {
+                plan.action = PodAction::Keep;
+                plan.reason = format!("shares a volume with {}/{}", keeper.namespace, keeper.name);
+                kept.push(other);
+            }
+        }
+    }
+}
+
+fn plan_volume(id: &VolumeId, users: &[&PodPlan], snapshot: &Snapshot) -> VolumePlan {
+    let volume = snapshot.volumes.get(id).cloned().unwrap_or_else(|| Volume::bare(id.clone()));
+    let keeper = users.iter().find(|pod| pod.action == PodAction::Keep);
+    let (action, reason) = match keeper {
+        _ if volume.node_bound => (VolumeAction::Keep, "bound to this node".to_owned()),
+        Some(pod) => {
+            let reason = format!("{}/{} is kept: {}", pod.namespace, pod.name, pod.reason);
+            (VolumeAction::Keep, reason)
+        }
+        None if users.is_empty() => (VolumeAction::Release, "no pod uses it".to_owned()),
+        None => (VolumeAction::Release, "every pod that uses it is released".to_owned()),
+    };
+    VolumePlan {
+        id: id.clone(),
+        persistent_volume: volume.persistent_volume,
+        attachment: id.attachment_name(&snapshot.node),
+        action,
+        reason,
+        wave: users.iter().map(|pod| pod.wave).max().unwrap_or_default(),
+        node_bound: volume.node_bound,
+        users: users.iter().map(|pod| pod.uid.clone()).collect(),
+    }
+}

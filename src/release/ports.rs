@@ -1,0 +1,195 @@
+//! The seams through which a release reaches the world.
+//!
+//! Any call may fail, hang, or be dropped half-way, and will then be repeated: each must be
+//! idempotent, and none may block the thread. Time limits and retries are the engine's job.
+
+// The engine runs on one thread, so these futures need no `Send` bound.
+#![allow(async_fn_in_trait)]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use super::{Evidence, Holder, PodReleased, Released};
+use crate::model::{Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
+
+/// Why a call failed, in one line for the operator.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Failure(pub String);
+
+impl Failure {
+    pub fn new(cause: impl std::fmt::Display) -> Self {
+        Self(format!("{cause:#}"))
+    }
+}
+
+pub trait Cluster {
+    /// The cached view, however old. Empty before the first answer.
+    fn snapshot(&self) -> Snapshot;
+    /// Resolves when the snapshot or an attachment may have changed since it last resolved.
+    async fn changed(&self);
+    /// Brings the cache up to the present: a pod bound before the call is in the next snapshot.
+    async fn refresh(&self) -> Result<(), Failure>;
+    /// What is known of the attachment. The first call starts a watch on its name.
+    fn attachment(&self, volume: &VolumeId) -> Attachment;
+
+    /// Sets unmoor's taint, with the trigger as its value.
+    async fn close_node(&self, trigger: Trigger) -> Result<(), Failure>;
+    /// Sets `DisruptionTarget`, then deletes gracefully with a UID precondition. A pod that is
+    /// gone or replaced is a success. So is one that has finished, which is left as it is: the
+    /// API server would remove it at once.
+    async fn delete_pod(&self, pod: &Pod, seconds: NonZeroU32, why: Trigger)
+    -> Result<(), Failure>;
+    /// Deletes with no grace and a UID precondition. Gone or replaced is a success.
+    async fn finish_pod(&self, proof: &PodReleased) -> Result<(), Failure>;
+    /// Removes just these names from `volumesInUse`, guarded against a concurrent write.
+    async fn offer(&self, proofs: &[Released]) -> Result<(), Failure>;
+
+    /// Why nothing is left to detach this driver's volumes, if that is evident.
+    async fn missing_attacher(&self, driver: &str) -> Result<Option<String>, Failure>;
+    /// A line for each disruption budget that deleting these pods breaches.
+    async fn breached_budgets(&self, pods: &[Pod]) -> Result<Vec<String>, Failure>;
+    /// A line for each volume whose only healthy copy is on this node.
+    async fn data_at_risk(&self) -> Result<Vec<String>, Failure>;
+}
+
+pub trait Host {
+    /// Resolves when the mount table may have changed since it last resolved.
+    async fn changed(&self);
+    /// A cheap look, taken several times a second. It reports these pods, every pod that has a
+    /// volume on the host, and every such volume. `volumes` are those that the cluster knows of.
+    async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<Glance, Failure>;
+    /// Who uses each volume, other than its pods and the storage stack. One scan for all.
+    async fn outsiders(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure>;
+    /// All that the proof needs. One scan for all; a device that hangs spoils only its own entry.
+    async fn inspect(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Evidence>, Failure>;
+
+    /// Signals the volume's outsiders and removes their idle mounts. Only a shutdown asks this.
+    async fn end_outsiders(&self, of: &Subject, force: Force) -> Result<(), Failure>;
+    /// Stops the kubelet's unit so that it stays stopped, and notes that it must be started again.
+    async fn stop_kubelet(&self) -> Result<(), Failure>;
+    async fn stop_pod(&self, pod: &PodUid, how: Stop) -> Result<(), Failure>;
+    /// Takes the volume's mounts down, and leaves the kubelet's own files in place.
+    async fn tear_down(&self, of: &Subject, how: Teardown) -> Result<(), Failure>;
+}
+
+/// Hears of a release's progress. It must return at once.
+pub trait Reporter {
+    fn report(&self, event: Event, message: String);
+    /// How many volumes are blocked now.
+    fn blocked(&self, volumes: usize);
+}
+
+/// A volume, with every pod that uses or used it here.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Subject {
+    pub volume: Volume,
+    pub pods: BTreeSet<PodUid>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Glance {
+    pub kubelet: Kubelet,
+    /// Stopping the kubelet would stop the API server too, as on a k3s server.
+    pub kubelet_hosts_api: bool,
+    /// A pod with no process may be left out.
+    pub pods: BTreeMap<PodUid, Processes>,
+    /// Volumes with a mount or a directory of the kubelet's. Inline CSI volumes are left out.
+    pub volumes: BTreeMap<VolumeId, Footprint>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kubelet {
+    /// It and the container runtime answered when last asked, or have not been asked yet.
+    #[default]
+    Answering,
+    /// Its process exists, but it or the runtime does not answer.
+    Silent,
+    /// There is no such process, as of this very glance.
+    Absent,
+}
+
+/// What a pod's cgroup holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Processes {
+    pub all: usize,
+    /// All but the sandbox's `pause` and the runtime's monitors.
+    pub writers: usize,
+}
+
+/// What the kubelet has set up for a volume.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    pub persistent_volume: Option<String>,
+    /// Pods that have a directory for it, mounted or not.
+    pub pods: BTreeSet<PodUid>,
+    /// Mounts and loop devices under the kubelet's directory.
+    pub mounts: usize,
+    /// The kubelet has not yet removed its staging record.
+    pub staged: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Force {
+    Terminate,
+    Kill,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// CRI: the containers, side by side, with this grace; then the sandbox. It fails within
+    /// about two seconds when the runtime does not answer at all.
+    Runtime(Duration),
+    /// SIGTERM to each container's first process. It does not wait.
+    Terminate,
+    /// Kills the pod's cgroup.
+    Kill,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Teardown {
+    /// subPath binds and loop devices, then the driver's NodeUnpublish and NodeUnstage.
+    Driver,
+    /// Plain `umount`, never lazy, idle copies in other mount namespaces included.
+    Unmount,
+}
+
+/// The reason of a Kubernetes event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Event {
+    ReleaseStarted,
+    NodeClosed,
+    PodsDeleted,
+    PodsStopped,
+    TookOver,
+    VolumeUnmounted,
+    VolumeBlocked,
+    DetachRequested,
+    VolumeDetached,
+    BudgetBreached,
+    DataAtRisk,
+    ReleaseFinished,
+    NodeReopened,
+    FaultDetected,
+    FaultHeld,
+    FaultCleared,
+}
+
+impl Event {
+    pub fn reason(self) -> String {
+        format!("{self:?}")
+    }
+
+    pub const fn is_warning(self) -> bool {
+        matches!(
+            self,
+            Self::TookOver
+                | Self::VolumeBlocked
+                | Self::BudgetBreached
+                | Self::DataAtRisk
+                | Self::FaultDetected
+                | Self::FaultHeld
+        )
+    }
+}
