@@ -103,7 +103,10 @@ mod tests {
     #[test]
     fn a_table_lines_up_and_disarms_escapes() {
         let rows = [vec!["\x1b[2Jlong\nname".to_owned(), "\u{9b}x".to_owned()]];
-        assert_eq!(table(&["A", "B"], rows), "A               B\n\u{fffd}[2Jlong name   \u{fffd}x\n");
+        assert_eq!(
+            table(&["A", "B"], rows),
+            "A               B\n\u{fffd}[2Jlong name   \u{fffd}x\n"
+        );
     }
 
     #[test]

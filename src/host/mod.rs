@@ -1,0 +1,3 @@
+//! All that speaks to the machine.
+
+pub mod system;

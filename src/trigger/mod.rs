@@ -1,0 +1,4 @@
+//! What starts a release.
+
+pub mod brakes;
+pub mod read_only;
