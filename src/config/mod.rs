@@ -1,1 +1,152 @@
-//! Not built yet.
+//! Settings from a file, then `UNMOOR_*` variables, then flags; a later source wins.
+//!
+//! Every source goes through the one table of keys, so a [`Settings`] that was loaded is valid, and
+//! a refusal names the key and where it was written.
+
+mod args;
+mod environment;
+mod file;
+mod keys;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+
+pub use args::ConfigArgs;
+pub use keys::{KEYS, Key};
+
+use crate::model::PodRules;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    pub dry_run: bool,
+    pub listen: SocketAddr,
+    pub log_format: LogFormat,
+    /// Discovered when unset.
+    pub kubelet_dir: Option<PathBuf>,
+    /// Discovered when unset.
+    pub runtime_socket: Option<PathBuf>,
+    pub shutdown: Shutdown,
+    pub pods: PodRules,
+    pub faults: Faults,
+    pub guard: Guard,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Shutdown {
+    #[serde(serialize_with = "value::write_duration")]
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Faults {
+    pub read_only: bool,
+    #[serde(serialize_with = "value::write_duration")]
+    pub hung_after: Duration,
+    /// `None` turns the trigger off.
+    #[serde(serialize_with = "value::write_duration_or_never")]
+    pub kubelet_down_after: Option<Duration>,
+    #[serde(serialize_with = "value::write_duration")]
+    pub budget_wait: Duration,
+    pub max_concurrent: u32,
+    pub max_per_hour: u32,
+    pub storm_limit: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Guard {
+    pub enabled: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            dry_run: false,
+            listen: (Ipv4Addr::UNSPECIFIED, 9847).into(),
+            log_format: LogFormat::default(),
+            kubelet_dir: None,
+            runtime_socket: None,
+            shutdown: Shutdown { timeout: Duration::from_secs(180) },
+            pods: PodRules::default(),
+            faults: Faults::default(),
+            guard: Guard { enabled: true },
+        }
+    }
+}
+
+impl Default for Faults {
+    fn default() -> Self {
+        Self {
+            read_only: true,
+            hung_after: Duration::from_secs(180),
+            kubelet_down_after: Some(Duration::from_secs(60)),
+            budget_wait: Duration::from_secs(60),
+            max_concurrent: 1,
+            max_per_hour: 3,
+            storm_limit: 3,
+        }
+    }
+}
+
+impl Settings {
+    /// The settings of one file's text, whatever the environment holds.
+    pub fn from_yaml(text: &str) -> anyhow::Result<Self> {
+        let mut draft = Draft::default();
+        file::apply(&mut draft, "configuration", text);
+        draft.finish()
+    }
+
+    /// A configuration file that gives these settings back.
+    pub fn to_yaml(&self) -> String {
+        // Only a path that is not UTF-8 could fail, and no source lets one in.
+        serde_saphyr::to_string(self).unwrap_or_default()
+    }
+}
+
+/// Settings under construction, and all that is wrong so far, so that one run reports it all.
+#[derive(Default)]
+struct Draft {
+    settings: Settings,
+    problems: Vec<String>,
+}
+
+impl Draft {
+    const MAX_PROBLEMS_SHOWN: usize = 10;
+
+    fn set(&mut self, origin: &str, key: &Key, text: &str) {
+        if let Err(problem) = (key.set)(&mut self.settings, text.trim()) {
+            self.refuse(origin, format!("{}: {problem}", key.path));
+        }
+    }
+
+    fn refuse(&mut self, origin: &str, problem: impl std::fmt::Display) {
+        self.problems.push(format!("{origin}: {problem}"));
+    }
+
+    fn finish(mut self) -> anyhow::Result<Settings> {
+        if self.problems.is_empty() {
+            return Ok(self.settings);
+        }
+        let hidden = self.problems.len().saturating_sub(Self::MAX_PROBLEMS_SHOWN);
+        if hidden > 0 {
+            self.problems.truncate(Self::MAX_PROBLEMS_SHOWN);
+            self.problems.push(format!("and {hidden} more"));
+        }
+        anyhow::bail!(self.problems.join("\n"))
+    }
+}

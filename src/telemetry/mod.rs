@@ -1,1 +1,37 @@
-//! Not built yet.
+//! What the process tells the outside: logs, health, metrics and a webhook.
+//!
+//! No call here waits for a reader. Each output has its own thread and a bounded queue, so a stuck
+//! log, a slow scraper or a dead chat server costs a release neither time nor memory.
+
+mod health;
+pub mod http;
+pub mod logging;
+mod metrics;
+pub mod webhook;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use health::Health;
+pub use metrics::Metrics;
+pub use webhook::Webhook;
+
+/// Thread stacks are locked in memory, so the default of 2 MiB is too dear.
+const STACK_BYTES: usize = if cfg!(debug_assertions) { 1024 * 1024 } else { 256 * 1024 };
+
+fn thread(name: &str) -> std::thread::Builder {
+    std::thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES)
+}
+
+/// A runtime for one thread, whose work cannot be seen by the runtime that runs a release.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(1)
+        .thread_stack_size(STACK_BYTES)
+        .build()
+}
+
+/// What these locks guard is whole after each statement, so poison means nothing.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

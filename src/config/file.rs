@@ -1,0 +1,137 @@
+//! The configuration file. Whatever it holds, reading it takes bounded time and memory.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde_json::{Map, Value};
+
+use super::{Draft, KEYS, keys, value};
+
+const MAX_BYTES: usize = 1 << 20;
+/// Far more than all the keys need.
+const MAX_NODES: usize = 2000;
+
+pub fn read(path: &Path) -> anyhow::Result<String> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the configuration file {name}"))?;
+    ensure!(bytes.len() <= MAX_BYTES, "{name} is over 1 MiB; is it the right file?");
+    decode(&bytes).with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))
+}
+
+/// UTF-8, or the UTF-16 that a redirection in PowerShell writes.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect(),
+        _ => None,
+    };
+    let text: String = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => str::from_utf8(bytes).ok().map(str::to_owned),
+    }?;
+    // A YAML parser takes a NUL for the end of the file, and would drop what follows.
+    (!text.contains('\0')).then_some(text)
+}
+
+pub fn apply(draft: &mut Draft, origin: &str, text: &str) {
+    match parse(text) {
+        Ok(Value::Null) => {}
+        Ok(Value::Object(top)) => Walk { draft, origin, seen: BTreeSet::new() }.section("", &top),
+        Ok(_) => draft.refuse(origin, "expected lines of `key: value`, as `unmoor config` prints"),
+        Err(problem) => draft.refuse(origin, problem),
+    }
+}
+
+fn parse(text: &str) -> Result<Value, String> {
+    let mut options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_nodes: MAX_NODES,
+            max_depth: 16,
+            max_total_scalar_bytes: MAX_BYTES,
+        },
+        emit_comments: false,
+        strict_booleans: true,
+        leading_zero_numbers_as_strings: true,
+        with_snippet: false,
+    };
+    options.alias_limits.max_total_replayed_events = MAX_NODES;
+    let text = text.trim_start_matches('\u{feff}');
+    let mut documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| explain(&error))?;
+    documents.retain(|document| !document.is_null());
+    match documents.len() {
+        0 | 1 => Ok(documents.pop().unwrap_or_default()),
+        count => Err(format!("holds {count} YAML documents; remove the `---` between them")),
+    }
+}
+
+fn explain(error: &serde_saphyr::Error) -> String {
+    use serde_saphyr::Error;
+    match error {
+        Error::AliasError { error, .. } => explain(error),
+        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => {
+            "is too large or too deep to be a configuration, with its aliases expanded".to_owned()
+        }
+        _ => error.render_with_formatter(&serde_saphyr::UserMessageFormatter),
+    }
+}
+
+struct Walk<'a> {
+    draft: &'a mut Draft,
+    origin: &'a str,
+    /// `a.b: 1` and `a: {b: 2}` are different keys to YAML.
+    seen: BTreeSet<&'static str>,
+}
+
+impl Walk<'_> {
+    fn section(&mut self, section: &str, entries: &Map<String, Value>) {
+        for (name, entry) in entries {
+            let path = if section.is_empty() { name.clone() } else { format!("{section}.{name}") };
+            if let Err(problem) = self.entry(section, &path, entry) {
+                self.draft.refuse(self.origin, problem);
+            }
+        }
+    }
+
+    fn entry(&mut self, section: &str, path: &str, entry: &Value) -> Result<(), String> {
+        if let Some(key) = KEYS.iter().find(|key| key.path == path) {
+            if !self.seen.insert(key.path) {
+                return Err(format!("{path} is set twice; keep one"));
+            }
+            match value::scalar(entry) {
+                Some(text) => self.draft.set(self.origin, key, &text),
+                None if entry.is_null() => {}
+                None => return Err(format!("{path}: expected one value, not a list or more keys")),
+            }
+            return Ok(());
+        }
+        if !keys::children("").contains(&path) {
+            return Err(unknown(section, path));
+        }
+        match entry {
+            Value::Null => {}
+            Value::Object(entries) => self.section(path, entries),
+            _ => {
+                let names = keys::children(path).join(", ");
+                return Err(format!("{path} takes no value itself, but these keys: {names}"));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unknown(section: &str, path: &str) -> String {
+    let known: Vec<_> = KEYS.iter().map(|key| key.path).chain(keys::children("")).collect();
+    let remedy = match (path, keys::nearest(path, &known)) {
+        ("config", _) => "this looks like the chart's values; give only what is under it".into(),
+        (_, Some(meant)) => format!("did you mean {meant}?"),
+        (_, None) => format!("the keys here are {}", keys::children(section).join(", ")),
+    };
+    format!("unknown key {}; {remedy}", value::shown(path))
+}
