@@ -27,7 +27,9 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
 /// UTF-8, or the UTF-16 that a redirection in PowerShell writes.
 fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect(),
+        (pairs, []) => {
+            char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect()
+        }
         _ => None,
     };
     let text: String = match bytes {

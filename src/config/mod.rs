@@ -147,6 +147,6 @@ impl Draft {
             self.problems.truncate(Self::MAX_PROBLEMS_SHOWN);
             self.problems.push(format!("and {hidden} more"));
         }
-        anyhow::bail!(self.problems.join("\n"))
+        anyhow::bail!(self.problems.join(" | "))
     }
 }

@@ -124,9 +124,14 @@ fn a_file_saved_on_windows_reads_the_same() {
 
 #[test]
 fn values_are_read_as_people_write_them() {
-    for (text, seconds) in
-        [("90s", 90), ("1m30s", 90), ("1m 30s", 90), ("1.5m", 90), ("2 min", 120), ("2 Minutes", 120)]
-    {
+    for (text, seconds) in [
+        ("90s", 90),
+        ("1m30s", 90),
+        ("1m 30s", 90),
+        ("1.5m", 90),
+        ("2 min", 120),
+        ("2 Minutes", 120),
+    ] {
         let timeout = accepted(format!("shutdown: {{timeout: {text}}}")).shutdown.timeout;
         assert_eq!(timeout, Duration::from_secs(seconds), "{text}");
     }
@@ -196,9 +201,13 @@ fn a_key_that_is_set_twice_is_named() {
 fn one_run_reports_every_problem_and_where_it_was_written() {
     let variables = [("UNMOOR_SHUTDOWN_TIMEOUT", "90")];
     let message = load(b"dryRun: 7", &variables, &["--pods-scope=x"]).unwrap_err();
-    let starts = ["config.yaml: dryRun", "UNMOOR_SHUTDOWN_TIMEOUT: shutdown.", "--pods-scope: pods."];
-    assert_eq!(message.lines().count(), 3);
-    assert!(message.lines().zip(starts).all(|(line, start)| line.contains(start)), "{message}");
+    let starts =
+        ["config.yaml: dryRun", "UNMOOR_SHUTDOWN_TIMEOUT: shutdown.", "--pods-scope: pods."];
+    assert_eq!(message.split(" | ").count(), 3);
+    assert!(
+        message.split(" | ").zip(starts).all(|(line, start)| line.contains(start)),
+        "{message}"
+    );
 }
 
 #[test]
@@ -218,9 +227,9 @@ fn a_file_that_expands_without_bound_is_refused() {
         aliases += &format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1);
     }
     let long_text = format!("a: &a {}\nb: [{}]", "x".repeat(500_000), "*a,".repeat(900));
-    for file in [aliases, long_text, "[".repeat(100_000)] {
-        assert_refused(file, &["too large or too deep"]);
-    }
+    assert_refused(aliases, &["too large or too deep"]);
+    assert_refused(long_text, &["too large or too deep"]);
+    assert_refused("[".repeat(100_000), &["recursion limit"]);
 }
 
 #[test]

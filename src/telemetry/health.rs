@@ -40,9 +40,10 @@ impl Health {
     /// `name: why` for each check that fails.
     pub fn failures(&self) -> Vec<String> {
         let state = lock(&self.0);
-        let failed = state.checks.iter().filter_map(|(name, result)| {
-            result.as_ref().err().map(|why| format!("{name}: {why}"))
-        });
+        let failed = state
+            .checks
+            .iter()
+            .filter_map(|(name, result)| result.as_ref().err().map(|why| format!("{name}: {why}")));
         failed.collect()
     }
 

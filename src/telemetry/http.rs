@@ -203,7 +203,8 @@ mod tests {
     #[test]
     fn large_headers_are_refused() {
         let (address, _) = start(NEVER);
-        let request = format!("GET /healthz HTTP/1.1\r\nX: {}\r\n\r\n", "x".repeat(MAX_HEADER_BYTES));
+        let request =
+            format!("GET /healthz HTTP/1.1\r\nX: {}\r\n\r\n", "x".repeat(MAX_HEADER_BYTES));
         assert!(rest(send(address, &request)).starts_with("HTTP/1.1 431"));
     }
 }

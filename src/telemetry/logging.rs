@@ -89,7 +89,8 @@ impl Queue {
     fn pump(&self, mut sink: impl Write) {
         loop {
             let waited = self.changed.wait_while(lock(&self.state), |state| state.lines.is_empty());
-            let Some(line) = waited.unwrap_or_else(PoisonError::into_inner).lines.pop_front() else {
+            let Some(line) = waited.unwrap_or_else(PoisonError::into_inner).lines.pop_front()
+            else {
                 continue;
             };
             // There is nowhere to report a log that cannot be written.
@@ -149,7 +150,10 @@ mod tests {
         let text = log(LogFormat::Json, None, || tracing::info!(volume = "pv", "two\nlines"));
         let line: serde_json::Value = serde_json::from_str(&text).unwrap();
         assert_eq!(text.lines().count(), 1);
-        assert_eq!([&line["level"], &line["message"], &line["volume"]], ["INFO", "two\nlines", "pv"]);
+        assert_eq!(
+            [&line["level"], &line["message"], &line["volume"]],
+            ["INFO", "two\nlines", "pv"]
+        );
     }
 
     #[test]

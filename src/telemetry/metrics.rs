@@ -75,7 +75,11 @@ impl Metrics {
             fault: add(to, "fault", "1 while the node has this fault"),
             probe,
             releases: add(to, "releases", "Releases that this process ran"),
-            last_timestamp: add(to, "last_release_timestamp_seconds", "When the last release ended"),
+            last_timestamp: add(
+                to,
+                "last_release_timestamp_seconds",
+                "When the last release ended",
+            ),
             last_duration: add(to, "last_release_duration_seconds", "How long it took"),
             last_steps: add(to, "last_release_step_seconds", "The time that each step added to it"),
             last_volumes: add(to, "last_release_volumes", "Its volumes, by where they ended"),

@@ -106,6 +106,7 @@ fn parse(url: &str) -> anyhow::Result<Option<Uri>> {
 type Https = Client<HttpsConnector<HttpConnector>, String>;
 
 fn client(url: &Uri) -> anyhow::Result<Https> {
+    #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let from_host = (url.scheme_str() == Some("https"))
         .then(|| HttpsConnectorBuilder::new().with_provider_and_native_roots(provider.clone()));
@@ -194,7 +195,9 @@ impl Failure {
                 cause = io.get_ref().map(|inner| inner as _);
             } else if let Some(tls) = error.downcast_ref::<rustls::Error>() {
                 kind = match tls {
-                    rustls::Error::InvalidCertificate(_) => "this node does not trust its certificate",
+                    rustls::Error::InvalidCertificate(_) => {
+                        "this node does not trust its certificate"
+                    }
                     _ => "the TLS handshake failed",
                 }
                 .to_owned();

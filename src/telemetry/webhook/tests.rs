@@ -54,7 +54,8 @@ async fn a_busy_server_is_tried_again_and_a_refusal_is_not() {
     let webhook = Webhook::new(&url, "node-1").unwrap();
     ["A", "B", "C"].iter().for_each(|reason| webhook.send_event(reason, ""));
     webhook.flush(PATIENCE).await;
-    let reasons: Vec<_> = server.join().unwrap().into_iter().map(|(_, body)| body["reason"].clone()).collect();
+    let reasons: Vec<_> =
+        server.join().unwrap().into_iter().map(|(_, body)| body["reason"].clone()).collect();
     assert_eq!(reasons, ["A", "A", "B", "C"]);
 }
 
