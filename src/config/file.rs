@@ -64,8 +64,8 @@ fn parse(text: &str) -> Result<Value, String> {
     };
     options.alias_limits.max_total_replayed_events = MAX_NODES;
     let text = text.trim_start_matches('\u{feff}');
-    let mut documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| explain(&error))?;
+    let mut documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| explain(&error, text))?;
     documents.retain(|document| !document.is_null());
     match documents.len() {
         0 | 1 => Ok(documents.pop().unwrap_or_default()),
@@ -73,15 +73,33 @@ fn parse(text: &str) -> Result<Value, String> {
     }
 }
 
-fn explain(error: &serde_saphyr::Error) -> String {
+fn explain(error: &serde_saphyr::Error, text: &str) -> String {
     use serde_saphyr::Error;
     match error {
-        Error::AliasError { error, .. } => explain(error),
+        Error::AliasError { error, .. } => explain(error, text),
         Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => {
             "is too large or too deep to be a configuration, with its aliases expanded".to_owned()
         }
-        _ => error.render_with_formatter(&serde_saphyr::UserMessageFormatter),
+        _ => {
+            let said = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            said + &likely_cause(text).unwrap_or_default()
+        }
     }
+}
+
+/// What pasting from a web page or a chat leaves behind, and the parser's words do not point to.
+fn likely_cause(text: &str) -> Option<String> {
+    text.lines().zip(1..).find_map(|(line, number)| {
+        let line = line.split('#').next()?;
+        let cause = if line.starts_with("```") {
+            "is a Markdown fence; remove it"
+        } else if line.contains(|letter: char| letter.is_whitespace() && !letter.is_ascii()) {
+            "has a no-break or other special space; type a plain one"
+        } else {
+            return None;
+        };
+        Some(format!("; line {number} {cause}"))
+    })
 }
 
 struct Walk<'a> {

@@ -218,6 +218,8 @@ fn what_is_no_configuration_is_refused() {
     assert_refused("dryRun=true", &["key: value"]);
     assert_refused("dryRun: true\n---\ndryRun: false", &["2 YAML documents"]);
     assert_refused("pods: {scope: all", &["line"]);
+    assert_refused("dryRun:\u{a0}true\nlisten: :80", &["line 1 has a no-break"]);
+    assert_refused("```yaml\ndryRun: true\n```", &["line 1 is a Markdown fence"]);
 }
 
 #[test]

@@ -59,7 +59,7 @@ securityContext:
 {{ mergeOverwrite (dict "logFormat" .Values.logFormat) (deepCopy .Values.config) | toYaml }}
 {{- end }}
 
-{{/* The seconds in a duration that the schema has accepted, rounded up. */}}
+{{/* The seconds in a duration that the schema has accepted. */}}
 {{- define "unmoor.seconds" -}}
 {{- $total := 0.0 -}}
 {{- range regexFindAll "[0-9.]+ *[a-z]+" . -1 -}}
@@ -67,7 +67,22 @@ securityContext:
   {{- $scale := eq $unit "ms" | ternary 0.001 (get (dict "s" 1 "m" 60 "h" 3600) (trunc 1 $unit)) -}}
   {{- $total = addf $total (mulf (regexFind "[0-9.]+" .) $scale) -}}
 {{- end -}}
-{{- ceil $total | int -}}
+{{- $total -}}
+{{- end }}
+
+{{/* The limits that a schema cannot state. Failing here spares a rollout of agents that exit. */}}
+{{- define "unmoor.checkConfig" -}}
+{{- range $key, $least := dict "shutdown.timeout" 10 "faults.hungAfter" 1 "faults.kubeletDownAfter" 1 "faults.budgetWait" 0 -}}
+  {{- $path := splitList "." $key -}}
+  {{- $text := dig (first $path) (last $path) "never" $.Values.config -}}
+  {{- $seconds := include "unmoor.seconds" $text | float64 -}}
+  {{- if and (ne $text "never") (or (lt $seconds (float64 $least)) (gt $seconds 86400.0)) -}}
+    {{- fail (printf "config.%s must be from %ds to 24h" $key $least) -}}
+  {{- end -}}
+{{- end -}}
+{{- if gt (.Values.config.listen | default "" | regexFind "[0-9]+$" | atoi) 65535 -}}
+  {{- fail "config.listen must have a port from 1 to 65535" -}}
+{{- end -}}
 {{- end }}
 
 {{/* Non-empty where there are admission policies, and tokens that name their node. */}}

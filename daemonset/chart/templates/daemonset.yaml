@@ -1,8 +1,6 @@
 {{- if .Values.daemonSet.enabled }}
-{{- $timeout := dig "shutdown" "timeout" "180s" .Values.config | include "unmoor.seconds" | int }}
-{{- if or (lt $timeout 10) (gt $timeout 86400) }}
-{{- fail "config.shutdown.timeout must be from 10s to 24h" }}
-{{- end }}
+{{- include "unmoor.checkConfig" . }}
+{{- $timeout := dig "shutdown" "timeout" "180s" .Values.config | include "unmoor.seconds" | ceil | int }}
 {{- $listen := .Values.config.listen | default "0.0.0.0:9847" }}
 {{- $host := regexReplaceAll ":[0-9]+$" $listen "" | trimAll "[]" | replace "localhost" "127.0.0.1" }}
 {{- $probeTarget := dict "port" "http" }}

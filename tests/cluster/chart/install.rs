@@ -1,0 +1,81 @@
+//! The chart's life on a real API server and controller manager. No kubelet runs its pods.
+
+use serde_json::json;
+use unmoor_lab_control::{ControlPlane, Options};
+
+use super::*;
+use crate::support::{create, eventually, install_chart, start};
+
+fn get(plane: &ControlPlane, what: &str) -> Value {
+    let get = ["get", "--namespace=unmoor", "--output=json"];
+    serde_json::from_str(&run(plane.kubectl().args(get).args(what.split(' ')))).unwrap()
+}
+
+/// The nodes for which the DaemonSet controller has made an agent.
+async fn assert_agents_on(plane: &ControlPlane, expected: &[&str]) {
+    const NODE: &str = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution\
+        /nodeSelectorTerms/0/matchFields/0/values/0";
+    eventually(async || {
+        let pods = get(plane, "pods --selector=app.kubernetes.io/name=unmoor");
+        let pods = pods["items"].as_array().unwrap().iter();
+        let mut nodes: Vec<_> = pods.filter_map(|pod| pod.pointer(NODE)?.as_str()).collect();
+        nodes.sort_unstable();
+        (nodes == expected).then_some(()).ok_or_else(|| format!("agents on {nodes:?}"))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn it_installs_on_every_linux_node_upgrades_and_uninstalls() {
+    let plane = start(Options { controller_manager: true, ..Options::default() }).await;
+    let node = |name: &str, os: &str, excluded: &str, taint: &str| {
+        let labels = json!({"kubernetes.io/os": os, unmoor::model::marks::EXCLUDE: excluded});
+        json!({
+            "apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels},
+            "spec": {"taints": [{"key": taint, "effect": "NoSchedule"}]},
+        })
+    };
+    let nodes = [
+        node("closed", "linux", "false", unmoor::model::marks::TAINT),
+        node("opted-out", "linux", "true", "any"),
+        node("server", "linux", "", "node-role.kubernetes.io/control-plane"),
+        node("windows", "windows", "", "any"),
+    ];
+    create(&plane, &nodes);
+
+    let notes = install_chart(&plane, &["config.dryRun=true", "sweep.enabled=true"]);
+    assert!(notes.contains("DRY RUN") && notes.contains("powerOffMode: trySoft"), "{notes}");
+    assert_eq!(notes.contains("NOT CONFINED"), plane.kubernetes().minor() < 30, "{notes}");
+    assert_agents_on(&plane, &["closed", "server"]).await;
+
+    run(plane.kubectl().args(["label", "node", "server", "--overwrite", "unmoor.io/exclude=true"]));
+    assert_agents_on(&plane, &["closed"]).await;
+
+    // A change of the settings alone must replace the agents.
+    let before = get(&plane, "daemonset unmoor");
+    let notes = install_chart(&plane, &["sweep.enabled=true"]);
+    assert!(!notes.contains("DRY RUN"), "{notes}");
+    assert_ne!(get(&plane, "daemonset unmoor")["spec"]["template"], before["spec"]["template"]);
+
+    // The hook's Job needs a kubelet, so it is only validated here.
+    let hooks = plane.dir().join("hooks.yaml");
+    let helm = |args: &[&str]| run(plane.helm().unwrap().args(args).args(["unmoor", "-nunmoor"]));
+    fs::write(&hooks, helm(&["get", "hooks"])).unwrap();
+    let created = run(plane.kubectl().args(["create", "--dry-run=server", "-f"]).arg(hooks));
+    assert!(created.contains("job.batch/unmoor-uninstall"), "{created}");
+
+    let mut kinds = "daemonsets,deployments,configmaps,serviceaccounts,roles,rolebindings,\
+        clusterroles,clusterrolebindings"
+        .to_owned();
+    if plane.kubernetes().minor() >= 30 {
+        kinds += ",validatingadmissionpolicies,validatingadmissionpolicybindings";
+    }
+    let ours = format!("{kinds} --all-namespaces --selector=app.kubernetes.io/part-of=unmoor");
+    assert_ne!(get(&plane, &ours)["items"], json!([]));
+    helm(&["uninstall", "--no-hooks"]);
+    eventually(async || {
+        let left = get(&plane, &ours);
+        (left["items"] == json!([])).then_some(()).ok_or_else(|| format!("left behind: {left}"))
+    })
+    .await;
+}

@@ -1,0 +1,127 @@
+//! What is shipped beside the binary: the chart, the manifests, the alert rules and the workflow.
+
+mod install;
+mod reference;
+mod values;
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+use unmoor_lab_control::Tool;
+
+use crate::support::{run, source};
+
+/// Turns on every object that the chart can make.
+const EVERYTHING: &[&str] = &[
+    "hostUnits.enabled=true",
+    "openShift.enabled=true",
+    "webhook.secretName=chat",
+    "podMonitor.enabled=true",
+    "prometheusRule.enabled=true",
+    "sweep.enabled=true",
+    "sweep.apply=true",
+    "sweep.stripFinalizers={disk.example}",
+];
+
+fn template(kubernetes: &str, values: &[&str]) -> Command {
+    let mut helm = Tool::HELM.command().unwrap();
+    helm.args(["template", "unmoor", "--namespace=unmoor", "--kube-version", kubernetes]);
+    helm.arg(source("daemonset/chart")).args(values.iter().map(|set| format!("--set={set}")));
+    helm
+}
+
+#[track_caller]
+fn objects(command: &mut Command) -> Vec<Value> {
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&run(command)).unwrap();
+    documents.into_iter().filter(Value::is_object).collect()
+}
+
+#[track_caller]
+fn render(values: &[&str]) -> Vec<Value> {
+    objects(&mut template("1.34.0", values))
+}
+
+#[track_caller]
+fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
+    let wanted = |object: &&Value| object["kind"] == kind && object["metadata"]["name"] == name;
+    objects.iter().find(wanted).unwrap_or_else(|| panic!("no {kind} {name}"))
+}
+
+fn agent_pod(objects: &[Value]) -> &Value {
+    &find(objects, "DaemonSet", "unmoor")["spec"]["template"]["spec"]
+}
+
+fn read(path: &str) -> String {
+    fs::read_to_string(source(path)).unwrap()
+}
+
+#[test]
+fn the_manifests_are_a_fresh_render() {
+    let fresh = tempfile::tempdir().unwrap();
+    let mut script = Command::new(source("daemonset/render.sh"));
+    run(script.arg(fresh.path()).env("HELM", Tool::HELM.path().unwrap()));
+    for name in ["policies.yaml", "rbac.yaml", "daemonset.yaml"] {
+        let rendered = fs::read_to_string(fresh.path().join(name)).unwrap();
+        let kept = read(&format!("daemonset/manifests/{name}"));
+        assert!(kept == rendered, "{name} is stale: run daemonset/render.sh");
+    }
+}
+
+#[test]
+fn kustomize_sets_the_image_of_the_manifests() {
+    let copy = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(source("daemonset/manifests")).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    let kustomize = |args: &[&str]| {
+        let mut command = Tool::KUSTOMIZE.command().unwrap();
+        command.current_dir(copy.path()).args(args);
+        command
+    };
+    run(&mut kustomize(&["edit", "set", "image", "localhost/unmoor=registry.example/unmoor:1"]));
+    let built = objects(&mut kustomize(&["build"]));
+    assert_eq!(agent_pod(&built)["containers"][0]["image"], "registry.example/unmoor:1");
+}
+
+#[test]
+fn the_chart_has_the_version_of_the_binary() {
+    let chart: Value = serde_saphyr::from_str(&read("daemonset/chart/Chart.yaml")).unwrap();
+    assert_eq!([&chart["version"], &chart["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
+}
+
+#[test]
+fn every_command_line_in_the_chart_is_one_that_the_binary_takes() {
+    use clap::Parser;
+    let objects = render(&[EVERYTHING, &["sweep.grace=10 min"]].concat());
+    let containers = objects.iter().filter_map(|it| it.pointer("/spec/template/spec/containers/0"));
+    let lines: Vec<Vec<String>> =
+        containers.map(|it| serde_json::from_value(it["args"].clone()).unwrap()).collect();
+    assert_eq!(lines.len(), 3);
+    for line in lines {
+        let words = ["unmoor"].into_iter().chain(line.iter().map(String::as_str));
+        if let Err(error) = unmoor::cli::Cli::try_parse_from(words) {
+            panic!("{line:?}: {error}");
+        }
+    }
+}
+
+#[test]
+fn each_alert_fires_when_it_should_and_only_then() {
+    let tests = source("tests/cluster/alerts.test.yaml");
+    run(Tool::PROMTOOL.command().unwrap().args(["test", "rules"]).arg(tests));
+
+    let rules: Value = serde_saphyr::from_str(&read("daemonset/chart/files/alerts.yaml")).unwrap();
+    assert_eq!(find(&render(EVERYTHING), "PrometheusRule", "unmoor")["spec"], rules);
+    for rule in rules["groups"][0]["rules"].as_array().unwrap() {
+        let name = rule["alert"].as_str().unwrap();
+        assert!(read("tests/cluster/alerts.test.yaml").contains(name), "{name} has no test");
+    }
+}
+
+#[test]
+fn the_release_workflow_passes_actionlint() {
+    let mut actionlint = Tool::ACTIONLINT.command().unwrap();
+    actionlint.arg("-shellcheck").arg(Tool::SHELLCHECK.path().unwrap());
+    run(actionlint.arg(source(".github/workflows/release.yaml")));
+}
