@@ -1,1 +1,31 @@
-//! Not built yet.
+//! systemd, logind, and this process's own place on the host.
+//!
+//! Every call to the bus has a time limit and reads the present value, never a cached one. State
+//! that must outlive a process is kept on `/run`, so nothing here needs a writable disk.
+
+mod bus;
+mod kubelet;
+pub mod logind;
+mod private;
+mod process;
+mod run_dir;
+pub mod systemd;
+
+use std::time::Duration;
+
+pub use kubelet::{start_stopped_units, stop_kubelet_unit};
+use nix::time::{ClockId, clock_gettime};
+pub use process::{container_namespace, enter_host, lock_memory};
+pub use run_dir::{FileLock, RunDir, remove_file, write_file};
+pub use systemd::is_stopping;
+
+/// The time since boot, by the clock that logind's timer and every other process here share.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
+}
+
+/// What the kubelet reports as the Node's `bootID`.
+pub fn boot_id() -> Option<String> {
+    let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(text.trim().to_owned())
+}

@@ -1,0 +1,47 @@
+//! Stops the kubelet's unit, and starts again only what unmoor itself stopped.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use nix::sys::signal::Signal;
+
+use super::{RunDir, systemd};
+
+/// One unit a line. A boot empties `/run`, and starts the units anyway.
+const NOTE: &str = "stopped-units";
+const POLITE_WAIT: Duration = Duration::from_secs(2);
+const KILLED_WAIT: Duration = Duration::from_secs(10);
+
+/// Returns once the unit is down and systemd will not restart it.
+pub async fn stop_kubelet_unit(unit: &str) -> anyhow::Result<()> {
+    if !systemd::is_alive(unit).await? {
+        return Ok(());
+    }
+    // The note comes first, so that a kill in between cannot leave the kubelet down for good.
+    let run = RunDir::host();
+    let noted = run.read(NOTE).unwrap_or_default();
+    if !noted.lines().any(|line| line == unit) {
+        run.write(NOTE, &format!("{noted}{unit}\n"))?;
+    }
+    tracing::warn!(unit, "stopping the kubelet");
+    systemd::stop(unit).await?;
+    if !systemd::wait_until_dead(unit, POLITE_WAIT).await? {
+        // This fails when the process has just ended, which the wait then sees.
+        let killed = systemd::signal(unit, Signal::SIGKILL).await;
+        if !systemd::wait_until_dead(unit, KILLED_WAIT).await? {
+            killed?;
+            ensure!(!systemd::is_alive(unit).await?, "{unit} is still running after SIGKILL");
+        }
+    }
+    Ok(())
+}
+
+/// Undoes [`stop_kubelet_unit`], whichever process called it.
+pub async fn start_stopped_units(run: &RunDir) -> anyhow::Result<()> {
+    let Some(noted) = run.read(NOTE) else { return Ok(()) };
+    for unit in noted.lines() {
+        systemd::start(unit).await?;
+        tracing::info!(unit, "started the kubelet again");
+    }
+    run.remove(NOTE)
+}

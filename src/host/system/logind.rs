@@ -1,0 +1,165 @@
+//! logind: its delay lock, its shutdown signal, and the cap that it puts on the delay.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use futures::StreamExt;
+use nix::sys::signal::Signal;
+use zbus::zvariant::{self, OwnedValue};
+use zbus::{Connection, Message, MessageStream};
+
+use super::{bus, remove_file, systemd, write_file};
+
+const SERVICE: &str = "org.freedesktop.login1";
+const PATH: &str = "/org/freedesktop/login1";
+const MANAGER: &str = "org.freedesktop.login1.Manager";
+const UNIT: &str = "systemd-logind.service";
+const LIMIT: Duration = Duration::from_secs(10);
+
+/// Drop-ins are merged by name and the last wins.
+const DROP_IN: &str = "/run/systemd/logind.conf.d/zz-unmoor.conf";
+const DROP_IN_TEXT: &str = include_str!("../../../systemd-inhibit/zz-unmoor.conf");
+const CAP_KEY: &str = "InhibitDelayMaxSec=";
+
+#[derive(Clone)]
+pub struct Logind(Connection);
+
+/// What logind has to say, from the moment of [`Logind::subscribe`].
+pub struct News {
+    announcements: MessageStream,
+    owners: MessageStream,
+    /// logind's name on the bus. Any local user can address a signal to us.
+    owner: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Item {
+    Shutdown,
+    CalledOff,
+    /// logind or the bus has gone.
+    Lost,
+}
+
+impl Logind {
+    pub async fn connect() -> anyhow::Result<Self> {
+        bus::connect(LIMIT).await.map(Self)
+    }
+
+    pub async fn subscribe(&self) -> anyhow::Result<News> {
+        let stream = async |rule: String| {
+            let stream = MessageStream::for_match_rule(rule.as_str(), &self.0, None);
+            tokio::time::timeout(LIMIT, stream).await?.context("cannot listen to logind")
+        };
+        let announcements = stream(format!(
+            "type='signal',path='{PATH}',interface='{MANAGER}',member='PrepareForShutdown'"
+        ))
+        .await?;
+        let owners = stream(format!(
+            "type='signal',sender='org.freedesktop.DBus',member='NameOwnerChanged',arg0='{SERVICE}'"
+        ))
+        .await?;
+        let owner = sender(&self.get("PreparingForShutdown").await?);
+        Ok(News { announcements, owners, owner })
+    }
+
+    /// A shutdown waits until the descriptor is closed, or logind's cap is reached.
+    pub async fn inhibit(&self, who: &str) -> anyhow::Result<OwnedFd> {
+        let body = ("shutdown", who, "Giving volumes back to the cluster", "delay");
+        let reply = self.0.call_method(Some(SERVICE), PATH, Some(MANAGER), "Inhibit", &body).await;
+        let reply = reply.map_err(|error| {
+            anyhow!(
+                "logind refused the delay lock ({error}): \
+                 unmoor must run as the host's root, and SELinux or AppArmor must allow it the bus"
+            )
+        })?;
+        let lock: zvariant::OwnedFd = reply.body().deserialize()?;
+        // A copy that is closed on exec, so that no child can keep the node up.
+        Ok(OwnedFd::from(lock).try_clone()?)
+    }
+
+    pub async fn is_preparing(&self) -> anyhow::Result<bool> {
+        let value: OwnedValue = self.get("PreparingForShutdown").await?.body().deserialize()?;
+        Ok(bool::try_from(value)?)
+    }
+
+    /// The longest that logind lets a shutdown be delayed.
+    pub async fn cap(&self) -> anyhow::Result<Duration> {
+        let value: OwnedValue = self.get("InhibitDelayMaxUSec").await?.body().deserialize()?;
+        Ok(Duration::from_micros(u64::try_from(value)?))
+    }
+
+    async fn get(&self, property: &str) -> anyhow::Result<Message> {
+        let body = (MANAGER, property);
+        let reply = self.0.call_method(Some(SERVICE), PATH, Some(bus::PROPERTIES), "Get", &body);
+        reply.await.map_err(|error| {
+            anyhow!("logind does not answer ({error}): run `systemctl restart {UNIT}` on the node")
+        })
+    }
+}
+
+impl News {
+    /// Dropping this future loses nothing.
+    pub async fn next(&mut self) -> Item {
+        loop {
+            tokio::select! {
+                biased;
+                message = self.announcements.next() => {
+                    let Some(Ok(message)) = message else { return Item::Lost };
+                    match message.body().deserialize() {
+                        Ok(true) if sender(&message) == self.owner => return Item::Shutdown,
+                        Ok(false) if sender(&message) == self.owner => return Item::CalledOff,
+                        _ => {}
+                    }
+                }
+                message = self.owners.next() => {
+                    let Some(Ok(message)) = message else { return Item::Lost };
+                    // Our own first call may be what started logind.
+                    let change = message.body().deserialize::<(String, String, String)>();
+                    if change.is_ok_and(|(_, old, _)| old == self.owner) {
+                        return Item::Lost;
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn sender(message: &Message) -> String {
+    message.header().sender().map(ToString::to_string).unwrap_or_default()
+}
+
+/// Asks for a cap of `wanted`. Another drop-in may still win, so read the cap back.
+pub async fn raise_cap(wanted: Duration) -> anyhow::Result<()> {
+    write_file(Path::new(DROP_IN), &drop_in(wanted), 0o644)?;
+    systemd::signal(UNIT, Signal::SIGHUP).await
+}
+
+/// Undoes [`raise_cap`].
+pub async fn restore_cap() -> anyhow::Result<()> {
+    if remove_file(Path::new(DROP_IN))? {
+        systemd::signal(UNIT, Signal::SIGHUP).await?;
+    }
+    Ok(())
+}
+
+fn drop_in(cap: Duration) -> String {
+    let seconds = cap.as_millis().div_ceil(1000);
+    let lines = DROP_IN_TEXT.lines().map(|line| match line.strip_prefix(CAP_KEY) {
+        Some(_) => format!("{CAP_KEY}{seconds}\n"),
+        None => format!("{line}\n"),
+    });
+    lines.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_drop_in_rounds_the_cap_up() {
+        let text = drop_in(Duration::from_millis(30_001));
+        assert!(text.ends_with("[Login]\nInhibitDelayMaxSec=31\n"), "{text}");
+    }
+}

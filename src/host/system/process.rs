@@ -1,0 +1,68 @@
+//! Puts this process where it can work: in the host's mount namespace, and locked in memory.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use anyhow::{Context, ensure};
+use nix::sched::{CloneFlags, setns};
+use nix::sys::mman::{MlockAllFlags, mlock, mlockall};
+
+static CONTAINER_NAMESPACE: OnceLock<File> = OnceLock::new();
+
+/// Joins PID 1's mount namespace. The kernel allows that only while there is one thread.
+///
+/// A directory that was opened beforehand stays readable as `/proc/self/fd/N`.
+pub fn enter_host() -> anyhow::Result<()> {
+    const REMEDY: &str =
+        "cannot join the host's mount namespace (the pod needs hostPID and privileged)";
+    ensure!(std::process::id() != 1, REMEDY);
+    let own = File::open("/proc/self/ns/mnt").context(REMEDY)?;
+    let host = File::open("/proc/1/ns/mnt").context(REMEDY)?;
+    setns(host, CloneFlags::CLONE_NEWNS).context(REMEDY)?;
+    // With no process left in it, the container's namespace would be torn down.
+    let _ = CONTAINER_NAMESPACE.set(own);
+    Ok(())
+}
+
+/// The mount namespace that [`enter_host`] left. No scan of `/proc` finds it.
+pub fn container_namespace() -> Option<BorrowedFd<'static>> {
+    CONTAINER_NAMESPACE.get().map(File::as_fd)
+}
+
+/// After this, running needs nothing from the disk that the program was loaded from.
+pub fn lock_memory() -> anyhow::Result<()> {
+    // Without MCL_ONFAULT, each thread's whole stack would become resident.
+    let on_fault = MlockAllFlags::from_bits_retain(nix::libc::MCL_ONFAULT);
+    mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE | on_fault)?;
+    for (start, length) in fs::read_to_string("/proc/self/maps")?.lines().filter_map(file_mapping) {
+        let Some(start) = NonNull::new(std::ptr::without_provenance_mut(start)) else { continue };
+        // SAFETY: the kernel checks the range, and locking changes no memory's contents.
+        unsafe { mlock(start, length) }?;
+    }
+    Ok(())
+}
+
+/// The start and length of a line of `/proc/self/maps`, if it is readable and from a file.
+fn file_mapping(line: &str) -> Option<(usize, usize)> {
+    let mut fields = line.split_ascii_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    let (start, end) =
+        (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
+    let wanted = fields.next()?.starts_with('r') && fields.nth(3)?.starts_with('/');
+    wanted.then_some((start, end.checked_sub(start)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_readable_file_pages_are_faulted_in() {
+        assert_eq!(file_mapping("1000-3000 r-xp 00000000 08:01 42  /unmoor"), Some((4096, 8192)));
+        assert_eq!(file_mapping("1000-3000 ---p 00000000 08:01 42  /unmoor"), None);
+        assert_eq!(file_mapping("1000-3000 rw-p 00000000 00:00 0   [stack]"), None);
+        assert_eq!(file_mapping("1000-3000 rw-p 00000000 00:00 0"), None);
+    }
+}

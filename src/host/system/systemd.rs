@@ -1,0 +1,129 @@
+//! The few calls that unmoor makes to systemd: over the bus, or directly when the bus fails.
+//!
+//! Each is idempotent, and has a connection of its own, so a restart of the bus needs no repair.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use nix::sys::signal::Signal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, timeout};
+use zbus::Message;
+use zbus::zvariant::{DynamicType, OwnedObjectPath, OwnedValue, Type};
+
+use super::{bus, private};
+
+const SERVICE: &str = "org.freedesktop.systemd1";
+const PATH: &str = "/org/freedesktop/systemd1";
+const MANAGER: &str = "org.freedesktop.systemd1.Manager";
+const UNIT: &str = "org.freedesktop.systemd1.Unit";
+
+const BUS_LIMIT: Duration = Duration::from_secs(3);
+const DIRECT_LIMIT: Duration = Duration::from_secs(20);
+const POLL: Duration = Duration::from_millis(100);
+
+/// Whether the whole system is going down, as opposed to one unit.
+pub async fn is_stopping() -> anyhow::Result<bool> {
+    Ok(property(PATH, MANAGER, "SystemState").await? == "stopping")
+}
+
+/// Whether the unit runs, or is about to run or to end.
+pub async fn is_alive(unit: &str) -> anyhow::Result<bool> {
+    let state = property(&unit_path(unit), UNIT, "ActiveState").await?;
+    Ok(!matches!(state.as_str(), "inactive" | "failed"))
+}
+
+/// Whether the unit came to rest within `limit`.
+pub async fn wait_until_dead(unit: &str, limit: Duration) -> anyhow::Result<bool> {
+    let deadline = Instant::now() + limit;
+    while is_alive(unit).await? {
+        if Instant::now() >= deadline {
+            return Ok(false);
+        }
+        sleep(POLL).await;
+    }
+    Ok(true)
+}
+
+pub async fn start(unit: &str) -> anyhow::Result<()> {
+    let job = call::<OwnedObjectPath>(PATH, MANAGER, "StartUnit", &(unit, "replace")).await;
+    job.map(drop).with_context(|| format!("cannot start {unit}"))
+}
+
+/// Stops this unit and no other, even where a shutdown has queued its stop behind the guard's.
+pub async fn stop(unit: &str) -> anyhow::Result<()> {
+    let body = (unit, "ignore-dependencies");
+    let job = call::<OwnedObjectPath>(PATH, MANAGER, "StopUnit", &body).await;
+    job.map(drop).with_context(|| format!("cannot stop {unit}"))
+}
+
+/// Signals the main process only: k3s keeps the containers' shims in its own unit.
+pub async fn signal(unit: &str, signal: Signal) -> anyhow::Result<()> {
+    let sent = call(PATH, MANAGER, "KillUnit", &(unit, "main", signal as i32)).await;
+    sent.with_context(|| format!("cannot send {signal} to {unit}"))
+}
+
+/// Has systemd read the unit files again.
+pub async fn reload() -> anyhow::Result<()> {
+    // It may outlast the bus's time limit, and should not be asked for twice.
+    let message = Message::method_call(PATH, "Reload")?.interface(MANAGER)?.build(&())?;
+    call_directly(&message).await.context("cannot reload systemd")
+}
+
+async fn property(path: &str, interface: &str, name: &str) -> anyhow::Result<String> {
+    let value: OwnedValue = call(path, bus::PROPERTIES, "Get", &(interface, name))
+        .await
+        .with_context(|| format!("cannot ask systemd for {name}"))?;
+    Ok(String::try_from(value)?)
+}
+
+async fn call<R: DeserializeOwned + Type>(
+    path: &str,
+    interface: &str,
+    method: &str,
+    body: &(impl Serialize + DynamicType),
+) -> anyhow::Result<R> {
+    if let Ok(bus) = bus::connect(BUS_LIMIT).await {
+        match bus.call_method(Some(SERVICE), path, Some(interface), method, body).await {
+            Ok(reply) => return Ok(reply.body().deserialize()?),
+            Err(zbus::Error::MethodError(name, text, _)) if name.starts_with(SERVICE) => {
+                return Err(anyhow!(text.unwrap_or_else(|| name.to_string())));
+            }
+            Err(error) => tracing::debug!(%error, method, "asking systemd directly instead"),
+        }
+    }
+    call_directly(&Message::method_call(path, method)?.interface(interface)?.build(body)?).await
+}
+
+async fn call_directly<R: DeserializeOwned + Type>(message: &Message) -> anyhow::Result<R> {
+    let body = timeout(DIRECT_LIMIT, private::call(Path::new(private::SOCKET), message))
+        .await
+        .context("systemd does not answer")?
+        .context(private::SOCKET)?;
+    Ok(body.deserialize()?.0)
+}
+
+fn unit_path(unit: &str) -> String {
+    unit.bytes().enumerate().fold(format!("{PATH}/unit/"), |mut path, (index, byte)| {
+        if byte.is_ascii_alphabetic() || (index > 0 && byte.is_ascii_digit()) {
+            path.push(char::from(byte));
+        } else {
+            let _ = write!(path, "_{byte:02x}");
+        }
+        path
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_unit_name_is_escaped_as_systemd_does() {
+        assert_eq!(unit_path("k3s-agent.service"), format!("{PATH}/unit/k3s_2dagent_2eservice"));
+        assert_eq!(unit_path("0_a"), format!("{PATH}/unit/_30_5fa"));
+    }
+}
