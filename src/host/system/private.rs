@@ -21,14 +21,15 @@ const MAX_MESSAGE_BYTES: u64 = 1 << 20;
 /// Sends `call` and gives the body of its reply. The caller sets the time limit.
 pub async fn call(socket: &Path, call: &Message) -> anyhow::Result<Data<'static, 'static>> {
     let mut stream = BufReader::new(UnixStream::connect(socket).await?);
-    // An empty identity stands for the socket's own credentials. BEGIN goes first and alone:
+    // An empty identity stands for the socket's own credentials. The call waits for the answer:
     // systemd may leave a call unread when it arrives along with the handshake.
     stream.write_all(b"\0AUTH EXTERNAL\r\nDATA\r\nBEGIN\r\n").await?;
-    for expected in ["DATA", "OK"] {
-        let mut line = String::new();
-        stream.read_line(&mut line).await?;
-        ensure!(line.starts_with(expected), "systemd refused the connection");
+    let mut answer = String::new();
+    for _command in ["AUTH", "DATA"] {
+        answer.clear();
+        stream.read_line(&mut answer).await?;
     }
+    ensure!(answer.starts_with("OK"), "systemd refused the connection");
     stream.write_all(call.data()).await?;
 
     loop {
