@@ -1,1 +1,141 @@
-fn main() {}
+//! `cargo lab`: a real cluster on one computer, and the scenarios that run on it.
+
+mod api;
+mod artifacts;
+mod check;
+mod cluster;
+mod journal;
+mod lab;
+mod paths;
+mod progress;
+mod referee;
+mod scenarios;
+mod stage;
+mod worker;
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use unmoor_lab_control::{Kubernetes, Tool};
+
+use crate::cluster::Order;
+use crate::lab::{Lab, Lifetime};
+use crate::worker::Worker;
+
+/// A real cluster on one computer. Needs root; installs what is missing.
+#[derive(Parser)]
+#[command(name = "cargo lab", bin_name = "cargo lab")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    options: lab::Options,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Play one scenario and print its timeline
+    Demo {
+        #[arg(default_value = "poweroff")]
+        scenario: String,
+        /// See what stock Kubernetes does
+        #[arg(long)]
+        without_unmoor: bool,
+    },
+    /// Play scenarios; exit 0 when they all hold
+    Run {
+        #[arg(required_unless_present_any = ["all", "list"])]
+        names: Vec<String>,
+        /// Every scenario
+        #[arg(long, conflicts_with = "names")]
+        all: bool,
+        /// Print their names
+        #[arg(long, conflicts_with_all = ["names", "all"])]
+        list: bool,
+    },
+    /// Format, lints, every tier, and the poweroff scenario
+    Test,
+    /// Start a cluster that stays, and that the other commands then use
+    Up,
+    /// End it
+    Down,
+    /// Run kubectl as the administrator
+    #[command(disable_help_flag = true)]
+    Kubectl {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
+    /// Log in to a worker, or run a command there
+    Ssh {
+        node: Worker,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    #[command(hide = true)]
+    Serve { version: String, root: PathBuf, binary: PathBuf, image: PathBuf },
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// Whether everything held.
+fn run(Cli { command, options }: Cli) -> Result<bool> {
+    match command {
+        Command::Demo { scenario, without_unmoor } => {
+            let scenario = scenarios::find(&scenario)?;
+            let lab = Lab::open(&options, Lifetime::ThisCommand)?;
+            return scenarios::demo(&lab, scenario, !without_unmoor);
+        }
+        Command::Run { list: true, .. } => {
+            scenarios::all()
+                .for_each(|scenario| println!("{:20} {}", scenario.name, scenario.about));
+        }
+        Command::Run { names, all, .. } => {
+            let named = names.iter().map(|name| scenarios::find(name));
+            let chosen: Vec<_> =
+                if all { scenarios::all().collect() } else { named.collect::<Result<_>>()? };
+            return scenarios::run(&Lab::open(&options, Lifetime::ThisCommand)?, &chosen);
+        }
+        Command::Test => check::run(options.kubernetes.as_deref())?,
+        Command::Up => {
+            let lab = Lab::open(&options, Lifetime::UntilDown)?;
+            Worker::ALL.into_iter().try_for_each(|worker| Order::PowerOn(worker).send())?;
+            progress::step("Booting the workers", || {
+                Worker::ALL.into_iter().try_for_each(|worker| lab.await_ready(worker))
+            })?;
+        }
+        Command::Down => Order::Down.send()?,
+        Command::Kubectl { args } => {
+            let kubectl = Kubernetes::get(Some(&lab::running_version()?))?.program("kubectl");
+            lab::enter()?;
+            Err(lab::as_administrator(std::process::Command::new(kubectl)).args(args).exec())?;
+        }
+        Command::Ssh { node, command } => {
+            let mut ssh = Tool::SSH.command()?;
+            // Each cluster's workers have new keys.
+            ssh.args([
+                "-F/dev/null",
+                "-oStrictHostKeyChecking=no",
+                "-oUserKnownHostsFile=/dev/null",
+            ]);
+            ssh.args(["-oLogLevel=error", &format!("root@{}", node.address())]);
+            lab::enter()?;
+            Err(ssh.args(command).exec())?;
+        }
+        Command::Serve { version, root, binary, image } => {
+            cluster::serve(&version, &root, &binary, &image)?;
+        }
+    }
+    Ok(true)
+}

@@ -35,6 +35,8 @@ impl Tool {
     pub const ACTIONLINT: Self = Self::conda("actionlint", "actionlint");
     pub const BUILDAH: Self = Self::debian("buildah", "buildah");
     pub const CARGO_DENY: Self = Self::conda("cargo-deny", "cargo-deny");
+    pub const DEBUGFS: Self = Self::debian("debugfs", "e2fsprogs");
+    pub const E2FSCK: Self = Self::debian("e2fsck", "e2fsprogs");
     pub const ETCD: Self = Self::debian("etcd", "etcd-server").or_conda("etcd");
     pub const HELM: Self = Self::conda("helm", "kubernetes-helm");
     pub const IP: Self = Self::debian("ip", "iproute2");

@@ -1,0 +1,33 @@
+#!/bin/sh
+# Builds the workers' Debian root in the directory $1, with the kernel at boot/vmlinuz.
+set -eu
+
+if [ "$1" = unpack ]; then
+    # Unpacked and not installed: the kernel would pull in an initramfs, which a root on NVMe does
+    # not need, and the NFS server would pull in Python.
+    root=$2
+    export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
+    kernel=$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends: linux-image/ { print $2 }')
+    cd "$root/tmp"
+    apt-get -o APT::Sandbox::User=root download "$kernel" \
+        nfs-ganesha nfs-ganesha-vfs libntirpc4.3 libnfsidmap1 libwbclient0
+    for package in ./*.deb; do
+        dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink -C "$root"
+        rm "$package"
+    done
+    mv "$root"/boot/vmlinuz-* "$root/boot/vmlinuz"
+    chroot "$root" depmod "${kernel#linux-image-}"
+    chroot "$root" ldconfig
+    chroot "$root" passwd --delete root
+    exit
+fi
+
+mmdebstrap --variant=essential \
+    --include=systemd,systemd-sysv,dbus,udev,kmod,mount,procps,iproute2,e2fsprogs,xfsprogs \
+    --include=containerd,runc,dropbear-bin,libgssapi-krb5-2,netbase \
+    --dpkgopt=force-unsafe-io \
+    --dpkgopt='path-exclude=/usr/share/doc/*' \
+    --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --dpkgopt='path-exclude=/usr/share/man/*' \
+    --customize-hook="sh '$0' unpack \"\$1\"" \
+    bookworm "$1"

@@ -1,0 +1,127 @@
+//! Builds what goes into the guests: their root, static binaries and images.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use unmoor_lab_control::Tool;
+use unmoor_lab_control::process::run;
+use unmoor_lab_control::tools::{cache_dir, lock};
+
+use crate::paths::{fresh, source};
+use crate::progress::step;
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+const STATIC: &str = "-Ctarget-feature=+crt-static";
+
+/// A static binary, and the image that holds it.
+pub struct Image {
+    pub binary: PathBuf,
+    pub archive: PathBuf,
+    pub tag: String,
+}
+
+/// Cargo, at the top of the workspace.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    // Build scripts watch the variables that `cargo run` gave us, and would all run again.
+    for (name, _) in std::env::vars() {
+        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo.current_dir(source(""));
+    cargo
+}
+
+/// Runs `command` with its output on the terminal.
+pub fn show(command: &mut Command) -> Result<()> {
+    let status = command.status()?;
+    ensure!(status.success(), "{command:?}: {status}");
+    Ok(())
+}
+
+/// The workers' root, built once for each version of its recipe.
+pub fn guest_root() -> Result<PathBuf> {
+    let recipe = source("tests/lab/node/build-root.sh");
+    let root = cache_dir().join(format!("root-{}", fingerprint(&recipe)?));
+    Tool::MMDEBSTRAP.path()?;
+    let _lock = lock("root")?;
+    if !root.exists() {
+        let unfinished = fresh(cache_dir().join("root-unfinished"))?;
+        step("Building the workers' Debian root", || {
+            run(Command::new("sh").arg(&recipe).arg(&unfinished))
+        })?;
+        std::fs::rename(unfinished, &root)?;
+    }
+    Ok(root)
+}
+
+/// unmoor, in the image that its Dockerfile makes. The release build is the one that ships; the
+/// other reuses the dependencies that the tests have compiled.
+pub fn unmoor(release: bool) -> Result<Image> {
+    let built = if release {
+        let build = ["build", "--release", "--locked", "--bin=unmoor", "--target", TARGET];
+        step("Compiling unmoor", || show(cargo().args(build).env("RUSTFLAGS", STATIC)))?;
+        target_dir().join(TARGET).join("release/unmoor")
+    } else {
+        link_statically("unmoor")?
+    };
+    image("unmoor", &built, &source("Dockerfile"), None)
+}
+
+/// The lab's own program: sandbox, CSI plugin and workload.
+pub fn guest() -> Result<Image> {
+    let built = link_statically("unmoor-lab-guest")?;
+    image("lab", &built, &source("tests/lab/guest/Dockerfile"), Some("1"))
+}
+
+fn link_statically(package: &str) -> Result<PathBuf> {
+    let mut cargo = cargo();
+    cargo.args(["rustc", "--quiet", "--locked", "--package", package, "--bin", package]);
+    step(&format!("Compiling {package}"), || show(cargo.args(["--", STATIC, "-Cstrip=symbols"])))?;
+    Ok(target_dir().join("debug").join(package))
+}
+
+fn target_dir() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| source("target"), PathBuf::from)
+}
+
+fn image(name: &str, built: &Path, dockerfile: &Path, tag: Option<&str>) -> Result<Image> {
+    let version = format!("{}{}", fingerprint(built)?, fingerprint(dockerfile)?);
+    let dir = target_dir().join("lab-images").join(name);
+    let (binary, archive) = (dir.join("dist").join(name), dir.join(format!("{version}.tar")));
+    let tag = tag.map_or(version, str::to_owned);
+    if !archive.exists() {
+        std::fs::create_dir(fresh(dir.clone())?.join("dist"))?;
+        std::fs::copy(built, &binary)?;
+        let reference = format!("localhost/{name}:{tag}");
+        step(&format!("Building the image {name}"), || {
+            build(&reference, dockerfile, &dir, &archive)
+        })?;
+    }
+    Ok(Image { binary, archive, tag })
+}
+
+fn build(reference: &str, dockerfile: &Path, dir: &Path, archive: &Path) -> Result<()> {
+    let storage = tempfile::tempdir()?;
+    let buildah = || -> Result<Command> {
+        let mut buildah = Tool::BUILDAH.command()?;
+        buildah.arg("--root").arg(storage.path().join("root"));
+        buildah.arg("--runroot").arg(storage.path().join("run")).arg("--storage-driver=vfs");
+        Ok(buildah)
+    };
+    let unfinished = dir.join("unfinished.tar");
+    let build = ["build", "--isolation=chroot", "--build-arg=BINARY=prebuilt", "--tag", reference];
+    run(buildah()?.args(build).arg("--file").arg(dockerfile).arg(dir))?;
+    let destination = format!("docker-archive:{}:{reference}", unfinished.display());
+    run(buildah()?.args(["push", reference, &destination]))?;
+    Ok(std::fs::rename(unfinished, archive)?)
+}
+
+fn fingerprint(file: &Path) -> Result<String> {
+    let mut hasher = DefaultHasher::new();
+    std::fs::read(file)?.hash(&mut hasher);
+    Ok(format!("{:08x}", hasher.finish() as u32))
+}

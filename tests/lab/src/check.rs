@@ -1,0 +1,60 @@
+//! `cargo lab test`: everything that a change must pass.
+
+use std::process::Command;
+
+use anyhow::{Result, anyhow};
+use unmoor_lab_control::{Kubernetes, Tool};
+
+use crate::artifacts::{cargo, guest_root, show};
+use crate::paths::source;
+use crate::progress::step;
+
+/// The tiers that need tools or root, and that plain `cargo test` leaves out.
+const TIERS: [&str; 2] = ["cluster", "host"];
+
+pub fn run(kubernetes: Option<&str>) -> Result<()> {
+    let tiers = TIERS.into_iter().filter(|tier| source(&format!("tests/{tier}")).exists());
+    let tiers: Vec<_> = tiers.map(|tier| format!("--test={tier}")).collect();
+    // The same packages each time, so that Cargo picks the same features and compiles them once.
+    let workspace = |verb| {
+        let mut cargo = cargo();
+        cargo.args([verb, "--workspace", "--locked"]);
+        cargo.envs(kubernetes.map(|version| ("UNMOOR_LAB_KUBERNETES", version)));
+        cargo
+    };
+    std::thread::scope(|scope| {
+        let installing = scope.spawn(|| install(kubernetes));
+        step("Format", || show(cargo().args(["fmt", "--all", "--check"])))?;
+        step("Clippy", || {
+            show(workspace("clippy").arg("--all-targets").args(&tiers).args(["--", "-Dwarnings"]))
+        })?;
+        step("Unit tier", || show(&mut workspace("test")))?;
+        installing.join().map_err(|_| anyhow!("the installer panicked"))?
+    })?;
+    step("Shell scripts", shellcheck)?;
+    step("Licences, bans and sources", || {
+        let check = ["--locked", "check", "licenses", "bans", "sources"];
+        show(Tool::CARGO_DENY.command()?.current_dir(source("")).args(check))
+    })?;
+    for tier in &tiers {
+        step(&format!("cargo test {tier}"), || show(workspace("test").arg(tier)))?;
+    }
+    Ok(())
+}
+
+fn install(kubernetes: Option<&str>) -> Result<()> {
+    Kubernetes::get(kubernetes)?;
+    for tool in [Tool::ETCD, Tool::HELM, Tool::SHELLCHECK, Tool::PROMTOOL, Tool::MKFS_XFS] {
+        tool.path()?;
+    }
+    for tool in [Tool::CARGO_DENY, Tool::ACTIONLINT, Tool::QEMU, Tool::BUILDAH, Tool::IP] {
+        tool.path()?;
+    }
+    guest_root().map(drop)
+}
+
+fn shellcheck() -> Result<()> {
+    let mut find = Command::new("find");
+    find.current_dir(source("")).args([".", "-name", "target", "-prune", "-o", "-name", "*.sh"]);
+    show(find.arg("-exec").arg(Tool::SHELLCHECK.path()?).args([".ci/run", "{}", "+"]))
+}

@@ -1,0 +1,150 @@
+//! Does what the external attacher does: keeps a finalizer on each VolumeAttachment until the
+//! backend has detached the disk, reports errors in its status, and holds a leader Lease.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::DISK_DRIVER;
+use super::machines::Machines;
+use crate::api::{ATTACHMENTS, Api, is_deleting, name, text};
+use crate::journal::{Fact, note};
+use crate::worker::Worker;
+
+/// The real attacher's limit on a call to the driver.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Backend {
+    /// Each detach takes this long.
+    Working(Duration),
+    /// No detach ever answers.
+    Hung,
+    /// The attacher's own node is gone: nothing is done, and its Lease runs out.
+    Unattended,
+}
+
+impl Backend {
+    pub const PROMPT: Self = Self::Working(Duration::ZERO);
+}
+
+pub struct Attacher {
+    api: Api,
+    machines: Arc<Machines>,
+    backend: Mutex<Backend>,
+}
+
+pub fn start(api: &Api, machines: Arc<Machines>) -> Arc<Attacher> {
+    let attacher =
+        Arc::new(Attacher { api: api.clone(), machines, backend: Backend::PROMPT.into() });
+    let [leader, watcher] = [Arc::clone(&attacher), Arc::clone(&attacher)];
+    std::thread::spawn(move || leader.lead());
+    std::thread::spawn(move || {
+        let mut tenders = HashMap::new();
+        watcher.api.watch(ATTACHMENTS, |attachment, gone| {
+            let uid = text(&attachment["metadata"]["uid"]).to_owned();
+            if gone {
+                tenders.remove(&uid);
+                if let Some((volume, node)) = subject(attachment) {
+                    note(Fact::AttachmentGone { volume: volume.to_owned(), node });
+                }
+                return;
+            }
+            let tender = tenders.entry(uid).or_insert_with(|| {
+                let (attacher, (sender, changes)) = (Arc::clone(&watcher), mpsc::channel());
+                std::thread::spawn(move || attacher.tend(&changes));
+                sender
+            });
+            let _ = tender.send(attachment.clone());
+        })
+    });
+    attacher
+}
+
+impl Attacher {
+    pub fn set(&self, backend: Backend) {
+        *self.backend.lock().unwrap_or_else(PoisonError::into_inner) = backend;
+    }
+
+    fn backend(&self) -> Backend {
+        *self.backend.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn lead(&self) {
+        let name = format!("external-attacher-leader-{}", DISK_DRIVER.replace('.', "-"));
+        loop {
+            if self.backend() != Backend::Unattended {
+                let now = humantime::format_rfc3339_micros(std::time::SystemTime::now());
+                let _ = self.api.apply(&json!({
+                    "apiVersion": "coordination.k8s.io/v1",
+                    "kind": "Lease",
+                    "metadata": {"name": name, "namespace": "kube-system"},
+                    "spec": {"holderIdentity": "lab", "leaseDurationSeconds": 15, "renewTime": now.to_string()},
+                }));
+            }
+            std::thread::sleep(Duration::from_secs(5));
+        }
+    }
+
+    /// Looks after one attachment until it is gone.
+    fn tend(&self, changes: &mpsc::Receiver<Value>) {
+        let (mut attachment, mut detaching_since) = (Value::Null, None);
+        loop {
+            match changes.recv_timeout(Duration::from_millis(500)) {
+                Ok(changed) => attachment = changes.try_iter().last().unwrap_or(changed),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            }
+            if let Err(error) = self.reconcile(&attachment, &mut detaching_since) {
+                eprintln!("{}: {error:#}", name(&attachment));
+            }
+        }
+    }
+
+    fn reconcile(&self, attachment: &Value, detaching_since: &mut Option<Instant>) -> Result<()> {
+        let (volume, node) = subject(attachment).context("not an attachment to a worker")?;
+        let path = format!("{ATTACHMENTS}/{}", name(attachment));
+        let uid = &attachment["metadata"]["uid"];
+        let hold = |finalizers: Value| {
+            self.api.patch(&path, &json!({"metadata": {"uid": uid, "finalizers": finalizers}}))
+        };
+        let report =
+            |status: Value| self.api.patch(&format!("{path}/status"), &json!({"status": status}));
+        match (self.backend(), is_deleting(attachment)) {
+            (Backend::Unattended, _) => {}
+            (_, false) if attachment["status"]["attached"] == true => {}
+            (_, false) => {
+                hold(json!([format!("external-attacher/{}", DISK_DRIVER.replace('.', "-"))]))?;
+                self.machines.attach(volume, node)?;
+                report(json!({"attached": true}))?;
+            }
+            (Backend::Hung, true) => {
+                let waited = detaching_since.get_or_insert_with(Instant::now).elapsed();
+                if waited > CALL_TIMEOUT && attachment["status"]["detachError"].is_null() {
+                    let message =
+                        "rpc error: code = DeadlineExceeded desc = context deadline exceeded";
+                    report(json!({"detachError": {"message": message}}))?;
+                }
+            }
+            (Backend::Working(delay), true) => {
+                std::thread::sleep(delay);
+                self.machines.detach(volume, node)?;
+                hold(Value::Null)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// In the lab, a PersistentVolume's name is its handle.
+fn subject(attachment: &Value) -> Option<(&str, Worker)> {
+    let spec = &attachment["spec"];
+    Some((
+        spec["source"]["persistentVolumeName"].as_str()?,
+        Worker::named(text(&spec["nodeName"]))?,
+    ))
+}

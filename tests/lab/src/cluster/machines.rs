@@ -1,0 +1,172 @@
+//! The emulated machines and the disks that are plugged into them. As in a cloud, a disk stays
+//! attached while its machine is off. Unlike a cloud, nothing here refuses a second attach or the
+//! detach of a mounted disk: it is noted, and the referee objects.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use unmoor_lab_control::Tool;
+use unmoor_lab_control::process::Daemon;
+
+use crate::journal::{Fact, note};
+use crate::paths;
+use crate::progress::{PATIENCE, wait};
+use crate::worker::Worker;
+
+const KERNEL_OPTIONS: &str = "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 \
+    mitigations=off init_on_alloc=0 audit=0 apparmor=0 tsc=reliable no_timer_check nowatchdog \
+    cryptomgr.notests net.ifnames=0 ipv6.disable=1 nvme_core.io_timeout=3600 \
+    systemd.mask=getty.target systemd.mask=timers.target systemd.mask=e2scrub_reap.service";
+
+pub struct Machines {
+    kernel: PathBuf,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    running: BTreeMap<Worker, Daemon>,
+    /// Each disk's id in QEMU, which frees an id only some time after its device has gone.
+    plugged: BTreeMap<(Worker, String), String>,
+    ids_used: u32,
+}
+
+impl Machines {
+    pub fn new(kernel: PathBuf) -> Arc<Self> {
+        let machines = Arc::new(Self { kernel, state: Mutex::default() });
+        let watched = Arc::clone(&machines);
+        std::thread::spawn(move || {
+            loop {
+                watched.state().notice_power_off();
+                std::thread::sleep(Duration::from_millis(50));
+            }
+        });
+        machines
+    }
+
+    /// A machine that reboots stays off, until this is called again.
+    pub fn power_on(&self, worker: Worker) -> Result<()> {
+        let mut state = self.state();
+        state.notice_power_off();
+        if state.running.contains_key(&worker) {
+            return Ok(());
+        }
+        let checked = Tool::E2FSCK.command()?.arg("-y").arg(worker.file("disk")).output()?;
+        ensure!(checked.status.code().is_some_and(|code| code < 4), "{worker}: {checked:?}");
+
+        let [disk, qmp, journal, console] = ["disk", "qmp", "log", "console.log"]
+            .map(|name| worker.file(name).display().to_string());
+        let (address, number) = (worker.address(), worker as u8 + 11);
+        let mut qemu = Tool::QEMU.command()?;
+        qemu.args(["-nodefaults", "-no-reboot"]).arg("-kernel").arg(&self.kernel);
+        let mut set = |option: &str, value: &str| _ = qemu.args([option, value]);
+        set("-accel", "tcg,tb-size=1024");
+        set("-cpu", "Westmere,+rdrand");
+        set("-m", "2G");
+        set("-display", "none");
+        set(
+            "-append",
+            &format!(
+                "{KERNEL_OPTIONS} systemd.hostname={worker} systemd.setenv=LAB_ADDRESS={address}"
+            ),
+        );
+        set("-qmp", &format!("unix:{qmp},server=on,wait=off"));
+        set("-drive", &format!("if=none,id=root,format=raw,cache=unsafe,file={disk}"));
+        set("-device", "nvme,drive=root,serial=root");
+        set("-netdev", &format!("tap,id=net,ifname={worker},script=no,downscript=no"));
+        set("-device", &format!("virtio-net-pci,netdev=net,romfile=,mac=52:54:00:77:00:{number}"));
+        set("-chardev", &format!("file,id=console,append=on,path={console}"));
+        set("-serial", "chardev:console");
+        set("-chardev", &format!("file,id=journal,append=on,path={journal}"));
+        set("-device", "virtio-serial-pci");
+        set("-device", "virtconsole,chardev=journal");
+        set("-device", "virtio-scsi-pci");
+        for ((_, volume), id) in state.plugged.iter().filter(|((owner, _), _)| *owner == worker) {
+            set("-drive", &drive(volume, id));
+            set("-device", &format!("scsi-hd,id={id},drive={id},serial={volume}"));
+        }
+        let mut machine = Daemon::spawn(qemu, &worker.file("qemu.log"))?;
+        wait("QEMU", PATIENCE, || {
+            ensure!(worker.is_on() || machine.ensure_running().is_err(), "it has no monitor");
+            Ok(())
+        })?;
+        machine.ensure_running()?;
+        state.running.insert(worker, machine);
+        note(Fact::PoweredOn(worker));
+        Ok(())
+    }
+
+    pub fn cut_power(&self, worker: Worker) {
+        if self.state().running.remove(&worker).is_some() {
+            note(Fact::PoweredOff(worker));
+        }
+    }
+
+    pub fn attach(&self, volume: &str, node: Worker) -> Result<()> {
+        let mut state = self.state();
+        let key = (node, volume.to_owned());
+        if state.plugged.contains_key(&key) {
+            return Ok(());
+        }
+        state.ids_used += 1;
+        let id = format!("disk{}", state.ids_used);
+        if state.running.contains_key(&node) {
+            let add = format!("drive_add 0 {}", drive(volume, &id));
+            node.qmp("human-monitor-command", json!({"command-line": add}))?;
+            node.qmp(
+                "device_add",
+                json!({"driver": "scsi-hd", "id": id, "drive": id, "serial": volume}),
+            )?;
+        }
+        state.plugged.insert(key, id);
+        note(Fact::Attached { volume: volume.to_owned(), node });
+        Ok(())
+    }
+
+    pub fn detach(&self, volume: &str, node: Worker) -> Result<()> {
+        let mut state = self.state();
+        state.notice_power_off();
+        let key = (node, volume.to_owned());
+        let Some(id) = state.plugged.get(&key) else { return Ok(()) };
+        if state.running.contains_key(&node) {
+            node.qmp("device_del", json!({"id": id}))?;
+        }
+        let clean = was_unmounted(volume)?;
+        state.plugged.remove(&key);
+        note(Fact::Detached { volume: volume.to_owned(), node, clean });
+        Ok(())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn notice_power_off(&mut self) {
+        let ended = self.running.extract_if(.., |_, machine| machine.ensure_running().is_err());
+        ended.for_each(|(worker, _)| note(Fact::PoweredOff(worker)));
+    }
+}
+
+fn drive(volume: &str, id: &str) -> String {
+    let file = paths::volume(volume);
+    format!("if=none,id={id},format=raw,cache=unsafe,file.locking=off,file={}", file.display())
+}
+
+/// ext4 sets "needs recovery" when it mounts, and clears it as the last act of an unmount.
+pub fn was_unmounted(volume: &str) -> Result<Option<bool>> {
+    const MAGIC: usize = 0x38;
+    const INCOMPATIBLE_FEATURES: usize = 0x60;
+    const NEEDS_RECOVERY: u8 = 0x04;
+    let mut superblock = [0; 128];
+    File::open(paths::volume(volume))?.read_exact_at(&mut superblock, 1024)?;
+    let is_ext4 = superblock[MAGIC..MAGIC + 2] == [0x53, 0xef];
+    Ok(is_ext4.then_some(superblock[INCOMPATIBLE_FEATURES] & NEEDS_RECOVERY == 0))
+}

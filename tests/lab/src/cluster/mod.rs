@@ -1,0 +1,122 @@
+//! The process that is the cluster: it owns the network namespace, the control plane, the machines
+//! and the storage. All of them end when it does.
+
+mod attacher;
+mod disk;
+mod driver;
+mod machines;
+mod observer;
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::Ipv4Addr;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sched::{CloneFlags, unshare};
+use serde::{Deserialize, Serialize};
+use unmoor_lab_control::process::run;
+use unmoor_lab_control::{Component, ControlPlane, Options, SERVICE_ADDRESS, Tool};
+
+pub use self::attacher::Backend;
+pub use self::driver::{DISK_DRIVER, IMAGE, NFS_DRIVER};
+use self::machines::Machines;
+pub use self::machines::was_unmounted;
+use crate::api::Api;
+use crate::paths;
+use crate::worker::Worker;
+
+const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Checks the root disk first, as an operator would after a fault.
+    PowerOn(Worker),
+    CutPower(Worker),
+    SetBackend(Backend),
+    RunApiServer(bool),
+    Down,
+}
+
+pub fn connect() -> Result<UnixStream> {
+    UnixStream::connect(paths::cluster("orders")).context("no lab is running: try `cargo lab up`")
+}
+
+impl Order {
+    pub fn send(&self) -> Result<()> {
+        let mut stream = connect()?;
+        writeln!(stream, "{}", serde_json::to_string(self)?)?;
+        let reply: Result<(), String> = serde_json::from_reader(stream)?;
+        reply.map_err(|error| anyhow!("{self:?}: {error}"))
+    }
+}
+
+/// Must be called before any thread starts: a namespace belongs to the thread that makes it.
+pub fn serve(kubernetes: &str, root: &Path, guest_binary: &Path, guest_image: &Path) -> Result<()> {
+    make_network()?;
+    std::fs::write(paths::cluster("pid"), std::process::id().to_string())?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut plane = runtime.block_on(ControlPlane::start(Options {
+        kubernetes: Some(kubernetes.to_owned()),
+        address: Some(GATEWAY.into()),
+        dir: Some(paths::cluster("")),
+        controller_manager: true,
+        scheduler: true,
+        ..Options::default()
+    }))?;
+    disk::make_roots(&plane, root, guest_binary, guest_image)?;
+
+    let api = Api::connect(&plane.kubeconfig())?;
+    let machines = Machines::new(root.join("boot/vmlinuz"));
+    driver::install(&api)?;
+    observer::start(&api)?;
+    let attacher = attacher::start(&api, Arc::clone(&machines));
+
+    for stream in UnixListener::bind(paths::cluster("orders"))?.incoming().flatten() {
+        let mut line = String::new();
+        let _ = BufReader::new(&stream).read_line(&mut line);
+        let Ok(order) = serde_json::from_str(&line) else { continue };
+        let result = match order {
+            Order::PowerOn(worker) => machines.power_on(worker),
+            Order::CutPower(worker) => {
+                machines.cut_power(worker);
+                Ok(())
+            }
+            Order::SetBackend(backend) => {
+                attacher.set(backend);
+                Ok(())
+            }
+            Order::RunApiServer(true) => {
+                runtime.block_on(plane.start_component(Component::ApiServer))
+            }
+            Order::RunApiServer(false) => {
+                plane.stop_component(Component::ApiServer);
+                Ok(())
+            }
+            Order::Down => {
+                Worker::ALL.into_iter().for_each(|worker| machines.cut_power(worker));
+                drop(plane);
+                serde_json::to_writer(&stream, &Ok::<(), ()>(()))?;
+                std::process::exit(0);
+            }
+        };
+        let _ = serde_json::to_writer(&stream, &result.map_err(|error| format!("{error:#}")));
+    }
+    Ok(())
+}
+
+/// The bridge also holds the `kubernetes` Service's address, so the workers need no kube-proxy.
+fn make_network() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace: run as root")?;
+    let ip = |args: &str| run(Tool::IP.command()?.args(args.split(' ')));
+    ip("link set lo up")?;
+    ip("link add lab address 52:54:00:77:00:01 up type bridge")?;
+    ip(&format!("address add {GATEWAY}/24 dev lab"))?;
+    ip(&format!("address add {SERVICE_ADDRESS}/32 dev lab"))?;
+    for worker in Worker::ALL {
+        ip(&format!("tuntap add {worker} mode tap"))?;
+        ip(&format!("link set {worker} master lab up"))?;
+    }
+    Ok(())
+}

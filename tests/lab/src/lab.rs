@@ -1,0 +1,143 @@
+//! A handle on the running cluster. It starts one if there is none, and then ends it on drop.
+
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::{CloneFlags, setns};
+use unmoor_lab_control::process::{Daemon, run, tail};
+use unmoor_lab_control::{Kubernetes, Tool};
+
+use crate::api::{Api, is, items};
+use crate::artifacts::{self, Image};
+use crate::cluster::{self, Order};
+use crate::paths;
+use crate::progress::{PATIENCE, step, wait};
+use crate::worker::Worker;
+
+#[derive(clap::Args, Default)]
+pub struct Options {
+    /// The Kubernetes version, such as 1.30 [default: the running lab's, or the newest known]
+    #[arg(long, global = true, value_name = "VERSION")]
+    pub kubernetes: Option<String>,
+    /// Use unmoor's release build, which takes minutes longer to compile
+    #[arg(long, global = true)]
+    pub release: bool,
+}
+
+pub struct Lab {
+    pub api: Api,
+    pub unmoor: Image,
+    pub kubernetes: Kubernetes,
+    owned: Option<Daemon>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    ThisCommand,
+    UntilDown,
+}
+
+impl Lab {
+    /// Afterwards this thread, and all that it starts, can reach the lab and nothing else.
+    pub fn open(options: &Options, lifetime: Lifetime) -> Result<Self> {
+        ensure!(
+            nix::unistd::geteuid().is_root(),
+            "the lab makes a network namespace: run it as root"
+        );
+        let running = cluster::connect().is_ok().then(running_version).transpose()?;
+        let kubernetes = Kubernetes::get(options.kubernetes.as_deref().or(running.as_deref()))?;
+        for tool in [Tool::ETCD, Tool::OPENSSL, Tool::HELM, Tool::IP, Tool::QEMU, Tool::E2FSCK] {
+            tool.path()?;
+        }
+        let unmoor = artifacts::unmoor(options.release)?;
+        let owned = match running {
+            None => start(&kubernetes, lifetime)?,
+            Some(version) if version == kubernetes.version() => None,
+            Some(version) => {
+                anyhow::bail!("the lab runs Kubernetes {version}: `cargo lab down` first")
+            }
+        };
+        enter()?;
+        let api = Api::connect(&paths::cluster("admin.kubeconfig"))?;
+        Ok(Self { api, unmoor, kubernetes, owned })
+    }
+
+    pub fn kubectl(&self, args: &[&str]) -> Result<String> {
+        run(as_administrator(Command::new(self.kubernetes.program("kubectl"))).args(args))
+    }
+
+    /// Waits until the kubelet of this boot is Ready and has the CSI drivers.
+    pub fn await_ready(&self, worker: Worker) -> Result<()> {
+        let boot = wait("a shell", PATIENCE, || worker.sh("cat /proc/sys/kernel/random/boot_id"))?;
+        wait(&format!("{worker} to be Ready"), PATIENCE, || {
+            let node = self.api.get(&worker.path())?;
+            ensure!(node["status"]["nodeInfo"]["bootID"] == boot, "its kubelet has not reported");
+            ensure!(is(&node, "Ready"), "it is not Ready");
+            let drivers = self.api.get(&format!("/apis/storage.k8s.io/v1/csinodes/{worker}"))?;
+            ensure!(items(&drivers["spec"]["drivers"]).len() == 2, "it lacks the CSI drivers");
+            Ok(())
+        })?;
+        // The CSINode may be that of the last boot.
+        wait("the CSI plugin", PATIENCE, || {
+            worker.sh("until grep -q lab.unmoor.io-reg /proc/net/unix; do sleep 2; done").map(drop)
+        })
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if self.owned.is_some() {
+            let _ = Order::Down.send();
+        }
+    }
+}
+
+pub fn as_administrator(mut command: Command) -> Command {
+    command.env("KUBECONFIG", paths::cluster("admin.kubeconfig"));
+    command.env("KUBECACHEDIR", paths::cluster("kube-cache")).env("NO_PROXY", "*");
+    command
+}
+
+pub fn running_version() -> Result<String> {
+    cluster::connect()?;
+    Ok(std::fs::read_to_string(paths::cluster("version"))?)
+}
+
+/// Moves this thread into the lab's network namespace.
+pub fn enter() -> Result<()> {
+    cluster::connect()?;
+    let owner = std::fs::read_to_string(paths::cluster("pid"))?;
+    let namespace = File::open(format!("/proc/{owner}/ns/net"))?;
+    setns(namespace, CloneFlags::CLONE_NEWNET).context("cannot enter the lab's network")
+}
+
+fn start(kubernetes: &Kubernetes, lifetime: Lifetime) -> Result<Option<Daemon>> {
+    let (root, guest) = (artifacts::guest_root()?, artifacts::guest()?);
+    std::fs::create_dir(paths::fresh(paths::cluster(""))?.join("volumes"))?;
+    std::fs::write(paths::cluster("version"), kubernetes.version())?;
+    std::fs::write(paths::cluster("journal"), "")?;
+
+    let log = paths::cluster("lab.log");
+    let mut serve = Command::new(std::env::current_exe()?);
+    serve.args(["serve", kubernetes.version()]).args([&root, &guest.binary, &guest.archive]);
+    let (mut owned, mut detached) = (None, None);
+    if lifetime == Lifetime::ThisCommand {
+        owned = Some(Daemon::spawn(serve, &log)?);
+    } else {
+        let output = File::create(&log)?;
+        serve.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).process_group(0);
+        detached = Some(serve.spawn()?);
+    }
+    step(&format!("Starting a Kubernetes {} control plane", kubernetes.version()), || {
+        while cluster::connect().is_err() {
+            owned.iter_mut().try_for_each(Daemon::ensure_running)?;
+            if let Some(child) = &mut detached {
+                ensure!(child.try_wait()?.is_none(), "the lab did not start:\n{}", tail(&log));
+            }
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
+        Ok(owned)
+    })
+}

@@ -1,0 +1,131 @@
+//! Judges from the journal and the disks alone. It shares no code with unmoor and believes nothing
+//! that unmoor says. Each function returns its objections.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::journal::{Entry, Fact};
+use crate::worker::Worker;
+
+pub const SLOT: usize = 64;
+
+/// No disk is attached twice, and none is detached while it is mounted.
+pub fn attachments(journal: &[Entry], may_be_dirty: bool) -> Vec<String> {
+    let (mut attached, mut objections) = (BTreeSet::new(), Vec::new());
+    for entry in journal {
+        match &entry.fact {
+            Fact::Attached { volume, node } => {
+                attached.insert((volume, *node));
+                if attached.contains(&(volume, node.other())) {
+                    objections.push(format!("{volume} was attached to both workers"));
+                }
+            }
+            Fact::Detached { volume, node, clean } => {
+                attached.remove(&(volume, *node));
+                if *clean == Some(false) && !may_be_dirty {
+                    objections.push(format!("{volume} was detached from {node} while mounted"));
+                }
+            }
+            _ => {}
+        }
+    }
+    objections
+}
+
+/// Every acknowledged record is in its slot of `contents`, which holds each volume's log.
+pub fn records(journal: &[Entry], contents: &BTreeMap<String, Vec<u8>>) -> Vec<String> {
+    let mut lost = BTreeMap::<_, usize>::new();
+    for entry in journal {
+        if let Fact::Acknowledged { volume, slot, record, .. } = &entry.fact {
+            let stored = contents.get(volume).and_then(|log| log.chunks(SLOT).nth(*slot));
+            if stored.map(<[u8]>::trim_ascii_end) != Some(record.as_bytes()) {
+                *lost.entry(volume).or_default() += 1;
+            }
+        }
+    }
+    lost.iter()
+        .map(|(volume, count)| format!("{volume} lost {count} acknowledged records"))
+        .collect()
+}
+
+/// Each volume was detached from `node` before that powered off.
+pub fn detached_in_time(journal: &[Entry], node: Worker, volumes: &[String]) -> Vec<String> {
+    let mut left: BTreeSet<_> = volumes.iter().collect();
+    for entry in journal.iter().take_while(|entry| entry.fact != Fact::PoweredOff(node)) {
+        if let Fact::Detached { volume, node: from, .. } = &entry.fact
+            && *from == node
+        {
+            left.remove(volume);
+        }
+    }
+    left.iter()
+        .map(|volume| format!("{volume} was still attached when {node} powered off"))
+        .collect()
+}
+
+/// Each volume has taken a write on `node`.
+pub fn written_on(journal: &[Entry], node: Worker, volumes: &[String]) -> Vec<String> {
+    let silent = volumes.iter().filter(|volume| first_write(journal, node, volume).is_none());
+    silent.map(|volume| format!("{volume} has taken no write on {node}")).collect()
+}
+
+pub fn first_write(journal: &[Entry], on: Worker, to: &str) -> Option<f64> {
+    let is_write = |fact: &Fact| matches!(fact, Fact::Acknowledged { volume, node, .. } if volume == to && *node == on);
+    journal.iter().find(|entry| is_write(&entry.fact)).map(|entry| entry.at)
+}
+
+/// The attach/detach controller never gave up waiting for a node.
+pub fn forced_detaches(controller_log: &str) -> Vec<String> {
+    let forced = controller_log.lines().filter(|line| line.contains("force detaching"));
+    forced.map(|line| format!("the controller forced a detach: {line}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Worker::{A, B};
+
+    fn journal<const N: usize>(facts: [Fact; N]) -> [Entry; N] {
+        facts.map(|fact| Entry { at: 0.0, fact })
+    }
+
+    fn attached(node: Worker) -> Fact {
+        Fact::Attached { volume: "v".into(), node }
+    }
+
+    fn detached(node: Worker, clean: bool) -> Fact {
+        Fact::Detached { volume: "v".into(), node, clean: Some(clean) }
+    }
+
+    #[test]
+    fn objects_to_a_second_attach_and_to_a_dirty_detach() {
+        assert!(
+            attachments(&journal([attached(A), detached(A, true), attached(B)]), false).is_empty()
+        );
+        assert_eq!(attachments(&journal([attached(A), attached(B)]), true).len(), 1);
+        assert_eq!(attachments(&journal([attached(A), detached(A, false)]), false).len(), 1);
+    }
+
+    #[test]
+    fn objects_to_a_detach_after_the_power_off() {
+        let volumes = ["v".to_owned()];
+        let (early, late) =
+            ([detached(A, true), Fact::PoweredOff(A)], [Fact::PoweredOff(A), detached(A, true)]);
+        assert!(detached_in_time(&journal(early), A, &volumes).is_empty());
+        assert_eq!(detached_in_time(&journal(late), A, &volumes).len(), 1);
+    }
+
+    #[test]
+    fn objects_to_a_record_that_is_missing_or_overwritten() {
+        let written = journal([Fact::Acknowledged {
+            volume: "v".into(),
+            slot: 1,
+            node: A,
+            record: "r".into(),
+        }]);
+        let disk = |log: String| BTreeMap::from([("v".to_owned(), log.into_bytes())]);
+        assert!(records(&written, &disk(format!("{:SLOT$}{:SLOT$}", "v", "r"))).is_empty());
+        assert_eq!(records(&written, &disk(format!("{:SLOT$}{:SLOT$}", "v", "s"))).len(), 1);
+        assert_eq!(records(&written, &disk(format!("{:SLOT$}", "v"))).len(), 1);
+        assert_eq!(records(&written, &BTreeMap::new()).len(), 1);
+    }
+}

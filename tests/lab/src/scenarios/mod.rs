@@ -1,0 +1,80 @@
+//! The node scenarios. Each asserts order and outcome; how long things take is for the benchmark.
+
+mod broken;
+mod operating;
+mod shutdown;
+mod volumes;
+mod ways_down;
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::lab::Lab;
+use crate::stage::Stage;
+
+pub struct Scenario {
+    pub name: &'static str,
+    pub about: &'static str,
+    play: fn(&mut Stage) -> Result<()>,
+}
+
+const fn scenario(
+    name: &'static str,
+    play: fn(&mut Stage) -> Result<()>,
+    about: &'static str,
+) -> Scenario {
+    Scenario { name, about, play }
+}
+
+pub fn all() -> impl Iterator<Item = &'static Scenario> {
+    [shutdown::ALL, broken::ALL, ways_down::ALL, operating::ALL, volumes::ALL].into_iter().flatten()
+}
+
+pub fn find(name: &str) -> Result<&'static Scenario> {
+    let found = all().find(|scenario| scenario.name == name);
+    found.with_context(|| format!("no scenario is called {name:?}: see `cargo lab run --list`"))
+}
+
+/// Plays each scenario, whatever became of those before it, and says whether they all held.
+pub fn run(lab: &Lab, scenarios: &[&Scenario]) -> Result<bool> {
+    let mut failed = Vec::new();
+    for scenario in scenarios {
+        eprintln!("--- {}: {}", scenario.name, scenario.about);
+        let started = Instant::now();
+        let mut stage = Stage::new(lab, scenario.name)?;
+        let played = (scenario.play)(&mut stage);
+        let verdict = stage.conclude(played);
+        let (name, seconds) = (scenario.name, started.elapsed().as_secs());
+        match verdict {
+            Ok(figures) => println!("held    {name} ({seconds} s): {figures}"),
+            Err(error) => {
+                eprint!(
+                    "{}",
+                    std::fs::read_to_string(stage.logs.join("timeline")).unwrap_or_default()
+                );
+                println!("FAILED  {name} ({seconds} s): {error:#}");
+                failed.push(name);
+            }
+        }
+        eprintln!("Logs: {}", stage.logs.display());
+    }
+    if !failed.is_empty() {
+        println!("{} of {} failed: {}", failed.len(), scenarios.len(), failed.join(" "));
+    }
+    Ok(failed.is_empty())
+}
+
+/// Plays one scenario with its timeline on show.
+pub fn demo(lab: &Lab, scenario: &Scenario, with_unmoor: bool) -> Result<bool> {
+    let mut stage = Stage::new(lab, scenario.name)?;
+    (stage.live, stage.with_unmoor) = (true, with_unmoor);
+    let played = (scenario.play)(&mut stage);
+    let verdict = stage.conclude(played);
+    match &verdict {
+        Ok(figures) => println!("\nThe referee has no objection: {figures}."),
+        Err(error) => println!("\nIt did not hold: {error:#}"),
+    }
+    eprintln!("Logs: {}", stage.logs.display());
+    Ok(verdict.is_ok())
+}

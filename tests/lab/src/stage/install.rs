@@ -1,0 +1,124 @@
+//! unmoor gets into the cluster as a user's would: its image, its chart, its own service account.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use unmoor_lab_control::Tool;
+use unmoor_lab_control::process::run;
+
+use super::Stage;
+use crate::api::{PODS, is_deleting, name};
+use crate::lab::as_administrator;
+use crate::paths;
+use crate::progress::{PATIENCE, wait};
+use crate::worker::Worker;
+
+const DAEMON_SET: &str = "/apis/apps/v1/namespaces/unmoor/daemonsets/unmoor";
+
+impl Stage<'_> {
+    /// Installs or upgrades the chart, and waits until only its pods are left.
+    pub fn install(&self, values: &[&str]) -> Result<()> {
+        self.upgrade(values)?;
+        self.await_rollout()
+    }
+
+    pub fn upgrade(&self, values: &[&str]) -> Result<()> {
+        self.load_image()?;
+        let tag = format!("--set-string=image.tag={}", self.lab.unmoor.tag);
+        let mut helm = helm()?;
+        helm.args(["upgrade", "--install", "--create-namespace", "--reset-values", "unmoor", &tag]);
+        // The lab has no pod network.
+        helm.args(["--set=uninstallHook.hostNetwork=true", "--set=daemonSet.maxUnavailable=100%"]);
+        helm.args(values.iter().map(|value| format!("--set={value}")));
+        run(helm.arg("--history-max=2").arg(paths::source("daemonset/chart"))).map(drop)
+    }
+
+    pub fn uninstall(&self) -> Result<()> {
+        run(helm()?.args(["uninstall", "unmoor", "--ignore-not-found"]))?;
+        wait("unmoor's pods to go", PATIENCE, || {
+            let pods = self.api.list("/api/v1/namespaces/unmoor/pods")?;
+            ensure!(pods.is_empty(), "{} remain", pods.len());
+            Ok(())
+        })
+    }
+
+    /// Stands in for a registry.
+    pub fn load_image(&self) -> Result<()> {
+        let image = &self.lab.unmoor;
+        let import = "ctr --namespace k8s.io images import - >/dev/null; sync";
+        let load = |worker: Worker| -> Result<()> {
+            let loaded = worker.file(&format!("image-{}", image.tag));
+            if !loaded.exists() {
+                worker.sh_with_input(import, &std::fs::read(&image.archive)?)?;
+            }
+            Ok(std::fs::write(loaded, "")?)
+        };
+        std::thread::scope(|scope| {
+            let loading = Worker::ALL.map(|worker| scope.spawn(move || load(worker)));
+            loading.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+        })
+    }
+
+    pub fn await_rollout(&self) -> Result<()> {
+        wait("the rollout", PATIENCE, || {
+            let Some(set) = self.api.find(DAEMON_SET)? else { return Ok(()) };
+            let status = &set["status"];
+            ensure!(status["observedGeneration"] == set["metadata"]["generation"], "not begun");
+            ensure!(status["updatedNumberScheduled"] == 2, "{status}");
+            let pods = self.api.list("/api/v1/namespaces/unmoor/pods")?;
+            ensure!(!pods.iter().any(is_deleting), "an old agent remains");
+            Ok(())
+        })
+    }
+
+    /// The agent says that it is armed, logind agrees, and the node is open.
+    pub fn await_armed(&self, worker: Worker) -> Result<()> {
+        wait(&format!("unmoor to be armed on {worker}"), PATIENCE, || {
+            let (ready, checks) = worker.ask_agent("/readyz?verbose")?;
+            ensure!(ready, "{checks}");
+            ensure!(!self.is_closed(worker)?, "the node is closed");
+            let node = self.api.get(&worker.path())?;
+            ensure!(crate::api::is(&node, "UnmoorArmed"), "the Node does not say so");
+            let status = node["metadata"]["annotations"]["unmoor.io/status"].to_string();
+            let locks = self.locks(worker)?;
+            ensure!(locks.contains("unmoor-agent"), "the agent holds no lock");
+            ensure!(locks.contains("unmoor-guard") || !self.expects_guard()?, "no guard: {status}");
+            Ok(())
+        })
+    }
+
+    /// Who holds an inhibitor lock.
+    pub fn locks(&self, worker: Worker) -> Result<String> {
+        let logind =
+            "org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager";
+        worker.sh(&format!("busctl call {logind} ListInhibitors"))
+    }
+
+    pub fn agent_pod(&self, worker: Worker) -> Result<serde_json::Value> {
+        let selectors = format!("fieldSelector=spec.nodeName={worker},metadata.namespace=unmoor");
+        let pods = self.api.list(&format!("{PODS}?{selectors}"))?;
+        let agent = pods.into_iter().find(|pod| !name(pod).contains("uninstall"));
+        agent.ok_or_else(|| anyhow::anyhow!("{worker} has no agent"))
+    }
+
+    /// The operator's command line, on the administrator's credentials.
+    pub fn unmoor(&mut self, args: &[&str]) -> Result<String> {
+        self.mark(&format!("unmoor {}", args.join(" ")))?;
+        run(as_administrator(Command::new(&self.lab.unmoor.binary)).args(args))
+    }
+
+    fn expects_guard(&self) -> Result<bool> {
+        let Some(config) = self.api.find("/api/v1/namespaces/unmoor/configmaps/unmoor")? else {
+            return Ok(false);
+        };
+        let config = crate::api::text(&config["data"]["config.yaml"]);
+        let has_pods = self.api.find(DAEMON_SET)?.is_some();
+        Ok(has_pods && config.contains("enabled: true") && config.contains("dryRun: false"))
+    }
+}
+
+fn helm() -> Result<Command> {
+    let mut helm = as_administrator(Tool::HELM.command()?);
+    helm.arg("--namespace=unmoor");
+    Ok(helm)
+}

@@ -1,0 +1,200 @@
+//! One scenario's use of the cluster: a worker to break, a namespace to fill, and the verdict.
+//!
+//! The worker that the last scenario left standing is the next to be broken, so its pods start
+//! while the other one boots.
+
+mod install;
+mod observe;
+mod verdict;
+pub mod workload;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use unmoor_lab_control::tools::cache_dir;
+
+pub use self::verdict::Figures;
+use crate::api::{ATTACHMENTS, Api, NAMESPACES, PODS, VOLUMES, name, text};
+use crate::cluster::{Backend, Order};
+use crate::journal::{self, Fact, Reader};
+use crate::lab::Lab;
+use crate::paths;
+use crate::progress::{PATIENCE, step, wait};
+use crate::worker::Worker;
+
+/// What is kept of each scenario.
+const LOGS: [&str; 7] = [
+    "worker-a.log",
+    "worker-b.log",
+    "worker-a.console.log",
+    "worker-b.console.log",
+    "kube-controller-manager.log",
+    "lab.log",
+    "journal",
+];
+
+pub struct Stage<'a> {
+    pub lab: &'a Lab,
+    pub api: &'a Api,
+    /// Where the pods start, and what the scenario breaks.
+    pub node: Worker,
+    pub other: Worker,
+    pub namespace: String,
+    pub logs: PathBuf,
+    pub with_unmoor: bool,
+    /// Print the timeline as it happens.
+    pub live: bool,
+    /// The machine lost its power, so its filesystems cannot be clean.
+    pub may_be_dirty: bool,
+    /// Forced detaches are how the scenario's volumes move.
+    pub may_be_forced: bool,
+    number: u32,
+    volumes: Vec<workload::Volume>,
+    journal: Reader,
+    /// Where in the journal the scenario first acted.
+    start: Option<usize>,
+    printed: usize,
+    log_offsets: [u64; LOGS.len()],
+    keep_node: bool,
+}
+
+impl<'a> Stage<'a> {
+    pub fn new(lab: &'a Lab, scenario: &str) -> Result<Self> {
+        let counter = std::fs::read_to_string(paths::cluster("scenarios")).unwrap_or_default();
+        let number = counter.parse().unwrap_or(0) + 1;
+        std::fs::write(paths::cluster("scenarios"), number.to_string())?;
+        let node = reset(&lab.api)?;
+        // Removed once the scenario has held and left the machine fit for the next.
+        std::fs::write(node.file("spoilt"), "")?;
+
+        let time = humantime::format_rfc3339_seconds(std::time::SystemTime::now());
+        let stage = Self {
+            lab,
+            api: &lab.api,
+            node,
+            other: node.other(),
+            namespace: format!("lab-{number}"),
+            logs: paths::fresh(
+                cache_dir().join(format!("logs/{time}-{scenario}").replace(':', "")),
+            )?,
+            with_unmoor: true,
+            live: false,
+            may_be_dirty: false,
+            may_be_forced: false,
+            number,
+            volumes: Vec::new(),
+            journal: Reader::open()?,
+            start: None,
+            printed: 0,
+            log_offsets: LOGS
+                .map(|log| paths::cluster(log).metadata().map_or(0, |file| file.len())),
+            keep_node: true,
+        };
+        stage.api.apply(&json!({
+            "apiVersion": "v1",
+            "kind": "Namespace",
+            "metadata": {"name": stage.namespace, "labels": {"lab": "scenario"}},
+        }))?;
+        step("Waiting for the workers", || lab.await_ready(node))?;
+        stage.cordon(node, false)?;
+        wait("the other Node", PATIENCE, || stage.cordon(stage.other, true))?;
+        Ok(stage)
+    }
+
+    /// Installs unmoor with these chart values, and waits until all is at rest: both workers armed,
+    /// each volume taking writes, and nothing left of the last scenario.
+    pub fn ready(&mut self, values: &[&str]) -> Result<()> {
+        self.lab.await_ready(self.other)?;
+        if self.with_unmoor {
+            step("Installing unmoor's chart", || self.install(values))?;
+            Worker::ALL.into_iter().try_for_each(|worker| self.await_armed(worker))?;
+        } else {
+            self.uninstall()?;
+        }
+        self.settle()
+    }
+
+    /// As [`Self::ready`], for a scenario that installs unmoor in its own way.
+    pub fn settle(&mut self) -> Result<()> {
+        self.lab.await_ready(self.other)?;
+        let (node, volumes) = (self.node, self.volumes());
+        step("Waiting for the pods to write", || self.await_writes(node, &volumes))?;
+        self.cordon(self.other, false)?;
+        wait("the last scenario's pods and volumes to go", PATIENCE, || self.is_alone())?;
+        self.api.delete("/apis/coordination.k8s.io/v1/namespaces/unmoor/leases")?;
+        let forget = json!({"metadata": {"annotations": {"unmoor.io/last-release": null}}});
+        Worker::ALL.into_iter().try_for_each(|worker| self.api.patch(&worker.path(), &forget))
+    }
+
+    /// Puts a step on the timeline. The first one is its zero.
+    pub fn mark(&mut self, what: &str) -> Result<()> {
+        if self.start.is_none() {
+            self.printed = self.journal.entries()?.len();
+            self.start = Some(self.printed);
+        }
+        journal::note(Fact::Did(what.to_owned()));
+        Ok(())
+    }
+
+    /// Runs a command on the node, as a step of the timeline.
+    pub fn act(&mut self, script: &str) -> Result<String> {
+        self.mark(&format!("{}# {script}", self.node))?;
+        self.node.sh(script)
+    }
+
+    /// Runs a command that takes the node down, and may take its own reply with it.
+    pub fn go_down(&mut self, command: &str) -> Result<()> {
+        self.mark(&format!("{}# {command}", self.node))?;
+        self.node.sh(&format!("({command}) </dev/null >/dev/hvc0 2>&1 &")).map(drop)
+    }
+
+    pub fn boot(&mut self, worker: Worker) -> Result<()> {
+        Order::PowerOn(worker).send()?;
+        self.lab.await_ready(worker)
+    }
+
+    /// The node is not fit for another scenario until it has been reset.
+    pub fn discard_node(&mut self) {
+        self.keep_node = false;
+    }
+
+    pub fn cordon(&self, worker: Worker, cordoned: bool) -> Result<()> {
+        self.api.patch(&worker.path(), &json!({"spec": {"unschedulable": cordoned}}))
+    }
+
+    fn is_alone(&self) -> Result<()> {
+        for pod in self.api.list(PODS)? {
+            let namespace = text(&pod["metadata"]["namespace"]);
+            let is_old = namespace.starts_with("lab-") && namespace != self.namespace;
+            ensure!(!is_old, "{namespace}/{} remains", name(&pod));
+        }
+        for attachment in self.api.list(ATTACHMENTS)? {
+            let volume = text(&attachment["spec"]["source"]["persistentVolumeName"]);
+            ensure!(self.volumes.iter().any(|ours| ours.handle == volume), "{volume} is attached");
+        }
+        Ok(())
+    }
+}
+
+/// Undoes what any scenario may have done, and returns the worker that is further along.
+fn reset(api: &Api) -> Result<Worker> {
+    Order::RunApiServer(true).send()?;
+    Order::SetBackend(Backend::PROMPT).send()?;
+    for worker in Worker::ALL {
+        if std::fs::remove_file(worker.file("spoilt")).is_ok() {
+            Order::CutPower(worker).send()?;
+        }
+        if api.find(&worker.path())?.is_some() {
+            let annotations = json!({"unmoor.io/release-request": null});
+            api.patch(&worker.path(), &json!({"metadata": {"annotations": annotations}}))?;
+        }
+    }
+    for namespace in api.list(&format!("{NAMESPACES}?labelSelector=lab"))? {
+        api.delete(&format!("{NAMESPACES}/{}", name(&namespace)))?;
+    }
+    api.delete(VOLUMES)?;
+    let standing = Worker::ALL.into_iter().find(|worker| worker.is_on());
+    Worker::ALL.into_iter().try_for_each(|worker| Order::PowerOn(worker).send())?;
+    Ok(standing.unwrap_or(Worker::A))
+}

@@ -1,0 +1,166 @@
+//! What a scenario can wait for and look at.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::Stage;
+use crate::api::{items, text};
+use crate::journal::{self, Entry, Fact, PodState};
+use crate::progress::{PATIENCE, wait};
+use crate::referee;
+use crate::worker::Worker;
+
+impl Stage<'_> {
+    /// The journal since the scenario first acted, or else since it began.
+    pub fn seen(&mut self) -> Result<&[Entry]> {
+        if self.live {
+            let lines = self.timeline(self.printed)?;
+            print!("{lines}");
+            self.printed = self.journal.known();
+        } else {
+            self.journal.entries()?;
+        }
+        Ok(self.journal.since(self.start.unwrap_or(0)))
+    }
+
+    pub fn wait<T>(&mut self, what: &str, check: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        self.wait_up_to(what, PATIENCE, check)
+    }
+
+    pub fn wait_up_to<T>(
+        &mut self,
+        what: &str,
+        limit: Duration,
+        mut check: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        wait(what, limit, || {
+            self.seen()?;
+            check(self)
+        })
+    }
+
+    /// `check` must hold all the while.
+    pub fn hold(
+        &mut self,
+        seconds: f64,
+        mut check: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let end = journal::now() + seconds;
+        while journal::now() < end {
+            std::thread::sleep(Duration::from_millis(500));
+            self.seen()?;
+            check(self)?;
+        }
+        Ok(())
+    }
+
+    /// When the first such fact happened, in seconds since the scenario first acted.
+    pub fn when(&mut self, matches: impl Fn(&Fact) -> bool) -> Result<f64> {
+        let seen = self.seen()?;
+        let found =
+            seen.iter().find(|entry| matches(&entry.fact)).context("it has not happened")?;
+        Ok(found.at - seen[0].at)
+    }
+
+    pub fn await_power_off(&mut self) -> Result<f64> {
+        let off = Fact::PoweredOff(self.node);
+        self.wait("the power-off", |stage| stage.when(|fact| *fact == off))
+    }
+
+    /// Waits for the node's first Event with this reason, and returns its message.
+    pub fn await_event(&mut self, wanted: &str) -> Result<String> {
+        self.wait(&format!("the event {wanted}"), |stage| stage.event(wanted)?.context("none came"))
+    }
+
+    pub fn event(&mut self, wanted: &str) -> Result<Option<String>> {
+        let ours = self.node;
+        Ok(self.seen()?.iter().find_map(|entry| match &entry.fact {
+            Fact::Said { node, reason, message } if *node == ours && reason == wanted => {
+                Some(message.clone())
+            }
+            _ => None,
+        }))
+    }
+
+    /// Waits for a write to each volume from now on.
+    pub fn await_writes(&mut self, on: Worker, volumes: &[String]) -> Result<()> {
+        let known = self.seen()?.len();
+        self.wait("writes", |stage| {
+            super::verdict::uphold(referee::written_on(&stage.seen()?[known..], on, volumes))
+        })
+    }
+
+    /// No pod of the scenario has been stopped or deleted, and no volume detached.
+    pub fn is_undisturbed(&mut self) -> Result<()> {
+        let prefix = format!("{}/", self.namespace);
+        for entry in self.seen()? {
+            let disturbed = match &entry.fact {
+                Fact::Pod { name, state, .. } => {
+                    name.starts_with(&prefix) && *state != PodState::Running
+                }
+                Fact::Said { reason, .. } => reason == "ReleaseStarted",
+                fact => matches!(fact, Fact::Detached { .. }),
+            };
+            ensure!(!disturbed, "{}", entry.fact);
+        }
+        Ok(())
+    }
+
+    /// unmoor's record of the node's last release.
+    pub fn record(&self) -> Result<Value> {
+        let node = self.api.get(&self.node.path())?;
+        let record = node["metadata"]["annotations"]["unmoor.io/last-release"].as_str();
+        Ok(serde_json::from_str(record.context("the Node has no record of a release")?)?)
+    }
+
+    /// Waits for a record with these fields.
+    pub fn await_record(&mut self, fields: &[(&str, &str)]) -> Result<Value> {
+        // A machine that is off writes no more.
+        let limit = if self.node.is_on() { PATIENCE } else { Duration::ZERO };
+        self.wait_up_to("the record", limit, |stage| {
+            let record = stage.record()?;
+            for (field, value) in fields {
+                ensure!(record[field] == *value, "its {field} is not {value}: {record}");
+            }
+            Ok(record)
+        })
+    }
+
+    pub fn has_taint(&self, worker: Worker, key: &str) -> Result<bool> {
+        let node = self.api.get(&worker.path())?;
+        Ok(items(&node["spec"]["taints"]).iter().any(|taint| text(&taint["key"]) == key))
+    }
+
+    pub fn is_closed(&self, worker: Worker) -> Result<bool> {
+        self.has_taint(worker, "unmoor.io/releasing")
+    }
+
+    pub fn pod_path(&self, name: &str) -> String {
+        format!("/api/v1/namespaces/{}/pods/{name}", self.namespace)
+    }
+
+    pub fn pods_on(&self, worker: Worker) -> Result<Vec<Value>> {
+        let path = format!("/api/v1/namespaces/{}/pods", self.namespace);
+        self.api.list(&format!("{path}?fieldSelector=spec.nodeName={worker}"))
+    }
+
+    /// Nothing of the scenario's pods or volumes is left on the node, in the API or on its disk.
+    pub fn await_no_leftovers(&mut self) -> Result<()> {
+        self.wait("the node to be clean", |stage| {
+            let node = stage.api.get(&stage.node.path())?;
+            ensure!(stage.pods_on(stage.node)?.is_empty(), "pods remain");
+            ensure!(node["status"]["volumesInUse"].is_null(), "volumes are in use");
+            ensure!(!stage.is_closed(stage.node)?, "the taint remains");
+            let files = stage.node.sh(
+                "find /var/lib/kubelet -name vol_data.json; grep '^/dev/sd' /proc/mounts || true",
+            )?;
+            if !files.is_empty() {
+                std::thread::sleep(Duration::from_secs(2));
+            }
+            ensure!(files.is_empty(), "{files}");
+            Ok(())
+        })
+    }
+}

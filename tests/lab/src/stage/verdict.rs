@@ -1,0 +1,201 @@
+//! Puts the referee's questions, and keeps the evidence.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Write};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde_json::json;
+use unmoor_lab_control::Tool;
+
+use super::{LOGS, Stage};
+use crate::journal::Fact;
+use crate::worker::Worker;
+use crate::{paths, referee};
+
+/// Seconds from the scenario's first act until the last volume got that far.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Figures {
+    pub detached: Option<f64>,
+    pub written_elsewhere: Option<f64>,
+    pub powered_off: Option<f64>,
+    pub records: usize,
+}
+
+pub fn uphold(objections: Vec<String>) -> Result<()> {
+    ensure!(objections.is_empty(), "the referee objects:\n  {}", objections.join("\n  "));
+    Ok(())
+}
+
+impl Stage<'_> {
+    /// The node powers off with every volume detached, and they all take writes on the other one.
+    pub fn await_handover(&mut self) -> Result<()> {
+        self.await_handover_of(&self.volumes())
+    }
+
+    pub fn await_handover_of(&mut self, volumes: &[String]) -> Result<()> {
+        let (node, other) = (self.node, self.other);
+        self.await_power_off()?;
+        let mut objections = referee::detached_in_time(self.seen()?, node, volumes);
+        if !objections.is_empty() && self.live {
+            // Long enough for Kubernetes to notice, and to show that nothing follows.
+            self.hold(120.0, |_| Ok(()))?;
+            println!("\n{}", self.lab.kubectl(&["get", "pods", "-owide", "-n", &self.namespace])?);
+            objections.extend(referee::written_on(self.seen()?, other, volumes));
+        }
+        uphold(objections)?;
+        self.await_writes(other, volumes)
+    }
+
+    /// Every volume takes writes on the other worker.
+    pub fn await_move(&mut self) -> Result<()> {
+        self.await_writes(self.other, &self.volumes())
+    }
+
+    /// For a volume that stays attached: its superblock says that it was unmounted.
+    pub fn is_unmounted(&self, volume: &str) -> Result<()> {
+        ensure!(crate::cluster::was_unmounted(volume)? == Some(true), "{volume} was left mounted");
+        Ok(())
+    }
+
+    /// The rules that hold in every scenario.
+    pub fn objections(&mut self) -> Result<Vec<String>> {
+        let ours = self.volumes();
+        let mut journal = self.journal.entries()?.to_vec();
+        journal.retain(|entry| match &entry.fact {
+            Fact::Acknowledged { volume, .. } => ours.contains(volume) || volume == "nameless",
+            Fact::Attached { volume, .. } | Fact::Detached { volume, .. } => ours.contains(volume),
+            _ => false,
+        });
+        let mut objections = referee::attachments(&journal, self.may_be_dirty);
+        objections.extend(referee::records(&journal, &self.read_volumes()?));
+        if !self.may_be_forced {
+            let log = self.log_text("kube-controller-manager.log")?;
+            let forced = referee::forced_detaches(&log).into_iter();
+            objections
+                .extend(forced.filter(|line| ours.iter().any(|volume| line.contains(volume))));
+        }
+        Ok(objections)
+    }
+
+    /// Adds the referee's verdict to the scenario's own, and keeps the logs.
+    pub fn conclude(&mut self, played: Result<()>) -> Result<Figures> {
+        self.seen()?;
+        let judged = played.and_then(|()| uphold(self.objections()?));
+        let timeline = self.timeline(self.start.unwrap_or(0))?;
+        std::fs::write(self.logs.join("timeline"), timeline)?;
+        for log in LOGS {
+            std::fs::write(self.logs.join(log), self.log_text(log).unwrap_or_default())?;
+        }
+        let objects = ["get", "nodes,pods,volumeattachments,leases,events", "-A", "-oyaml"];
+        std::fs::write(
+            self.logs.join("objects.yaml"),
+            self.lab.kubectl(&objects).unwrap_or_default(),
+        )?;
+        judged?;
+        if self.keep_node {
+            std::fs::remove_file(self.node.file("spoilt"))?;
+        }
+        self.figures()
+    }
+
+    /// Takes the volumes out of the referee's sight, once it has had its say.
+    pub fn write_off_volumes(&mut self) {
+        self.volumes.clear();
+    }
+
+    pub fn figures(&mut self) -> Result<Figures> {
+        let (node, other, volumes) = (self.node, self.other, self.volumes());
+        let mut last = |matches: &dyn Fn(&Fact, &String) -> bool| {
+            let times = volumes.iter().map(|volume| self.when(|fact| matches(fact, volume)).ok());
+            times.collect::<Option<Vec<_>>>()?.into_iter().reduce(f64::max)
+        };
+        let detached =
+            last(&|fact, volume| *fact == Fact::AttachmentGone { volume: volume.clone(), node });
+        let written_elsewhere = last(
+            &|fact, to| matches!(fact, Fact::Acknowledged { volume, node, .. } if volume == to && *node == other),
+        );
+        let is_ours = |fact: &Fact| matches!(fact, Fact::Acknowledged { volume, .. } if volumes.contains(volume));
+        Ok(Figures {
+            detached,
+            written_elsewhere,
+            powered_off: self.when(|fact| *fact == Fact::PoweredOff(node)).ok(),
+            records: self.journal.entries()?.iter().filter(|entry| is_ours(&entry.fact)).count(),
+        })
+    }
+
+    /// What a log has gained since the scenario began.
+    pub fn log_text(&self, log: &str) -> Result<String> {
+        let offset = LOGS.iter().position(|name| *name == log).map_or(0, |at| self.log_offsets[at]);
+        let (mut file, mut bytes) = (File::open(paths::cluster(log))?, Vec::new());
+        file.seek(SeekFrom::Start(offset))?;
+        file.read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).replace('\r', ""))
+    }
+
+    /// The lines for the journal's entries from `from` on. Of the writes it shows each volume's
+    /// first on a new worker.
+    pub(super) fn timeline(&mut self, from: usize) -> Result<String> {
+        let entries = self.journal.entries()?;
+        let Some(zero) = self.start.and_then(|start| entries.get(start)) else {
+            return Ok(String::new());
+        };
+        let (mut writing, mut lines) = (BTreeSet::new(), String::new());
+        for (index, entry) in entries.iter().enumerate() {
+            let shown = match &entry.fact {
+                Fact::Acknowledged { volume, node, .. } => writing.insert((volume, node)),
+                Fact::Pod { name, .. } => !(self.live && name.starts_with("kube-system/")),
+                Fact::AttachmentGone { .. } => !self.live,
+                _ => true,
+            };
+            if shown && index >= from {
+                writeln!(lines, "{:6.1} s  {}", entry.at - zero.at, entry.fact)?;
+            }
+        }
+        Ok(lines)
+    }
+
+    /// Each volume's log as it would be after a power cut now.
+    fn read_volumes(&self) -> Result<BTreeMap<String, Vec<u8>>> {
+        let copies = tempfile::tempdir()?;
+        let tell_machines = |command| Worker::ALL.map(|worker| worker.qmp(command, json!({})).ok());
+        tell_machines("stop");
+        let copied = self.volumes.iter().try_for_each(|volume| {
+            std::fs::copy(paths::volume(&volume.handle), copies.path().join(&volume.handle))
+                .map(drop)
+        });
+        tell_machines("cont");
+        copied?;
+        let mut contents = BTreeMap::new();
+        for volume in &self.volumes {
+            let copy = copies.path().join(&volume.handle);
+            let log = if volume.raw {
+                std::fs::read(copy)?
+            } else {
+                Tool::E2FSCK.command()?.args(["-y", "-E", "journal_only"]).arg(&copy).output()?;
+                Tool::DEBUGFS.command()?.args(["-R", "cat data/records"]).arg(copy).output()?.stdout
+            };
+            contents.insert(volume.handle.clone(), log);
+        }
+        Ok(contents)
+    }
+}
+
+impl fmt::Display for Figures {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let times = [
+            ("detached", self.detached),
+            ("powered off", self.powered_off),
+            ("writing elsewhere", self.written_elsewhere),
+        ];
+        for (what, seconds) in times {
+            if let Some(seconds) = seconds {
+                write!(out, "{what} after {seconds:.1} s, ")?;
+            }
+        }
+        write!(out, "all {} acknowledged records present", self.records)
+    }
+}

@@ -1,0 +1,173 @@
+//! Volumes, and pods that write to them.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use unmoor_lab_control::Tool;
+use unmoor_lab_control::process::run;
+
+use super::Stage;
+use crate::cluster::{DISK_DRIVER, IMAGE};
+use crate::paths;
+use crate::referee::SLOT;
+
+const SIZE: u64 = 16 << 20;
+
+#[derive(Clone)]
+pub struct Volume {
+    /// Also the name of its PersistentVolume and of its claim.
+    pub handle: String,
+    pub raw: bool,
+}
+
+impl Stage<'_> {
+    pub fn volumes(&self) -> Vec<String> {
+        self.volumes.iter().map(|volume| volume.handle.clone()).collect()
+    }
+
+    /// A StatefulSet and a Deployment with two volumes each.
+    pub fn four_volumes(&mut self) -> Result<()> {
+        for (kind, name) in [("StatefulSet", "db"), ("Deployment", "web")] {
+            let volumes = [self.volume(false)?, self.volume(false)?];
+            self.deploy(kind, name, writer(&volumes))?;
+        }
+        Ok(())
+    }
+
+    /// The StatefulSet `db`, with one volume.
+    pub fn one_volume(&mut self) -> Result<Volume> {
+        let volume = self.volume(false)?;
+        self.deploy("StatefulSet", "db", writer(std::slice::from_ref(&volume)))?;
+        Ok(volume)
+    }
+
+    /// A new disk with its PersistentVolume and its claim.
+    pub fn volume(&mut self, raw: bool) -> Result<Volume> {
+        let volume = self.disk(raw)?;
+        self.offer(
+            &volume.handle,
+            raw,
+            json!({"driver": DISK_DRIVER, "volumeHandle": volume.handle}),
+        )?;
+        self.claim(&volume.handle, raw)?;
+        Ok(volume)
+    }
+
+    /// A new disk that the referee watches.
+    pub fn disk(&mut self, raw: bool) -> Result<Volume> {
+        let handle = format!("vol-{}{}", self.number, char::from(b'a' + self.volumes.len() as u8));
+        let (path, first_slot) = (paths::volume(&handle), format!("{handle:SLOT$}"));
+        let disk = File::create(&path)?;
+        disk.set_len(SIZE)?;
+        if raw {
+            disk.write_all_at(first_slot.as_bytes(), 0)?;
+        } else {
+            let content = tempfile::tempdir()?;
+            std::fs::create_dir(content.path().join("data"))?;
+            std::fs::write(content.path().join("data/records"), first_slot)?;
+            run(Tool::MKFS_EXT4.command()?.args(["-q", "-d"]).arg(content.path()).arg(&path))?;
+        }
+        self.volumes.push(Volume { handle: handle.clone(), raw });
+        Ok(Volume { handle, raw })
+    }
+
+    /// A PersistentVolume, in a class of the same name.
+    pub fn offer(&self, name: &str, raw: bool, csi: Value) -> Result<()> {
+        self.api.apply(&json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": name},
+            "spec": {
+                "accessModes": ["ReadWriteOnce"],
+                "capacity": {"storage": SIZE},
+                "storageClassName": name,
+                "volumeMode": mode(raw),
+                "csi": csi,
+            },
+        }))
+    }
+
+    pub fn claim(&self, name: &str, raw: bool) -> Result<()> {
+        self.api.apply(&json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {"name": name, "namespace": self.namespace},
+            "spec": claim_spec(name, raw),
+        }))
+    }
+
+    /// One pod with this template, run by a StatefulSet, a Deployment or (`Pod`) nothing.
+    pub fn deploy(&self, kind: &str, name: &str, mut template: Value) -> Result<()> {
+        // The namespace's own account appears a moment after the namespace.
+        self.api.apply(&json!({
+            "apiVersion": "v1",
+            "kind": "ServiceAccount",
+            "metadata": {"name": "default", "namespace": self.namespace},
+        }))?;
+        let labels = json!({"app": name});
+        template["metadata"]["labels"] = labels.clone();
+        let mut object = match kind {
+            "Pod" => template,
+            _ => json!({"spec": {"selector": {"matchLabels": labels}, "template": template}}),
+        };
+        object["apiVersion"] = json!(if kind == "Pod" { "v1" } else { "apps/v1" });
+        object["kind"] = json!(kind);
+        object["metadata"]["name"] = json!(name);
+        object["metadata"]["namespace"] = json!(self.namespace);
+        if kind == "StatefulSet" {
+            object["spec"]["serviceName"] = json!(name);
+        }
+        self.api.apply(&object)
+    }
+}
+
+pub fn claim_spec(class: &str, raw: bool) -> Value {
+    json!({
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": SIZE}},
+        "storageClassName": class,
+        "volumeMode": mode(raw),
+    })
+}
+
+/// A pod template whose one container writes to each of `volumes`, found at `/HANDLE`.
+pub fn writer(volumes: &[Volume]) -> Value {
+    let (mut args, mut claims, mut mounts, mut devices) = (vec![], vec![], vec![], vec![]);
+    for Volume { handle, raw } in volumes {
+        claims.push(json!({"name": handle, "persistentVolumeClaim": {"claimName": handle}}));
+        if *raw {
+            devices.push(json!({"name": handle, "devicePath": format!("/{handle}")}));
+            args.push(format!("/{handle}"));
+        } else {
+            mounts.push(json!({"name": handle, "mountPath": format!("/{handle}")}));
+            args.push(format!("/{handle}/data/records"));
+        }
+    }
+    json!({"spec": {
+        "hostNetwork": true,
+        "automountServiceAccountToken": false,
+        "volumes": claims,
+        "containers": [{
+            "name": "writer",
+            "image": IMAGE,
+            "command": ["/pause", "write"],
+            "args": args,
+            "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+            "volumeMounts": mounts,
+            "volumeDevices": devices,
+        }],
+    }})
+}
+
+/// Makes a writer ignore SIGTERM.
+pub fn stubborn(mut template: Value, grace_seconds: u32) -> Value {
+    template["spec"]["terminationGracePeriodSeconds"] = json!(grace_seconds);
+    template["spec"]["containers"][0]["command"] = json!(["/pause", "write", "--stubborn"]);
+    template
+}
+
+fn mode(raw: bool) -> &'static str {
+    if raw { "Block" } else { "Filesystem" }
+}
