@@ -1,5 +1,20 @@
 //! All that speaks to the API server.
+//!
+//! Every request has a time limit, every list is paged, and every failure is one line that names
+//! the cause and the remedy.
 
+pub mod budgets;
+pub mod convert;
+mod error;
 pub mod landing;
+mod list;
 pub mod longhorn;
+pub mod node;
 pub mod operator;
+pub mod selector;
+pub mod snapshot;
+mod target;
+
+pub use error::{ApiError, ErrorKind, call, optional};
+pub use list::{collect, for_each};
+pub use target::{Credentials, SERVICE_ACCOUNT_DIR, Target};

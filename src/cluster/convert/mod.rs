@@ -1,0 +1,126 @@
+//! Turns API objects into the compact model. Pure, and total: any object gives an answer.
+
+mod storage;
+#[cfg(test)]
+mod tests;
+mod volume;
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1 as core;
+use kube::ResourceExt;
+use serde::Deserialize;
+
+pub use storage::serves_storage;
+pub use volume::volume;
+
+use super::selector::tolerates;
+use crate::model::{Controller, Pod, PodUid, Preference, Trigger, marks};
+
+const MIRROR: &str = "kubernetes.io/config.mirror";
+const DEFAULT_GRACE_SECONDS: i64 = 30;
+/// What admission gives a pod that does not say how long it stays on a node that is not Ready.
+const DEFAULT_TOLERATION: Duration = Duration::from_secs(300);
+const NOT_READY_TAINTS: [&str; 2] =
+    ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
+
+/// A pod whose claims have not been followed yet: `pod.volumes` holds only its inline volumes.
+///
+/// It is read straight from a pod's JSON, so that a list never holds more than one whole pod.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "core::Pod")]
+pub struct Draft {
+    pub pod: Pod,
+    /// The names of its claims, generic ephemeral ones included.
+    pub claims: Vec<String>,
+}
+
+impl From<core::Pod> for Draft {
+    fn from(object: core::Pod) -> Self {
+        Self { pod: pod(&object), claims: claims(&object) }
+    }
+}
+
+/// Everything but the volumes behind its [`claims`].
+pub fn pod(object: &core::Pod) -> Pod {
+    let (meta, spec, status) = (&object.metadata, object.spec.as_ref(), object.status.as_ref());
+    let namespace = object.namespace().unwrap_or_default();
+    // The kubelet runs a static pod under the hash of its file, not under its mirror's UID.
+    let config_hash = object.annotations().get(MIRROR);
+    let uid = PodUid(config_hash.or(meta.uid.as_ref()).cloned().unwrap_or_default());
+    let tolerations = spec.and_then(|spec| spec.tolerations.as_deref()).unwrap_or_default();
+    let conditions = status.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+    let phase = status.and_then(|status| status.phase.as_deref());
+    let grace = spec.and_then(|spec| spec.termination_grace_period_seconds);
+    let mut volumes: Vec<_> = (volumes(object).iter())
+        .filter_map(|source| volume::inline(source, &uid, &namespace))
+        .collect();
+    volumes.sort();
+    volumes.dedup();
+    Pod {
+        name: object.name_any(),
+        labels: object.labels().clone(),
+        controller: controller(object),
+        is_static: config_hash.is_some(),
+        preference: preference(object),
+        serves_storage: serves_storage(object),
+        tolerates_our_taint: Trigger::ALL.iter().any(|trigger| {
+            let value = trigger.as_str();
+            tolerations.iter().any(|one| tolerates(one, marks::TAINT, value, "NoSchedule"))
+        }),
+        rides_out: rides_out(tolerations),
+        grace: seconds(grace.unwrap_or(DEFAULT_GRACE_SECONDS)),
+        deleting: (meta.deletion_timestamp.as_ref())
+            .map(|_| seconds(meta.deletion_grace_period_seconds.unwrap_or(0))),
+        finished: matches!(phase, Some("Succeeded" | "Failed")),
+        ready: conditions.iter().any(|one| one.type_ == "Ready" && one.status == "True"),
+        volumes,
+        unread_claims: Vec::new(),
+        namespace,
+        uid,
+    }
+}
+
+/// The names of the pod's claims, generic ephemeral ones included.
+pub fn claims(object: &core::Pod) -> Vec<String> {
+    let name = |source: &core::Volume| match (&source.persistent_volume_claim, &source.ephemeral) {
+        (Some(claim), _) => Some(claim.claim_name.clone()),
+        (None, Some(_)) => Some(format!("{}-{}", object.name_any(), source.name)),
+        (None, None) => None,
+    };
+    let mut names: Vec<String> = volumes(object).iter().filter_map(name).collect();
+    names.sort();
+    names.dedup();
+    names
+}
+
+fn volumes(object: &core::Pod) -> &[core::Volume] {
+    object.spec.as_ref().and_then(|spec| spec.volumes.as_deref()).unwrap_or_default()
+}
+
+fn controller(object: &core::Pod) -> Option<Controller> {
+    let owner = object.owner_references().iter().find(|owner| owner.controller == Some(true))?;
+    Some(Controller { kind: owner.kind.clone(), name: owner.name.clone(), uid: owner.uid.clone() })
+}
+
+fn preference(object: &core::Pod) -> Option<Preference> {
+    match object.annotations().get(marks::POD_PREFERENCE)?.trim().to_ascii_lowercase().as_str() {
+        "never" => Some(Preference::Never),
+        "last" => Some(Preference::Last),
+        _ => None,
+    }
+}
+
+/// Kubernetes goes by the first toleration that matches a taint.
+fn rides_out(tolerations: &[core::Toleration]) -> Option<Duration> {
+    (NOT_READY_TAINTS.iter())
+        .filter_map(|key| tolerations.iter().find(|one| tolerates(one, key, "", "NoExecute")))
+        .map(|one| one.toleration_seconds.map_or(Duration::MAX, seconds))
+        .max()
+        .filter(|time| *time > DEFAULT_TOLERATION)
+}
+
+/// Capped, so that adding it to a clock cannot overflow.
+fn seconds(count: i64) -> Duration {
+    Duration::from_secs(count.clamp(0, u32::MAX.into()).unsigned_abs())
+}

@@ -1,0 +1,106 @@
+//! Names each volume as the kubelet and the attach/detach controller do.
+//!
+//! The cloud providers' in-tree volumes are served by CSI drivers, under a translated handle.
+
+use k8s_openapi::api::core::v1 as core;
+use kube::ResourceExt;
+
+use crate::model::{PodUid, Volume, VolumeId};
+
+const ZONE_LABELS: [&str; 2] =
+    ["failure-domain.beta.kubernetes.io/zone", "topology.kubernetes.io/zone"];
+const AZURE_FILE_GROUP: &str = "kubernetes.io/azure-file-resource-group";
+/// How the topology keys of node-local drivers end.
+const NODE_KEYS: [&str; 5] = ["/hostname", "/node", "/nodename", "/nodeid", "metadata.name"];
+
+/// The sources that a pod's volume and a PersistentVolume spell alike.
+macro_rules! shared_source {
+    ($source:expr, $name:expr, $zone:expr) => {{
+        let source = $source;
+        let plugins = [
+            ("nfs", source.nfs.is_some()),
+            ("iscsi", source.iscsi.is_some()),
+            ("fc", source.fc.is_some()),
+            ("rbd", source.rbd.is_some()),
+            ("cephfs", source.cephfs.is_some()),
+            ("glusterfs", source.glusterfs.is_some()),
+        ];
+        if let Some((plugin, _)) = plugins.into_iter().find(|(_, is)| *is) {
+            Some(VolumeId::in_tree(plugin, $name))
+        } else if let Some(disk) = &source.aws_elastic_block_store {
+            let id = disk.volume_id.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+            Some(VolumeId::new("ebs.csi.aws.com", id))
+        } else if let Some(disk) = &source.gce_persistent_disk {
+            Some(gce_disk(&disk.pd_name, $zone))
+        } else if let Some(disk) = &source.azure_disk {
+            Some(VolumeId::new("disk.csi.azure.com", &disk.disk_uri))
+        } else if let Some(disk) = &source.cinder {
+            Some(VolumeId::new("cinder.csi.openstack.org", &disk.volume_id))
+        } else if let Some(disk) = &source.vsphere_volume {
+            Some(VolumeId::new("csi.vsphere.vmware.com", &disk.volume_path))
+        } else {
+            let disk = source.portworx_volume.as_ref();
+            disk.map(|disk| VolumeId::new("pxd.portworx.com", &disk.volume_id))
+        }
+    }};
+}
+
+/// The volume as `node` sees it. None for one that is a directory or disk of the node itself.
+pub fn volume(object: &core::PersistentVolume, node: &str) -> Option<Volume> {
+    let (spec, name) = (object.spec.as_ref()?, object.name_any());
+    let id = if let Some(csi) = &spec.csi {
+        VolumeId::new(&csi.driver, &csi.volume_handle)
+    } else if let Some(file) = &spec.azure_file {
+        let group = object.annotations().get(AZURE_FILE_GROUP).map_or("", String::as_str);
+        let claimant = spec.claim_ref.as_ref().and_then(|claim| claim.namespace.as_deref());
+        let namespace = file.secret_namespace.as_deref().or(claimant).unwrap_or("default");
+        azure_file(group, &file.secret_name, [&file.share_name, &name, namespace])
+    } else {
+        let zone = ZONE_LABELS.iter().find_map(|key| object.labels().get(*key));
+        shared_source!(spec, &name, zone.map(String::as_str))?
+    };
+    let required = spec.node_affinity.as_ref().and_then(|affinity| affinity.required.as_ref());
+    let node_bound = required.is_some_and(|selector| allows_one_node(selector, node));
+    Some(Volume { id, persistent_volume: Some(name), node_bound })
+}
+
+/// An inline CSI volume lives and dies with its pod, so it is left out.
+pub(super) fn inline(source: &core::Volume, pod: &PodUid, namespace: &str) -> Option<VolumeId> {
+    match &source.azure_file {
+        Some(file) => {
+            Some(azure_file("", &file.secret_name, [&file.share_name, &source.name, namespace]))
+        }
+        None => shared_source!(source, format!("{pod}/{}", source.name), None),
+    }
+}
+
+fn gce_disk(name: &str, zones: Option<&str>) -> VolumeId {
+    let zones = zones.filter(|zones| !zones.is_empty()).unwrap_or("UNSPECIFIED");
+    let place = match zones.split_once("__") {
+        Some((zone, _)) => format!("regions/{}", zone.rsplit_once('-').map_or(zone, |at| at.0)),
+        None => format!("zones/{zones}"),
+    };
+    VolumeId::new("pd.csi.storage.gke.io", format!("projects/UNSPECIFIED/{place}/disks/{name}"))
+}
+
+fn azure_file(group: &str, secret: &str, [share, volume, namespace]: [&str; 3]) -> VolumeId {
+    let account = secret
+        .strip_prefix("azure-storage-account-")
+        .and_then(|rest| rest.strip_suffix("-secret"))
+        .unwrap_or(secret);
+    VolumeId::new("file.csi.azure.com", [group, account, share, volume, namespace].join("#"))
+}
+
+/// Terms are alternatives, so each must name the same single node.
+fn allows_one_node(selector: &core::NodeSelector, node: &str) -> bool {
+    let mut named = selector.node_selector_terms.iter().map(|term| only_node(term, node));
+    named.next().flatten().is_some_and(|first| named.all(|other| other == Some(first)))
+}
+
+fn only_node<'a>(term: &'a core::NodeSelectorTerm, node: &str) -> Option<&'a str> {
+    term.match_expressions.iter().chain(&term.match_fields).flatten().find_map(|rule| {
+        let [value] = rule.values.as_deref()? else { return None };
+        let names_a_node = value == node || NODE_KEYS.iter().any(|end| rule.key.ends_with(end));
+        (rule.operator == "In" && names_a_node).then_some(value.as_str())
+    })
+}

@@ -1,0 +1,161 @@
+//! A failed request is one line: what was tried, why it failed, and what to do about it.
+
+use std::error::Error;
+use std::fmt::Display;
+use std::time::Duration;
+
+use crate::release::Failure;
+
+/// No single request may take longer. Callers with a deadline set their own, shorter limit.
+const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+/// A proxy may answer with a whole web page.
+const MAX_CAUSE_BYTES: usize = 500;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{line}")]
+pub struct ApiError {
+    kind: ErrorKind,
+    line: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// No usable kubeconfig or service account.
+    NoCluster,
+    /// No answer, or the server is overloaded or broken.
+    Unreachable,
+    /// The credential was not accepted.
+    Unauthorized,
+    Forbidden,
+    NotFound,
+    /// Someone else wrote first, or the object already exists.
+    Conflict,
+    /// Refused by validation, by an admission policy or by a JSON patch's `test`.
+    Invalid,
+    /// The resource version is too old.
+    Expired,
+    Other,
+}
+
+impl ApiError {
+    /// `doing` completes "cannot ...", as in "list pods".
+    pub fn new(doing: impl Display, error: &kube::Error) -> Self {
+        use ErrorKind::*;
+        let (kind, cause) = match error {
+            kube::Error::Api(status) => {
+                let kind = match status.code {
+                    401 => Unauthorized,
+                    403 => Forbidden,
+                    404 => NotFound,
+                    409 => Conflict,
+                    410 => Expired,
+                    400 | 422 => Invalid,
+                    429 | 500.. => Unreachable,
+                    _ => Other,
+                };
+                (kind, status.message.clone())
+            }
+            kube::Error::Auth(error) => (Unauthorized, error.to_string()),
+            kube::Error::Service(_) | kube::Error::HyperError(_) | kube::Error::ReadEvents(_) => {
+                (Unreachable, root_cause(error))
+            }
+            other => (Other, other.to_string()),
+        };
+        Self::because(kind, doing, cause)
+    }
+
+    pub fn because(kind: ErrorKind, doing: impl Display, cause: impl Display) -> Self {
+        let mut cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+        cause.truncate(cause.floor_char_boundary(MAX_CAUSE_BYTES));
+        let remedy = match kind {
+            ErrorKind::NoCluster => "; set KUBECONFIG, or pass --kubeconfig and --context",
+            ErrorKind::Unreachable => "; check that the API server is up and can be reached",
+            ErrorKind::Unauthorized => "; log in again, or renew the credential",
+            ErrorKind::Forbidden => "; use a credential that is granted this access",
+            _ => "",
+        };
+        Self { kind, line: format!("cannot {doing}: {cause}{remedy}") }
+    }
+
+    pub fn unknown_node(name: &str) -> Self {
+        let line = format!("there is no node {name:?}; `kubectl get nodes` lists the names");
+        Self { kind: ErrorKind::NotFound, line }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.kind == ErrorKind::NotFound
+    }
+
+    pub fn is_conflict(&self) -> bool {
+        self.kind == ErrorKind::Conflict
+    }
+
+    pub fn is_forbidden(&self) -> bool {
+        self.kind == ErrorKind::Forbidden
+    }
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        Self(error.line)
+    }
+}
+
+/// Runs one request under the time limit. `doing` completes "cannot ...".
+pub async fn call<T>(
+    doing: impl Display,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, ApiError> {
+    match tokio::time::timeout(REQUEST_LIMIT, request).await {
+        Ok(result) => result.map_err(|error| ApiError::new(doing, &error)),
+        Err(_) => {
+            let cause = format!("no answer in {} s", REQUEST_LIMIT.as_secs());
+            Err(ApiError::because(ErrorKind::Unreachable, doing, cause))
+        }
+    }
+}
+
+/// Turns "not found" into `None`.
+pub fn optional<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    match result {
+        Err(error) if error.is_not_found() => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// The layers above it only say "client error".
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| (*error).source());
+    chain.take(16).last().unwrap_or(error).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn answered(code: u16, message: &str) -> ApiError {
+        let status = kube::core::Status::failure(message, "").with_code(code);
+        ApiError::new("list pods", &kube::Error::Api(status.boxed()))
+    }
+
+    #[test]
+    fn a_refusal_names_the_request_the_cause_and_the_remedy() {
+        let error = answered(403, "pods is forbidden");
+        assert!(error.is_forbidden());
+        assert_eq!(
+            error.to_string(),
+            "cannot list pods: pods is forbidden; use a credential that is granted this access"
+        );
+    }
+
+    #[test]
+    fn a_proxys_error_page_becomes_one_short_line() {
+        let error = answered(502, &"<p>é</p>\r\n".repeat(10_000));
+        assert_eq!(error.kind(), ErrorKind::Unreachable);
+        assert!(!error.to_string().contains('\n') && error.to_string().len() < 600);
+    }
+}

@@ -1,0 +1,159 @@
+//! Reads one node's pods and volumes. The number of requests depends on that node alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::storage::v1::VolumeAttachment;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::api::ListParams;
+use kube::core::Request;
+use kube::{Api, Client, ResourceExt};
+use serde::Deserialize;
+
+use super::convert::{self, Draft};
+use super::{ApiError, call, node, optional};
+use crate::model::{Pod, Snapshot, Volume, VolumeId};
+
+/// How many claims are followed at once. Each takes a connection.
+pub(super) const PARALLEL_READS: usize = 4;
+/// More than a kubelet runs by default. Only a first page is sure to come from the server's cache.
+const POD_PAGE: u32 = 250;
+pub(super) const PODS_URL: &str = "/api/v1/pods";
+
+/// What is behind a claim.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Claim {
+    Volume(Volume),
+    /// A directory or disk of the node itself.
+    Local,
+    /// Missing or not bound, so far.
+    Unbound,
+}
+
+/// Any part that cannot be read is an error, never a shorter answer.
+pub async fn read(client: &Client, node: &str) -> Result<Snapshot, ApiError> {
+    read_for(client, &node::get(client, node).await?).await
+}
+
+/// The same, for a Node that the caller has read.
+pub async fn read_for(client: &Client, node: &Node) -> Result<Snapshot, ApiError> {
+    let name = &node.name_any();
+    let (drafts, _) = list_pods(client, name).await?;
+    let wanted: BTreeSet<(&str, &str)> = (drafts.iter())
+        .flat_map(|draft| draft.claims.iter().map(|claim| (&*draft.pod.namespace, &**claim)))
+        .collect();
+    let claims: BTreeMap<(&str, &str), Claim> = stream::iter(wanted)
+        .map(
+            |key| async move { follow_claim(client, key.0, key.1, name).await.map(|to| (key, to)) },
+        )
+        .buffer_unordered(PARALLEL_READS)
+        .try_collect()
+        .await?;
+
+    let mut snapshot =
+        Snapshot { node: name.clone(), in_use: node::in_use(node), ..Snapshot::default() };
+    for draft in &drafts {
+        add_pod(&mut snapshot, draft, |claim| claims.get(&(&*draft.pod.namespace, claim)).cloned());
+    }
+    for id in &snapshot.in_use {
+        if !snapshot.volumes.contains_key(id) {
+            snapshot.volumes.insert(id.clone(), describe_unused(client, id, name).await?);
+        }
+    }
+    Ok(snapshot)
+}
+
+/// Adds the pod and its volumes. A claim for which `behind` has no answer is noted as unread.
+pub(super) fn add_pod(
+    snapshot: &mut Snapshot,
+    draft: &Draft,
+    behind: impl Fn(&str) -> Option<Claim>,
+) {
+    let mut pod: Pod = draft.pod.clone();
+    for id in &pod.volumes {
+        snapshot.volumes.entry(id.clone()).or_insert_with(|| Volume::bare(id.clone()));
+    }
+    for claim in &draft.claims {
+        match behind(claim) {
+            Some(Claim::Volume(volume)) => {
+                if !pod.volumes.contains(&volume.id) {
+                    pod.volumes.push(volume.id.clone());
+                }
+                snapshot.volumes.insert(volume.id.clone(), volume);
+            }
+            Some(Claim::Local | Claim::Unbound) => {}
+            None => pod.unread_claims.push(claim.clone()),
+        }
+    }
+    snapshot.pods.push(pod);
+}
+
+/// The node's pods as of now, and the resource version from which to watch them.
+pub(super) async fn list_pods(
+    client: &Client,
+    node: &str,
+) -> Result<(Vec<Draft>, String), ApiError> {
+    #[derive(Deserialize)]
+    struct Page {
+        metadata: ListMeta,
+        items: Option<Vec<Draft>>,
+    }
+
+    let mut params = ListParams::default().fields(&on_node(node)).limit(POD_PAGE);
+    let mut drafts = Vec::new();
+    loop {
+        let page: Page = call(format!("list the pods of node {node}"), async {
+            let request = Request::new(PODS_URL).list(&params);
+            client.request(request.map_err(kube::Error::BuildRequest)?).await
+        })
+        .await?;
+        drafts.extend(page.items.unwrap_or_default());
+        match page.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => params.continue_token = Some(token),
+            None => return Ok((drafts, page.metadata.resource_version.unwrap_or_default())),
+        }
+    }
+}
+
+/// The field selector for a node's pods.
+pub fn on_node(node: &str) -> String {
+    format!("spec.nodeName={node}")
+}
+
+pub(super) async fn follow_claim(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    node: &str,
+) -> Result<Claim, ApiError> {
+    let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
+    let claim = optional(call(format!("read claim {namespace}/{name}"), claims.get(name)).await)?;
+    match claim.and_then(|claim| claim.spec?.volume_name).filter(|name| !name.is_empty()) {
+        Some(volume) => read_volume(client, &volume, node).await,
+        None => Ok(Claim::Unbound),
+    }
+}
+
+async fn read_volume(client: &Client, name: &str, node: &str) -> Result<Claim, ApiError> {
+    let volumes = Api::<PersistentVolume>::all(client.clone());
+    Ok(match optional(call(format!("read volume {name}"), volumes.get(name)).await)? {
+        Some(object) => convert::volume(&object, node).map_or(Claim::Local, Claim::Volume),
+        None => Claim::Unbound,
+    })
+}
+
+/// No claim leads to a volume that no pod uses, but its attachment does.
+async fn describe_unused(client: &Client, id: &VolumeId, node: &str) -> Result<Volume, ApiError> {
+    let mut volume = Volume::bare(id.clone());
+    let Some(name) = id.attachment_name(node) else { return Ok(volume) };
+    let attachments = Api::<VolumeAttachment>::all(client.clone());
+    let found = optional(call(format!("read attachment {name}"), attachments.get(&name)).await)?;
+    volume.persistent_volume = found.and_then(|found| found.spec.source.persistent_volume_name);
+    if let Some(name) = &volume.persistent_volume
+        && let Claim::Volume(known) = read_volume(client, name, node).await?
+    {
+        volume.node_bound = known.node_bound;
+    }
+    Ok(volume)
+}
