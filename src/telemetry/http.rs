@@ -21,7 +21,7 @@ const MAX_HEADER_BYTES: usize = 16 * 1024;
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 const TEXT: &str = "text/plain; charset=utf-8";
-const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Binds before it returns, so a port that is taken stops the start. Returns the address bound.
 pub fn spawn(listen: SocketAddr, health: Health, metrics: Metrics) -> anyhow::Result<SocketAddr> {
@@ -101,7 +101,7 @@ impl Server {
                     (false, text) => page(StatusCode::SERVICE_UNAVAILABLE, TEXT, text),
                 }
             }
-            "/metrics" => page(StatusCode::OK, OPENMETRICS, self.metrics.render()),
+            "/metrics" => page(StatusCode::OK, PROMETHEUS, self.metrics.render()),
             _ => page(StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz or /metrics\n".into()),
         }
     }

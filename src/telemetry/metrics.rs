@@ -158,12 +158,14 @@ impl Metrics {
         }
     }
 
-    /// In the OpenMetrics text format.
+    /// In Prometheus' own text format, which every scraper reads.
     pub fn render(&self) -> String {
         let mut text = String::new();
         // Writing to a String cannot fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &lock(&self.0).registry);
-        text
+        let _ =
+            prometheus_client::encoding::text::encode_registry(&mut text, &lock(&self.0).registry);
+        // The encoder writes OpenMetrics, which differs here only in how it heads a counter.
+        text.replace(" unmoor_releases ", " unmoor_releases_total ")
     }
 }
 

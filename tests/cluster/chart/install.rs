@@ -71,11 +71,17 @@ async fn it_installs_on_every_linux_node_upgrades_and_uninstalls() {
         kinds += ",validatingadmissionpolicies,validatingadmissionpolicybindings";
     }
     let ours = format!("{kinds} --all-namespaces --selector=app.kubernetes.io/part-of=unmoor");
-    assert_ne!(get(&plane, &ours)["items"], json!([]));
+    let installed = || {
+        // kubectl 1.30 prints an empty list of policies as an item with no name.
+        let found = get(&plane, &ours);
+        let items = found["items"].as_array().unwrap().iter();
+        items.filter_map(|item| item.pointer("/metadata/name").cloned()).collect::<Vec<_>>()
+    };
+    assert!(installed().contains(&json!("unmoor-sweep")));
     helm(&["uninstall", "--no-hooks"]);
-    eventually(async || {
-        let left = get(&plane, &ours);
-        (left["items"] == json!([])).then_some(()).ok_or_else(|| format!("left behind: {left}"))
+    eventually(async || match installed().as_slice() {
+        [] => Ok(()),
+        left => Err(format!("left behind: {left:?}")),
     })
     .await;
 }

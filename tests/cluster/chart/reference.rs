@@ -75,7 +75,7 @@ fn the_distributions_are_documented() {
 }
 
 #[test]
-fn the_metrics_are_documented() {
+fn the_metrics_are_documented_and_well_formed() {
     let metrics = unmoor::telemetry::Metrics::new();
     let record = r#"{"version":1,"trigger":"shutdown","by":"agent","outcome":"released",
         "startedAt":"2026-01-01T00:00:00Z","durationMs":2,"deadlineMs":3,
@@ -85,10 +85,11 @@ fn the_metrics_are_documented() {
     let served = page.lines().filter_map(|line| line.strip_prefix("# TYPE "));
     let documented = table("docs/monitoring.md", "| Metric |");
     let documented = documented.iter().map(|row| format!("{} {}", row[0], row[1]));
-    assert_eq!(
-        documented.map(|row| row.replace("_total counter", " counter")).collect::<BTreeSet<_>>(),
-        served.map(str::to_owned).collect()
-    );
+    assert_eq!(documented.collect::<BTreeSet<_>>(), served.map(str::to_owned).collect());
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, page).unwrap();
+    run(Tool::PROMTOOL.command().unwrap().args(["check", "metrics"]).stdin(file.reopen().unwrap()));
 }
 
 #[test]
