@@ -1,15 +1,34 @@
-//! Runs a release.
-#![allow(dead_code)]
+//! Runs a release: never lets a volume move without a proof, and always returns by the deadline.
+//!
+//! The engine decides in rounds and does no I/O. This file starts what it asks for, side by side,
+//! and wakes it when something has happened.
 
+mod account;
+mod action;
+mod detach;
+mod engine;
 mod fence;
+mod ledger;
+mod outcome;
+mod pacer;
+mod pods;
 pub mod ports;
+mod schedule;
+mod volumes;
+mod work;
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::time::Duration;
+
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::time::{Instant, sleep_until};
 
 pub use fence::{Backing, Blocked, Evidence, Holder, PodReleased, Released};
 pub use ports::{Cluster, Event, Failure, Host, Reporter};
 
+use self::engine::Engine;
 use crate::model::{PodRules, PodUid, Record, Role, Trigger};
 
 /// What to release, and in how much time.
@@ -30,11 +49,53 @@ pub struct Order {
 /// Runs steps 1 to 7. When `cancel` resolves, it starts nothing new and waits for what it has
 /// begun on the host. Dropping it at any point is safe: the next run finds its place.
 pub async fn run(
-    _order: Order,
-    _cluster: &impl Cluster,
-    _host: &impl Host,
-    _reporter: &impl Reporter,
-    _cancel: impl Future<Output = ()>,
+    order: Order,
+    cluster: &impl Cluster,
+    host: &impl Host,
+    reporter: &impl Reporter,
+    cancel: impl Future<Output = ()>,
 ) -> Record {
-    std::future::pending().await
+    let manner = if order.dry_run { ", dry run" } else { "" };
+    let started = format!("{} by the {}{manner}", order.trigger, order.by);
+    reporter.report(Event::ReleaseStarted, started);
+
+    let mut engine = Engine::new(order, reporter, Instant::now());
+    let mut running = FuturesUnordered::new();
+    let mut cancel = pin!(cancel);
+    let mut cancelled = false;
+    let work = loop {
+        let work = engine.observe(cluster, Instant::now());
+        if engine.now >= engine.schedule.deadline() {
+            break work;
+        }
+        if !cancelled {
+            engine.act(&work);
+        }
+        reporter.blocked(engine.count_blocked(&work));
+        let is_over =
+            if cancelled { !engine.pacer.is_changing_host() } else { engine.is_finished(&work) };
+        if is_over {
+            break work;
+        }
+        running.extend(engine.pacer.take_due().into_iter().map(|task| task.run(cluster, host)));
+
+        tokio::select! {
+            biased;
+            () = &mut cancel, if !cancelled => cancelled = true,
+            Some((task, result)) = running.next() => engine.apply(task, result, Instant::now()),
+            () = cluster.changed() => engine.stir(),
+            () = host.changed() => engine.stir(),
+            () = sleep_until(engine.wake_at()) => {}
+        }
+        // What ended together is decided together, so that one scan and one write serve all.
+        while let Some(Some((task, result))) = running.next().now_or_never() {
+            engine.apply(task, result, Instant::now());
+        }
+        // The watches and the signals run on this thread too.
+        tokio::task::yield_now().await;
+    };
+
+    let record = engine.into_record(&work, cancelled);
+    reporter.report(Event::ReleaseFinished, record.summary());
+    record
 }

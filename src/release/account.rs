@@ -1,0 +1,87 @@
+//! Tells of a release as it goes, without saying the same thing twice.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+
+use super::action::Key;
+use super::ports::{Event, Failure, Reporter};
+use crate::model::record::{Step, StepTime};
+
+/// Holders come and go, and each has its own message. The record still has the last one.
+const MOST_BLOCKED_EVENTS: usize = 32;
+
+pub struct Account<'a> {
+    pub reporter: &'a dyn Reporter,
+    pub steps: Vec<StepTime>,
+    pub notes: Vec<String>,
+    start: Instant,
+    reported: BTreeMap<Event, BTreeSet<String>>,
+    counts: BTreeMap<Step, usize>,
+}
+
+impl<'a> Account<'a> {
+    pub fn new(reporter: &'a dyn Reporter, start: Instant) -> Self {
+        let (reported, counts) = (BTreeMap::new(), BTreeMap::new());
+        Self { reporter, steps: Vec::new(), notes: Vec::new(), start, reported, counts }
+    }
+
+    pub fn report(&self, event: Event, message: String) {
+        self.reporter.report(event, message);
+    }
+
+    /// Says whether it was news.
+    pub fn report_once(&mut self, event: Event, message: String) -> bool {
+        let reported = self.reported.entry(event).or_default();
+        let has_room = event != Event::VolumeBlocked || reported.len() < MOST_BLOCKED_EVENTS;
+        let is_news = has_room && reported.insert(message.clone());
+        if is_news {
+            self.report(event, message);
+        }
+        is_news
+    }
+
+    /// Reports it and keeps it for the record.
+    pub fn warn(&mut self, event: Event, message: String) {
+        self.note(message.clone());
+        self.report(event, message);
+    }
+
+    pub fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    pub fn step(&mut self, step: Step, now: Instant) {
+        self.steps.retain(|time| time.step != step);
+        self.steps.push(StepTime { step, at_ms: milliseconds(now - self.start) });
+    }
+
+    /// A step that `count` pods have now passed. It is news when they are more than before.
+    pub fn milestone(
+        &mut self,
+        step: Step,
+        event: Event,
+        count: usize,
+        text: String,
+        now: Instant,
+    ) {
+        let before = self.counts.entry(step).or_default();
+        if count > *before {
+            *before = count;
+            self.step(step, now);
+            self.report(event, text);
+        }
+    }
+
+    pub fn failed(&self, key: &Key, failure: &Failure, before: Option<&Failure>) {
+        if before != Some(failure) {
+            tracing::warn!(action = ?key, "failed: {failure}");
+        }
+    }
+}
+
+pub fn milliseconds(time: std::time::Duration) -> u64 {
+    u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
+}

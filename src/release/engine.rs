@@ -1,0 +1,331 @@
+//! One round of a release: look at what is known, and ask for whatever is missing.
+//!
+//! No step relies on having run before. That is why a release can be killed and run again.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Order;
+use super::account::Account;
+use super::action::{Action, Key, Reply, Round, Task};
+use super::ledger::Ledger;
+use super::pacer::Pacer;
+use super::ports::{Cluster, Event, Failure, Kubelet, Reporter};
+use super::schedule::{Schedule, Stage};
+use super::work::Work;
+use crate::model::Trigger;
+use crate::model::record::Step;
+use crate::plan::{Holds, Plan};
+
+/// The most that a node with nothing to release waits for the API server.
+const EMPTY_NODE_WAIT: Duration = Duration::from_secs(1);
+/// The most that deletions wait for the taint and for the reading of the budgets.
+const PREPARATION_WAIT: Duration = Duration::from_secs(3);
+/// Neither a cgroup that empties nor a directory that goes wakes the engine, so it looks.
+const BUSY_TICK: Duration = Duration::from_millis(100);
+const IDLE_TICK: Duration = Duration::from_millis(500);
+const BUSY_FOR: Duration = Duration::from_secs(3);
+
+pub struct Engine<'a> {
+    pub order: Order,
+    pub ledger: Ledger,
+    pub pacer: Pacer,
+    pub schedule: Schedule,
+    pub account: Account<'a>,
+    pub round: Round,
+    pub now: Instant,
+    /// This stage and all before it may act.
+    pub stage: Stage,
+    /// Why nothing will detach a driver's volumes.
+    pub missing_attachers: BTreeMap<String, String>,
+    /// The first rounds after the node was closed and after the kubelet's unit was stopped.
+    closed: Option<Round>,
+    kubelet_stopped: Option<Round>,
+    /// Since when the API server owes an answer.
+    api_awaited: Option<Instant>,
+    api_failure: Option<Failure>,
+    /// How much is left to do, and when that last went down.
+    remaining: usize,
+    progressed: Instant,
+    next_glance: Instant,
+}
+
+impl<'a> Engine<'a> {
+    pub fn new(order: Order, reporter: &'a dyn Reporter, now: Instant) -> Self {
+        Self {
+            schedule: Schedule::new(now, order.time, order.trigger == Trigger::Shutdown),
+            order,
+            ledger: Ledger::default(),
+            pacer: Pacer::default(),
+            account: Account::new(reporter, now),
+            round: 0,
+            now,
+            stage: Stage::default(),
+            missing_attachers: BTreeMap::new(),
+            closed: None,
+            kubelet_stopped: None,
+            api_awaited: None,
+            api_failure: None,
+            remaining: usize::MAX,
+            progressed: now,
+            next_glance: now,
+        }
+    }
+
+    /// Takes in the cluster's view, and plans.
+    pub fn observe(&mut self, cluster: &impl Cluster, now: Instant) -> Work {
+        (self.round, self.now) = (self.round + 1, now);
+        self.ledger.see_cluster(cluster.snapshot(), self.round, now);
+        let work = Work::new(self.plan(), &self.ledger, self.is_shutdown());
+        for (uid, pod) in &work.pods {
+            if let Some(known) = self.ledger.pods.get(uid) {
+                self.schedule.expect(pod.stage, known.pod.grace);
+            }
+        }
+        for volume in &work.volumes {
+            let follow = volume.moves() && volume.plan.attachment.is_some() && !self.order.dry_run;
+            self.see_volume(volume, follow.then(|| cluster.attachment(&volume.plan.id)));
+        }
+        self.measure_progress(&work);
+        work
+    }
+
+    pub fn plan(&self) -> Plan {
+        let mut holds = Holds { reasons: self.order.holds.clone(), spread: !self.is_shutdown() };
+        if self.order.trigger == Trigger::Request {
+            // Evictions honour budgets, and are the operator's to make.
+            let not_evicted = |uid: &_| (Clone::clone(uid), "not evicted yet".to_owned());
+            holds.reasons.extend(self.ledger.pods.keys().map(not_evicted));
+        }
+        self.ledger.plan(self.order.rules, holds)
+    }
+
+    pub fn act(&mut self, work: &Work) {
+        self.keep_looking(work);
+        if self.order.dry_run {
+            return;
+        }
+        if self.closed.is_none() {
+            self.ask(Action::Close(self.order.trigger));
+        }
+        if self.is_shutdown() && !self.pacer.has_ended(&Key::CheckData) {
+            self.ask(Action::CheckData);
+        }
+        self.advance_stage(work);
+        self.delete_pods(work);
+        self.stop_pods(work);
+        self.free_volumes(work);
+        self.finish_pods(work);
+        self.request_detaches(work);
+    }
+
+    pub fn is_finished(&self, work: &Work) -> bool {
+        let waited = self.now - self.schedule.start;
+        let looked = self.ledger.glanced.is_some();
+        if self.order.dry_run {
+            return (looked && self.ledger.refreshed.is_some()) || waited >= EMPTY_NODE_WAIT;
+        }
+        let saw_late_pods = self.closed.is_some() && self.ledger.refreshed >= self.closed;
+        if work.is_empty() {
+            let asked = saw_late_pods && !self.pacer.is_running(&Key::CheckData);
+            return (looked && (asked || waited >= EMPTY_NODE_WAIT)) || waited >= self.patience();
+        }
+        if !self.is_shutdown() && !self.pacer.is_changing_host() {
+            // The next pass starts afresh, and the pods that stay need their kubelet back.
+            let needs_kubelet = self.kubelet_stopped.is_some()
+                && self.order.trigger != Trigger::KubeletDown
+                && self.now >= self.progressed + self.patience() * 2;
+            if self.is_api_lost() || needs_kubelet {
+                return true;
+            }
+        }
+        (saw_late_pods || waited >= PREPARATION_WAIT)
+            && work.pods.iter().all(|(uid, pod)| self.is_pod_finished(uid, pod))
+            && work.volumes.iter().all(|volume| self.is_volume_finished(volume))
+    }
+
+    /// When to run a round although nothing has happened.
+    pub fn wake_at(&self) -> Instant {
+        (self.now + self.tick()).min(self.schedule.deadline())
+    }
+
+    /// Something changed, so the host is worth a look at once.
+    pub fn stir(&mut self) {
+        self.next_glance = self.next_glance.min(self.now);
+    }
+
+    pub fn apply(&mut self, task: Task, result: Result<Reply, Failure>, now: Instant) {
+        self.now = now;
+        let (key, next_round) = (task.action.key(), self.round + 1);
+        if let Err(failure) = &result {
+            self.account.failed(&key, failure, self.pacer.failure(&key));
+        }
+        if key.needs_api() {
+            self.api_failure = result.as_ref().err().cloned();
+            self.api_awaited = self.api_awaited.filter(|_| result.is_err());
+        }
+        if key.changes_host() {
+            self.stir();
+        }
+        self.pacer.ended(key, result.as_ref().err(), now);
+
+        match (task.action, result) {
+            (Action::Close(_), Ok(_)) => {
+                self.closed = Some(next_round);
+                self.account.step(Step::Close, now);
+                self.account.report(Event::NodeClosed, "no new pod is scheduled here".to_owned());
+            }
+            (Action::Refresh, Ok(_)) => self.ledger.refreshed = Some(task.round),
+            (Action::CheckBudgets(_), Ok(Reply::Lines(lines))) => {
+                lines.into_iter().for_each(|line| self.account.warn(Event::BudgetBreached, line));
+            }
+            (Action::CheckData, Ok(Reply::Lines(lines))) => {
+                lines.into_iter().for_each(|line| self.account.warn(Event::DataAtRisk, line));
+            }
+            (Action::CheckAttacher(driver), Ok(Reply::Lines(mut why))) => {
+                match why.pop() {
+                    Some(why) => self.missing_attachers.insert(driver, why),
+                    None => self.missing_attachers.remove(&driver),
+                };
+            }
+            (Action::Offer(proofs), Ok(_)) => self.see_offer(&proofs),
+            (Action::Glance(asked, _), Ok(Reply::Glance(glance))) => {
+                self.ledger.see_host(glance, &asked, task.round, next_round, now);
+                if self.kubelet_stopped.is_some_and(|since| since <= task.round)
+                    && self.ledger.kubelet != Kubelet::Absent
+                {
+                    self.kubelet_stopped = None;
+                }
+            }
+            (Action::FindOutsiders(subjects), Ok(Reply::Outsiders(found))) => {
+                self.see_outsiders(&subjects, found);
+            }
+            (Action::Inspect(subjects), Ok(Reply::Evidence(found))) => {
+                self.see_evidence(&subjects, Ok(&found), task.round);
+            }
+            (Action::Inspect(subjects), Err(failure)) => {
+                self.see_evidence(&subjects, Err(&failure), task.round);
+            }
+            (Action::StopKubelet, Ok(_)) => self.kubelet_stopped = Some(next_round),
+            (Action::TearDown(subject, how), result) => {
+                self.see_teardown(&subject, how, result.is_ok());
+            }
+            _ => {}
+        }
+    }
+
+    pub fn ask(&mut self, action: Action) -> bool {
+        let needs_api = action.key().needs_api();
+        let starts = self.pacer.ask(action, self.round, self.now, self.patience());
+        if starts && needs_api {
+            self.api_awaited.get_or_insert(self.now);
+        }
+        starts
+    }
+
+    pub fn is_shutdown(&self) -> bool {
+        self.order.trigger == Trigger::Shutdown
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.schedule.patience()
+    }
+
+    pub fn is_api_lost(&self) -> bool {
+        self.api_awaited.is_some_and(|since| self.now >= since + self.patience())
+    }
+
+    pub fn api_trouble(&self) -> String {
+        match &self.api_failure {
+            Some(failure) => format!("the API server does not answer: {failure}"),
+            None => "the API server does not answer".to_owned(),
+        }
+    }
+
+    /// A pod deleted on an open node may come straight back, and a budget is read before it is spent.
+    pub fn is_prepared(&self) -> bool {
+        (self.closed.is_some() && !self.pacer.is_running(&Key::CheckBudgets))
+            || self.now >= self.schedule.start + PREPARATION_WAIT.min(self.patience())
+    }
+
+    /// Its unit is stopped, and it was seen gone afterwards.
+    pub fn is_kubelet_held(&self) -> bool {
+        self.kubelet_stopped.is_some() && self.ledger.glanced >= self.kubelet_stopped
+    }
+
+    /// The kubelet is not going to do its part.
+    pub fn is_kubelet_out(&self) -> bool {
+        let silent_for_long = |since: Instant| {
+            self.order.trigger == Trigger::KubeletDown || self.now >= since + self.patience()
+        };
+        self.ledger.kubelet == Kubelet::Absent
+            || self.ledger.silent_since.is_some_and(silent_for_long)
+    }
+
+    /// Nothing on the whole node has moved for a while. A kubelet that works through a queue of
+    /// volumes is slow, not stalled.
+    pub fn is_stalled(&self) -> bool {
+        self.now >= self.progressed + self.patience()
+    }
+
+    fn tick(&self) -> Duration {
+        if self.now < self.progressed + BUSY_FOR { BUSY_TICK } else { IDLE_TICK }
+    }
+
+    fn keep_looking(&mut self, work: &Work) {
+        if self.now >= self.next_glance && !self.pacer.is_running(&Key::Glance) {
+            let pods = work.pods.keys().cloned().collect();
+            let volumes = self.ledger.volumes.values().map(|known| known.volume.clone()).collect();
+            if self.ask(Action::Glance(pods, volumes)) {
+                self.next_glance = self.now + self.tick();
+            }
+        }
+        let is_first = self.ledger.refreshed.is_none()
+            && (self.order.dry_run || self.now >= self.schedule.start + EMPTY_NODE_WAIT);
+        let is_old = self.ledger.refreshed < self.closed || self.ledger.has_unexplained_pod();
+        // One call that keeps failing must not pass for a server that is gone.
+        let is_doubted =
+            self.api_awaited.is_some_and(|since| self.now >= since + self.patience() / 2);
+        if is_first || is_old || is_doubted {
+            self.ask(Action::Refresh);
+        }
+    }
+
+    fn advance_stage(&mut self, work: &Work) {
+        if self.ledger.glanced.is_none() || (self.ledger.refreshed.is_none() && !self.is_api_lost())
+        {
+            return;
+        }
+        let pods = work.pods.iter().filter(|(uid, _)| !self.is_stopped(uid)).map(|(_, p)| p.stage);
+        let volumes =
+            work.volumes.iter().filter(|v| self.holds_up_later_stages(v)).map(|v| v.stage);
+        let unfinished =
+            pods.chain(volumes).filter(|stage| !self.schedule.is_over(*stage, self.now));
+        self.stage = self.stage.max(unfinished.min().unwrap_or(Stage::LAST));
+    }
+
+    fn measure_progress(&mut self, work: &Work) {
+        let pods = work.pods.keys().filter_map(|uid| self.ledger.pods.get(uid)).map(|known| {
+            let left = [
+                known.deleted.is_none(),
+                known.may_write(),
+                !known.is_empty_since(0),
+                known.settled.is_none(),
+                !known.is_gone(),
+            ];
+            left.into_iter().filter(|undone| *undone).count()
+        });
+        let volumes =
+            work.volumes.iter().filter_map(|v| self.ledger.volumes.get(&v.plan.id)).map(|known| {
+                let footprint = &known.footprint;
+                footprint.mounts + footprint.pods.len() + usize::from(footprint.staged)
+            });
+        let remaining = pods.chain(volumes).sum();
+        if remaining < self.remaining {
+            self.progressed = self.now;
+        }
+        self.remaining = remaining;
+    }
+}

@@ -1,0 +1,94 @@
+//! Lets the engine ask for the same thing in every round, and starts it only when it is due.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::action::{Action, Key, Round, Task};
+use super::ports::Failure;
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Pacer {
+    attempts: BTreeMap<Key, Attempts>,
+    due: Vec<Task>,
+}
+
+#[derive(Default)]
+pub struct Attempts {
+    pub running: bool,
+    pub succeeded: bool,
+    /// Why the last attempt failed.
+    pub failure: Option<Failure>,
+    failures_in_a_row: u32,
+    not_before: Option<Instant>,
+}
+
+/// The wait after this many failures in a row.
+pub fn backoff(failures: u32) -> Duration {
+    (FIRST_RETRY * (1 << failures.saturating_sub(1).min(8))).min(SLOWEST_RETRY)
+}
+
+impl Pacer {
+    /// Says whether the action will start.
+    pub fn ask(&mut self, action: Action, round: Round, now: Instant, patience: Duration) -> bool {
+        let attempts = self.attempts.entry(action.key()).or_default();
+        if attempts.running || attempts.not_before.is_some_and(|at| now < at) {
+            return false;
+        }
+        attempts.running = true;
+        let limit = action.limit(patience, attempts.failures_in_a_row);
+        self.due.push(Task { action, round, limit });
+        true
+    }
+
+    pub fn take_due(&mut self) -> Vec<Task> {
+        std::mem::take(&mut self.due)
+    }
+
+    pub fn ended(&mut self, key: Key, failure: Option<&Failure>, now: Instant) {
+        let pause = pause_after_success(&key);
+        let attempts = self.attempts.entry(key).or_default();
+        attempts.running = false;
+        attempts.succeeded |= failure.is_none();
+        attempts.failure = failure.cloned();
+        attempts.failures_in_a_row = failure.map_or(0, |_| attempts.failures_in_a_row + 1);
+        attempts.not_before =
+            Some(now + failure.map_or(pause, |_| backoff(attempts.failures_in_a_row)));
+    }
+
+    pub fn is_running(&self, key: &Key) -> bool {
+        self.attempts.get(key).is_some_and(|attempts| attempts.running)
+    }
+
+    pub fn has_succeeded(&self, key: &Key) -> bool {
+        self.attempts.get(key).is_some_and(|attempts| attempts.succeeded)
+    }
+
+    pub fn has_ended(&self, key: &Key) -> bool {
+        self.attempts.get(key).is_some_and(|attempts| attempts.not_before.is_some())
+    }
+
+    pub fn failure(&self, key: &Key) -> Option<&Failure> {
+        self.attempts.get(key)?.failure.as_ref()
+    }
+
+    pub fn is_changing_host(&self) -> bool {
+        self.attempts.iter().any(|(key, attempts)| attempts.running && key.changes_host())
+    }
+}
+
+/// Time for the effect to show before the same thing is asked again.
+const fn pause_after_success(key: &Key) -> Duration {
+    match key {
+        Key::CheckAttacher(_) => Duration::from_secs(3),
+        Key::Delete(_) | Key::Finish(_) | Key::StopKubelet | Key::EndOutsiders(_) => {
+            Duration::from_secs(1)
+        }
+        Key::Signal(_) | Key::FindOutsiders | Key::Refresh => Duration::from_millis(250),
+        _ => Duration::ZERO,
+    }
+}

@@ -1,0 +1,244 @@
+//! A pod's way through a release: deleted, stopped by the kubelet or else by unmoor, finished.
+//!
+//! No pod is stopped behind the back of a kubelet that could start it again.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::action::{Action, Key};
+use super::engine::Engine;
+use super::fence;
+use super::ledger::{KnownPod, Presence};
+use super::ports::{Event, Kubelet, Stop};
+use super::schedule::Stage;
+use super::work::{PodWork, Work};
+use crate::model::record::Step;
+use crate::model::{PodUid, Trigger};
+
+/// How long after a pod's grace the kubelet or the runtime may take to kill it.
+const KILL_SLACK: Duration = Duration::from_secs(3);
+/// How long the runtime may take to remove a sandbox whose containers have exited.
+const SANDBOX_WAIT: Duration = Duration::from_secs(2);
+/// A runtime that hangs may never have sent SIGTERM, so a pod gets one this long before the end.
+const LAST_CALL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+pub struct Takeover {
+    grace: Duration,
+    kill_at: Instant,
+    signalled: bool,
+    writers_gone: Option<Instant>,
+}
+
+impl Engine<'_> {
+    /// Step 2.
+    pub(super) fn delete_pods(&mut self, work: &Work) {
+        let wanted: Vec<(&PodUid, &PodWork)> = work
+            .pods
+            .iter()
+            .filter(|(uid, pod)| pod.leaves && self.is_deletable(uid))
+            .filter(|(_, pod)| pod.stage.wave <= self.stage.wave)
+            .collect();
+        let undeleted = |uid: &PodUid| self.ledger.pods.get(uid).filter(|k| k.deleted.is_none());
+        let volumes = wanted.iter().filter(|(uid, _)| undeleted(uid).is_some());
+        let volumes: Vec<_> = volumes.flat_map(|(_, pod)| pod.moving.iter().cloned()).collect();
+        let leaving = work.pods.iter().filter(|(_, pod)| pod.leaves);
+        let pods: Vec<_> =
+            leaving.filter_map(|(uid, _)| Some(undeleted(uid)?.pod.clone())).collect();
+
+        if self.is_shutdown() && !pods.is_empty() && !self.pacer.has_ended(&Key::CheckBudgets) {
+            self.ask(Action::CheckBudgets(pods));
+        }
+        self.look_for_outsiders(&volumes);
+        for (uid, pod) in wanted {
+            self.delete_pod(uid, pod);
+        }
+
+        let is_deleted = |known: &KnownPod| known.deleted.is_some() || known.pod.finished;
+        if let Some(count) = self.count_if_all(work, is_deleted) {
+            let message = format!("{count} pod(s) deleted");
+            self.account.milestone(Step::Delete, Event::PodsDeleted, count, message, self.now);
+        }
+    }
+
+    fn is_deletable(&self, uid: &PodUid) -> bool {
+        self.ledger.pods.get(uid).is_some_and(|k| k.presence == Presence::Listed && !k.pod.finished)
+    }
+
+    fn delete_pod(&mut self, uid: &PodUid, work: &PodWork) {
+        let Some(known) = self.ledger.pods.get(uid) else { return };
+        let own = known.pod.deleting.unwrap_or(known.pod.grace);
+        let since = known.deleted.map_or(self.now, |(_, at)| at);
+        let grace = self.schedule.grace(work.stage, own, since);
+        let seconds = u32::try_from(grace.as_secs()).ok().and_then(NonZeroU32::new);
+        let is_wanted = match known.pod.deleting {
+            None => self.is_prepared() && work.moving.iter().all(|id| self.has_no_outsider(id)),
+            // Someone else's deletion is shortened where it would outlast the node.
+            Some(granted) => known.may_write() && granted > grace + KILL_SLACK,
+        };
+        if is_wanted {
+            let pod = Box::new(known.pod.clone());
+            let seconds = seconds.unwrap_or(NonZeroU32::MIN);
+            self.write(Action::Delete(pod, seconds, self.order.trigger));
+        }
+    }
+
+    /// A write that succeeded and is wanted again shows that the watch has fallen behind.
+    fn write(&mut self, action: Action) {
+        let is_repeat = self.pacer.has_succeeded(&action.key());
+        if self.ask(action) && is_repeat {
+            self.ask(Action::Refresh);
+        }
+    }
+
+    /// Steps 3 and 7.
+    pub(super) fn stop_pods(&mut self, work: &Work) {
+        let mut kubelet_is_in_the_way = false;
+        for (uid, pod) in &work.pods {
+            self.give_up_on_deleting(uid, pod);
+            let Some(known) = self.ledger.pods.get(uid) else { continue };
+            if pod.stage > self.stage || !self.needs_takeover(known, pod) {
+                continue;
+            }
+            if self.may_touch(uid) {
+                self.climb(uid, pod);
+            } else {
+                kubelet_is_in_the_way = true;
+            }
+        }
+        if kubelet_is_in_the_way && self.may_stop_kubelet(work) && self.ask(Action::StopKubelet) {
+            let message = "stopping the kubelet, so that it starts no container again";
+            self.account.report_once(Event::TookOver, message.to_owned());
+        }
+
+        if let Some(count) = self.count_if_all(work, |known| !known.may_write()) {
+            let message = format!("{count} pod(s) stopped");
+            self.account.milestone(Step::Stop, Event::PodsStopped, count, message, self.now);
+        }
+    }
+
+    /// In a shutdown, a pod that cannot be deleted is still stopped and unmounted.
+    fn give_up_on_deleting(&mut self, uid: &PodUid, work: &PodWork) {
+        let to_leave = Stage { stays: false, ..work.stage };
+        let is_hopeless = self.is_api_lost() || self.schedule.is_over(to_leave, self.now);
+        let gives_up = self.is_shutdown() && work.leaves && is_hopeless;
+        if let Some(known) = self.ledger.pods.get_mut(uid) {
+            let is_undeleted = known.deleted.is_none() && known.settled.is_none();
+            known.stays = (gives_up && is_undeleted) || (known.stays && known.takeover.is_some());
+        }
+    }
+
+    fn needs_takeover(&self, known: &KnownPod, work: &PodWork) -> bool {
+        if known.processes.is_none() {
+            return false;
+        }
+        if work.stage.stays || known.takeover.is_some() {
+            return true;
+        }
+        let is_ending = known.deleted.is_some() || known.settled.is_some();
+        let is_overdue = match known.due {
+            Some(due) if known.may_write() => self.now >= due + KILL_SLACK,
+            _ => self.is_stalled(),
+        };
+        is_ending && (is_overdue || self.is_kubelet_out())
+    }
+
+    /// Nothing will start it again if unmoor stops it.
+    pub(super) fn may_touch(&self, uid: &PodUid) -> bool {
+        self.ledger.pods.get(uid).is_some_and(|known| known.settled.is_some())
+            || (self.is_shutdown() && self.is_kubelet_held())
+    }
+
+    pub(super) fn is_stopped(&self, uid: &PodUid) -> bool {
+        self.may_touch(uid)
+            && self.ledger.pods.get(uid).is_some_and(|known| known.is_empty_since(0))
+    }
+
+    fn may_stop_kubelet(&self, work: &Work) -> bool {
+        let in_grace = |known: &KnownPod| {
+            known.may_write() && known.due.is_some_and(|due| self.now < due + KILL_SLACK)
+        };
+        let runs_hooks = self.ledger.kubelet == Kubelet::Answering
+            && work.pods.keys().filter_map(|uid| self.ledger.pods.get(uid)).any(in_grace);
+        if runs_hooks && !self.stage.stays {
+            return false;
+        }
+        if !self.ledger.kubelet_hosts_api {
+            return true;
+        }
+        let awaits_api = work.volumes.iter().any(|volume| {
+            volume.stage < self.stage && volume.moves() && !self.is_volume_finished(volume)
+        });
+        let is_out_of_time = self.schedule.is_over(self.stage, self.now);
+        self.order.trigger == Trigger::Shutdown
+            && (is_out_of_time || self.is_api_lost() || (self.stage.stays && !awaits_api))
+    }
+
+    /// The runtime first, then signals, then the cgroup.
+    fn climb(&mut self, uid: &PodUid, work: &PodWork) {
+        let now = self.now;
+        let Some(known) = self.ledger.pods.get_mut(uid) else { return };
+        if known.is_empty_since(0) {
+            return;
+        }
+        if known.takeover.is_none() {
+            self.account.report(Event::TookOver, format!("stopping pod {}", known.pod));
+        }
+        let grace = self.schedule.grace(work.stage, known.pod.grace, now);
+        let may_write = known.may_write();
+        let fresh = Takeover { grace, kill_at: now + grace, signalled: false, writers_gone: None };
+        let takeover = known.takeover.get_or_insert(fresh);
+        takeover.writers_gone = (!may_write).then(|| takeover.writers_gone.unwrap_or(now));
+        let Takeover { grace, kill_at, signalled, writers_gone } = *takeover;
+
+        let runtime = Key::StopThroughRuntime(uid.clone());
+        let runtime_has_ended = self.pacer.has_ended(&runtime);
+        if !runtime_has_ended {
+            self.ask(Action::StopPod(uid.clone(), Stop::Runtime(grace)));
+        }
+        let only_sandbox_is_left =
+            writers_gone.is_some_and(|since| runtime_has_ended || now >= since + SANDBOX_WAIT);
+        let is_last_call = now + (grace / 4).min(LAST_CALL) >= kill_at;
+        if only_sandbox_is_left || (signalled && now >= kill_at) {
+            self.ask(Action::StopPod(uid.clone(), Stop::Kill));
+        } else if !signalled
+            && (runtime_has_ended || is_last_call)
+            && self.ask(Action::StopPod(uid.clone(), Stop::Terminate))
+            && let Some(takeover) = self.ledger.pods.get_mut(uid).and_then(|k| k.takeover.as_mut())
+        {
+            takeover.signalled = true;
+        }
+    }
+
+    /// The first half of step 5.
+    pub(super) fn finish_pods(&mut self, work: &Work) {
+        if self.ledger.refreshed.is_none() {
+            return;
+        }
+        for (uid, pod) in work.pods.iter().filter(|(_, pod)| pod.leaves) {
+            let Some(known) = self.ledger.pods.get(uid) else { continue };
+            let stopped = known.settled.is_some_and(|round| known.is_empty_since(round));
+            let proofs = pod.moving.iter().map(|id| self.proof(id));
+            if known.presence == Presence::Listed
+                && let Some(proof) = fence::prove_pod(&known.pod, stopped, proofs)
+            {
+                self.write(Action::Finish(Box::new(proof)));
+            }
+        }
+    }
+
+    pub(super) fn is_pod_finished(&self, uid: &PodUid, work: &PodWork) -> bool {
+        let is_gone = self.ledger.pods.get(uid).is_some_and(KnownPod::is_gone);
+        self.is_stopped(uid) && (is_gone || !work.leaves || self.is_api_lost())
+    }
+
+    /// How many pods have had their turn, if all of those pass the test.
+    fn count_if_all(&self, work: &Work, test: impl Fn(&KnownPod) -> bool) -> Option<usize> {
+        let due =
+            work.pods.iter().filter(|(_, pod)| pod.leaves && pod.stage.wave <= self.stage.wave);
+        let due: Vec<&KnownPod> = due.filter_map(|(uid, _)| self.ledger.pods.get(uid)).collect();
+        due.iter().all(|known| test(known)).then_some(due.len())
+    }
+}

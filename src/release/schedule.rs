@@ -1,0 +1,124 @@
+//! Shares the one deadline out among the stages of a release.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::plan::Wave;
+
+const LONGEST_RESERVE: Duration = Duration::from_secs(30);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(8);
+/// What a later stage needs on top of its pods' grace.
+const STAGE_OVERHEAD: Duration = Duration::from_secs(5);
+/// Bounds every time that comes from outside, so that no sum overflows.
+pub const LONGEST_TIME: Duration = Duration::from_secs(24 * 3600);
+
+/// Stages run in this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stage {
+    pub wave: Wave,
+    /// Stopped and unmounted, but left in the cluster. It needs the kubelet stopped, so it follows
+    /// the pods whose preStop hooks the kubelet has to run.
+    pub stays: bool,
+}
+
+impl Stage {
+    pub const LAST: Self = Self { wave: Wave::Last, stays: true };
+}
+
+pub struct Schedule {
+    pub start: Instant,
+    time: Duration,
+    /// The node goes down at the deadline, so a pod's grace has to fit.
+    is_final: bool,
+    longest_grace: BTreeMap<Stage, Duration>,
+}
+
+impl Schedule {
+    pub fn new(start: Instant, time: Duration, is_final: bool) -> Self {
+        Self { start, time: time.min(LONGEST_TIME), is_final, longest_grace: BTreeMap::new() }
+    }
+
+    pub fn expect(&mut self, stage: Stage, grace: Duration) {
+        let longest = self.longest_grace.entry(stage).or_default();
+        *longest = grace.clamp(*longest, LONGEST_TIME);
+    }
+
+    pub fn deadline(&self) -> Instant {
+        let graces: Duration = self.longest_grace.values().sum();
+        self.start + self.time + if self.is_final { Duration::ZERO } else { graces }
+    }
+
+    /// How long another party may show no progress before the release goes on without it.
+    pub fn patience(&self) -> Duration {
+        (self.time / 5).clamp(Duration::from_secs(1), LONGEST_PATIENCE)
+    }
+
+    /// A pod's own grace, cut to what its stage has left. Never zero, which would skip SIGTERM.
+    pub fn grace(&self, stage: Stage, own: Duration, now: Instant) -> Duration {
+        let left = self.stop_by(stage).map_or(LONGEST_TIME, |by| by.saturating_duration_since(now));
+        own.min(left).max(Duration::from_secs(1))
+    }
+
+    /// The stage has had its share, and must not hold up the next.
+    pub fn is_over(&self, stage: Stage, now: Instant) -> bool {
+        self.stop_by(stage).is_some_and(|by| now >= by + self.reserve() / 3)
+    }
+
+    /// Kept free for unmounting and detaching.
+    fn reserve(&self) -> Duration {
+        (self.time / 2).min(LONGEST_RESERVE)
+    }
+
+    fn stop_by(&self, stage: Stage) -> Option<Instant> {
+        let for_stopping = self.time - self.reserve();
+        let later = || self.longest_grace.iter().filter(|(other, _)| **other > stage);
+        let fair_share = for_stopping / (later().count() as u32 + 1);
+        let set_aside: Duration =
+            later().map(|(_, grace)| (*grace + STAGE_OVERHEAD).min(fair_share)).sum();
+        self.is_final.then(|| self.start + for_stopping.saturating_sub(set_aside))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST: Stage = Stage { wave: Wave::First, stays: false };
+
+    fn seconds(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
+    #[test]
+    fn grace_is_cut_only_to_leave_time_and_never_to_zero() {
+        let start = Instant::now();
+        let schedule = Schedule::new(start, seconds(180), true);
+        assert_eq!(schedule.grace(FIRST, seconds(30), start), seconds(30));
+        assert_eq!(schedule.grace(FIRST, seconds(600), start), seconds(150));
+        assert_eq!(schedule.grace(FIRST, seconds(600), start + seconds(179)), seconds(1));
+        assert_eq!(schedule.grace(FIRST, Duration::ZERO, start), seconds(1));
+    }
+
+    #[test]
+    fn a_later_stage_gets_what_it_needs_up_to_a_fair_share() {
+        let start = Instant::now();
+        let mut schedule = Schedule::new(start, seconds(180), true);
+        schedule.expect(Stage::LAST, seconds(10));
+        assert_eq!(schedule.grace(FIRST, seconds(600), start), seconds(135));
+        schedule.expect(Stage::LAST, Duration::MAX);
+        assert_eq!(schedule.grace(FIRST, seconds(600), start), seconds(75));
+        assert_eq!(schedule.deadline(), start + seconds(180));
+    }
+
+    #[test]
+    fn a_node_that_stays_up_gives_every_pod_its_whole_grace() {
+        let start = Instant::now();
+        let mut schedule = Schedule::new(start, seconds(180), false);
+        schedule.expect(FIRST, seconds(600));
+        assert_eq!(schedule.grace(FIRST, seconds(600), start), seconds(600));
+        assert_eq!(schedule.deadline(), start + seconds(780));
+        assert!(!schedule.is_over(FIRST, start + seconds(779)));
+    }
+}

@@ -1,0 +1,304 @@
+//! A volume's way to its proof: no outsider, unmounted by the kubelet or else by unmoor, inspected.
+//!
+//! Each volume has its own state, so one that is stuck holds up no other.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::action::{Action, Round};
+use super::detach::Detach;
+use super::engine::Engine;
+use super::ledger::{KnownPod, KnownVolume};
+use super::pacer::backoff;
+use super::ports::{Event, Failure, Force, Subject, Teardown};
+use super::work::{VolumeWork, Work};
+use super::{Blocked, Evidence, Holder, Released, fence};
+use crate::model::record::Step;
+use crate::model::{Attachment, PodUid, VolumeId};
+
+/// How long a search for outsiders stands.
+const OUTSIDERS_FRESH: Duration = Duration::from_secs(2);
+/// udev and its kind open a device for a moment after each unmount.
+const QUIET_REFUSALS: u32 = 2;
+
+#[derive(Default)]
+pub struct Progress {
+    users: BTreeSet<PodUid>,
+    /// The last search, and when it ended.
+    outsiders: Option<(Instant, Vec<Holder>)>,
+    first_asked_to_end: Option<Instant>,
+    pub state: State,
+    last_teardown: Option<Teardown>,
+    refusals: u32,
+    /// Why the last inspection gave no proof.
+    pub refusal: Option<(Step, String)>,
+    pub detach: Detach,
+}
+
+#[derive(Default)]
+pub enum State {
+    /// Its pods still run, or it is the kubelet's turn.
+    #[default]
+    Waiting,
+    TearDown(Teardown, Instant),
+    Inspect,
+    /// A teardown or an inspection is under way.
+    Busy,
+    /// Found free before this round. There is a proof only if all its pods are settled.
+    Free(Round, Option<Released>),
+}
+
+impl Progress {
+    pub const fn is_free(&self) -> bool {
+        matches!(self.state, State::Free(..))
+    }
+
+    pub fn outsider(&self) -> Option<&Holder> {
+        self.outsiders.as_ref()?.1.first()
+    }
+}
+
+impl KnownVolume {
+    fn subject(&self) -> Subject {
+        Subject { volume: self.volume.clone(), pods: self.progress.users.clone() }
+    }
+}
+
+impl Engine<'_> {
+    pub(super) fn proof(&self, id: &VolumeId) -> Option<&Released> {
+        match &self.ledger.volumes.get(id)?.progress.state {
+            State::Free(_, proof) => proof.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Withdraws a proof as soon as anything speaks against it.
+    pub(super) fn see_volume(&mut self, work: &VolumeWork, attachment: Option<Attachment>) {
+        let Some(known) = self.ledger.volumes.get(&work.plan.id) else { return };
+        let users = || work.plan.users.iter().filter_map(|uid| self.ledger.pods.get(uid));
+        let is_doubtful = match &known.progress.state {
+            State::Free(since, proof) => {
+                let runs =
+                    |k: &KnownPod| k.processes.is_some_and(|(at, p)| at >= *since && p.all > 0);
+                let is_mounted = self.ledger.glanced >= Some(*since) && known.footprint.mounts > 0;
+                let all_settled = users().all(|known| known.settled.is_some());
+                is_mounted
+                    || users().any(runs)
+                    || all_settled != proof.is_some()
+                    || !work.plan.users.iter().all(|uid| self.may_touch(uid))
+                    || known.progress.users != work.plan.users
+            }
+            _ => false,
+        };
+        let Some(known) = self.ledger.volumes.get_mut(&work.plan.id) else { return };
+        if is_doubtful {
+            known.progress.state = State::Waiting;
+            known.progress.detach = Detach::default();
+        }
+        known.progress.users.clone_from(&work.plan.users);
+        known.progress.detach.attachment = attachment.unwrap_or(Attachment::Gone);
+    }
+
+    /// A live kubelet offers a volume once its own mount is gone, whoever else has it open. So
+    /// pods are deleted only after this search has found no one.
+    pub(super) fn look_for_outsiders(&mut self, ids: &[VolumeId]) {
+        let ids: BTreeSet<&VolumeId> = ids.iter().collect();
+        let mut stale = Vec::new();
+        for id in ids {
+            let Some(known) = self.ledger.volumes.get(id) else { continue };
+            let searched = known.progress.outsiders.as_ref().map(|(at, _)| *at);
+            if searched.is_none_or(|at| self.now >= at + OUTSIDERS_FRESH / 2) {
+                stale.push(known.subject());
+            }
+            if known.progress.outsider().is_some() {
+                self.end_outsiders(id);
+            }
+        }
+        if !stale.is_empty() {
+            self.ask(Action::FindOutsiders(stale));
+        }
+    }
+
+    pub(super) fn see_outsiders(
+        &mut self,
+        subjects: &[Subject],
+        mut found: BTreeMap<VolumeId, Vec<Holder>>,
+    ) {
+        for subject in subjects {
+            let Some(known) = self.ledger.volumes.get_mut(&subject.volume.id) else { continue };
+            let holders = found.remove(&subject.volume.id).unwrap_or_default();
+            if let Some(holder) = holders.first() {
+                let message = format!("{}: held by {holder}; its pods stay", known.volume);
+                self.account.report_once(Event::VolumeBlocked, message);
+            }
+            known.progress.outsiders = Some((self.now, holders));
+        }
+    }
+
+    pub(super) fn has_no_outsider(&self, id: &VolumeId) -> bool {
+        let searched = self.ledger.volumes.get(id).and_then(|k| k.progress.outsiders.as_ref());
+        searched.is_some_and(|(at, found)| found.is_empty() && self.now < *at + OUTSIDERS_FRESH)
+    }
+
+    /// The shutdown would end them in a moment anyway.
+    fn end_outsiders(&mut self, id: &VolumeId) {
+        let (now, wait) = (self.now, self.patience());
+        let Some(known) = self.ledger.volumes.get(id).filter(|_| self.is_shutdown()) else {
+            return;
+        };
+        let force = match known.progress.first_asked_to_end {
+            None => Force::Terminate,
+            Some(since) if now >= since + wait => Force::Kill,
+            Some(_) => return,
+        };
+        let message = format!("ending what holds {}", known.volume);
+        if self.ask(Action::EndOutsiders(known.subject(), force))
+            && let Some(known) = self.ledger.volumes.get_mut(id)
+        {
+            known.progress.first_asked_to_end.get_or_insert(now);
+            self.account.report_once(Event::TookOver, message);
+        }
+    }
+
+    /// Steps 3, 4 and 7.
+    pub(super) fn free_volumes(&mut self, work: &Work) {
+        let mut to_inspect = Vec::new();
+        let stage = self.stage;
+        for volume in work.volumes.iter().filter(|volume| volume.stage <= stage) {
+            let id = &volume.plan.id;
+            // Until the cluster has answered, a pod that uses it may be missing from the view.
+            let knows_users = self.ledger.refreshed.is_some() || self.is_kubelet_held();
+            let is_idle = volume.plan.users.iter().all(|uid| self.is_stopped(uid));
+            if !knows_users || !is_idle || self.ledger.glanced.is_none() {
+                continue;
+            }
+            if let Some(next) = self.after_waiting(id) {
+                self.set_state(id, next);
+            }
+            let Some(known) = self.ledger.volumes.get(id) else { continue };
+            match known.progress.state {
+                State::Inspect => to_inspect.push(known.subject()),
+                State::TearDown(how, at) if self.now >= at => {
+                    let message = format!("unmounting {}", known.volume);
+                    if self.ask(Action::TearDown(known.subject(), how)) {
+                        self.account.report_once(Event::TookOver, message);
+                        self.set_state(id, State::Busy);
+                    }
+                }
+                _ => {}
+            }
+        }
+        if !to_inspect.is_empty() && self.ask(Action::Inspect(to_inspect.clone())) {
+            to_inspect.iter().for_each(|subject| self.set_state(&subject.volume.id, State::Busy));
+        }
+    }
+
+    fn after_waiting(&self, id: &VolumeId) -> Option<State> {
+        let known = self.ledger.volumes.get(id)?;
+        if !matches!(known.progress.state, State::Waiting) {
+            return None;
+        }
+        let users = || known.progress.users.iter().filter_map(|uid| self.ledger.pods.get(uid));
+        let was_taken_over = users().any(|pod| pod.takeover.is_some());
+        let was_torn_down = known.progress.last_teardown.is_some() && known.footprint.mounts == 0;
+        if self.is_unstaged(known) || was_torn_down {
+            Some(State::Inspect)
+        } else if was_taken_over || self.is_kubelet_out() || self.is_stalled() {
+            Some(State::TearDown(Teardown::Driver, self.now))
+        } else {
+            None
+        }
+    }
+
+    /// The driver has work after the unmount, such as closing a mapping. The kubelet removes its
+    /// directories only when that is done.
+    fn is_unstaged(&self, known: &KnownVolume) -> bool {
+        let is_leftover = |uid: &PodUid| self.ledger.pods.get(uid).is_none_or(KnownPod::is_gone);
+        let footprint = &known.footprint;
+        footprint.mounts == 0 && !footprint.staged && footprint.pods.iter().all(is_leftover)
+    }
+
+    fn set_state(&mut self, id: &VolumeId, state: State) {
+        if let Some(known) = self.ledger.volumes.get_mut(id) {
+            known.progress.state = state;
+        }
+    }
+
+    pub(super) fn see_teardown(&mut self, subject: &Subject, how: Teardown, succeeded: bool) {
+        let Some(known) = self.ledger.volumes.get_mut(&subject.volume.id) else { return };
+        known.progress.last_teardown = Some(how);
+        known.progress.state = match how {
+            Teardown::Driver if !succeeded => State::TearDown(Teardown::Unmount, self.now),
+            Teardown::Driver | Teardown::Unmount => State::Inspect,
+        };
+    }
+
+    /// `began` is the round in which the scan was asked for.
+    pub(super) fn see_evidence(
+        &mut self,
+        subjects: &[Subject],
+        found: Result<&BTreeMap<VolumeId, Evidence>, &Failure>,
+        began: Round,
+    ) {
+        for subject in subjects {
+            let id = &subject.volume.id;
+            if self.ledger.volumes.get(id).is_none_or(|k| k.progress.users != subject.pods) {
+                self.set_state(id, State::Waiting);
+                continue;
+            }
+            let Some(evidence) = found.ok().and_then(|found| found.get(id)) else {
+                let why = found.err().map_or("no reading".to_owned(), Failure::to_string);
+                self.refuse(id, Blocked::Busy(format!("it could not be inspected: {why}")));
+                continue;
+            };
+            let was_settled = |uid: &&PodUid| {
+                self.ledger.pods.get(uid).and_then(|k| k.settled).is_some_and(|at| at <= began)
+            };
+            let unsettled: Vec<PodUid> =
+                subject.pods.iter().filter(|uid| !was_settled(uid)).cloned().collect();
+            match fence::prove_free(id, evidence, &unsettled) {
+                Ok(proof) => self.accept(id, evidence, Some(proof)),
+                Err(Blocked::Unsettled(_)) => self.accept(id, evidence, None),
+                Err(blocked) => self.refuse(id, blocked),
+            }
+        }
+    }
+
+    fn accept(&mut self, id: &VolumeId, evidence: &Evidence, proof: Option<Released>) {
+        let Some(known) = self.ledger.volumes.get_mut(id) else { return };
+        self.account.step(Step::Unmount, self.now);
+        if proof.is_some() {
+            self.account.step(Step::Prove, self.now);
+        }
+        let message = format!("{} is unmounted and free", known.volume);
+        self.account.report_once(Event::VolumeUnmounted, message);
+        for mapping in &evidence.left_behind {
+            self.account.note(format!("{}: flushed, but left in place: {mapping}", known.volume));
+        }
+        let progress = &mut known.progress;
+        progress.state = State::Free(self.round + 1, proof);
+        (progress.refusal, progress.refusals, progress.outsiders) = (None, 0, None);
+    }
+
+    fn refuse(&mut self, id: &VolumeId, blocked: Blocked) {
+        if matches!(blocked, Blocked::Held(_)) {
+            self.end_outsiders(id);
+        }
+        let is_unstaged = self.ledger.volumes.get(id).is_some_and(|known| self.is_unstaged(known));
+        let Some(known) = self.ledger.volumes.get_mut(id) else { return };
+        let progress = &mut known.progress;
+        progress.refusals += 1;
+        if progress.refusals > QUIET_REFUSALS {
+            self.account.report_once(Event::VolumeBlocked, format!("{}: {blocked}", known.volume));
+        }
+        let step = if matches!(blocked, Blocked::Mounted(_)) { Step::Unmount } else { Step::Prove };
+        progress.refusal = Some((step, blocked.to_string()));
+        let how = match progress.last_teardown {
+            Some(Teardown::Unmount) if !is_unstaged => Teardown::Driver,
+            _ => Teardown::Unmount,
+        };
+        progress.state = State::TearDown(how, self.now + backoff(progress.refusals));
+    }
+}
