@@ -2,6 +2,7 @@
 
 mod api;
 mod artifacts;
+mod bench;
 mod check;
 mod cluster;
 mod journal;
@@ -56,6 +57,16 @@ enum Command {
         #[arg(long, conflicts_with_all = ["names", "all"])]
         list: bool,
     },
+    /// Measure unmoor beside its peers
+    Bench(bench::Args),
+    /// Seeded rounds of faults, shutdowns and kills at random moments
+    Torture {
+        #[arg(long, default_value_t = 30)]
+        rounds: usize,
+        /// The first round's seed; each further round takes the next
+        #[arg(long, default_value_t = 1)]
+        seed: u32,
+    },
     /// Format, lints, every tier, and the poweroff scenario
     Test,
     /// Start a cluster that stays, and that the other commands then use
@@ -106,6 +117,11 @@ fn run(Cli { command, options }: Cli) -> Result<bool> {
             let chosen: Vec<_> =
                 if all { scenarios::all().collect() } else { named.collect::<Result<_>>()? };
             return scenarios::run(&Lab::open(&options, Lifetime::ThisCommand)?, &chosen);
+        }
+        Command::Bench(args) => bench::run(&args, options)?,
+        Command::Torture { rounds, seed } => {
+            let lab = Lab::open(&options, Lifetime::ThisCommand)?;
+            return scenarios::torture(&lab, (u64::from(seed)..).take(rounds));
         }
         Command::Test => check::run(options.kubernetes.as_deref())?,
         Command::Up => {

@@ -63,6 +63,7 @@ pub fn serve(kubernetes: &str, root: &Path, guest_binary: &Path, guest_image: &P
         dir: Some(paths::cluster("")),
         controller_manager: true,
         scheduler: true,
+        audit: true,
         ..Options::default()
     }))?;
     disk::make_roots(&plane, root, guest_binary, guest_image)?;

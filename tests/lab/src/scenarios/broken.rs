@@ -1,1 +1,124 @@
-pub const ALL: &[super::Scenario] = &[];
+//! Nodes that stay on, but can no longer give their volumes back.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::shutdown::{POWEROFF, await_release};
+use super::{Scenario, scenario};
+use crate::api::{condition, is, is_deleting, items, text};
+use crate::cluster::Order;
+use crate::journal::Fact;
+use crate::stage::Stage;
+use crate::stage::workload::{stubborn, writer};
+
+pub const ALL: &[Scenario] = &[
+    scenario("readonly-root", readonly_root, "an ext4 error on the root disk"),
+    scenario("kubelet-stopped", kubelet_stopped, "the kubelet stops, with 4 pods and 4 volumes"),
+    scenario("runtime-hung", runtime_hung, "a shutdown with containerd frozen and no CSI plugin"),
+    scenario("datastore-stall", datastore_stall, "every disk stalls for a minute"),
+    scenario("kubelet-blip", kubelet_blip, "the kubelet restarts"),
+    scenario("kubelet-returns", kubelet_returns, "the kubelet returns during a takeover"),
+];
+
+pub const BREAK_ROOT: &str = "echo lab > /sys/fs/ext4/nvme0n1/trigger_fs_error";
+pub const STOP_KUBELET: &str = "systemctl stop kubelet";
+pub const IMPATIENT: &[&str] = &["config.faults.kubeletDownAfter=10s"];
+const FAULT: &str = "UnmoorFilesystemFault";
+
+fn readonly_root(stage: &mut Stage) -> Result<()> {
+    let node = stage.node;
+    stage.four_volumes()?;
+    stage.ready(&[])?;
+    stage.act(BREAK_ROOT)?;
+    stage.await_move()?;
+    stage.await_record(&[("trigger", "read-only"), ("outcome", "released")])?;
+    let fault = condition(&stage.api.get(&node.path())?, FAULT).clone();
+    ensure!(fault["status"] == "True" && text(&fault["message"]).contains("nvme0n1"), "{fault}");
+
+    stage.mark("the machine is stopped, its disk repaired, and started again")?;
+    Order::CutPower(node).send()?;
+    stage.boot(node)?;
+    stage.await_armed(node)?;
+    stage.wait("the condition to clear", |stage| {
+        ensure!(!is(&stage.api.get(&node.path())?, FAULT), "it is still true");
+        Ok(())
+    })?;
+    stage.await_no_leftovers()
+}
+
+fn kubelet_stopped(stage: &mut Stage) -> Result<()> {
+    for name in ["db", "queue", "cache", "search"] {
+        let volume = stage.volume(false)?;
+        stage.deploy("StatefulSet", name, writer(&[volume]))?;
+    }
+    stage.ready(&[])?;
+    stage.act(STOP_KUBELET)?;
+    stage.await_move()?;
+    stage.await_record(&[("trigger", "kubelet-down"), ("outcome", "released"), ("by", "agent")])?;
+    stage.act("systemctl start kubelet")?;
+    stage.await_no_leftovers()?;
+    stage.await_armed(stage.node)
+}
+
+fn runtime_hung(stage: &mut Stage) -> Result<()> {
+    stage.four_volumes()?;
+    stage.ready(&[])?;
+    stage.act("kill -STOP $(pidof containerd); kill -KILL $(pgrep -f '^/pause csi')")?;
+    stage.go_down(POWEROFF)?;
+    await_release(stage)
+}
+
+fn datastore_stall(stage: &mut Stage) -> Result<()> {
+    let node = stage.node;
+    let throttle = |bytes_per_second: u32| -> Result<()> {
+        for disk in items(&node.qmp("query-block", json!({}))?) {
+            let limits = json!({
+                "device": disk["device"], "bps": bytes_per_second,
+                "bps_rd": 0, "bps_wr": 0, "iops": 0, "iops_rd": 0, "iops_wr": 0,
+            });
+            node.qmp("block_set_io_throttle", limits)?;
+        }
+        Ok(())
+    };
+    stage.one_volume()?;
+    stage.ready(&[])?;
+    stage.mark("every disk stalls")?;
+    throttle(1)?;
+    stage.hold(60.0, Stage::is_undisturbed)?;
+    let is_write = |fact: &Fact| matches!(fact, Fact::Acknowledged { .. });
+    let writes = stage.seen()?.iter().filter(|entry| is_write(&entry.fact)).count();
+    ensure!(writes < 10, "the disks did not stall: {writes} writes went through");
+    stage.mark("the disks recover")?;
+    throttle(0)?;
+    stage.await_writes(node, &stage.volumes())?;
+    stage.await_armed(node)?;
+    stage.hold(20.0, Stage::is_undisturbed)
+}
+
+fn kubelet_blip(stage: &mut Stage) -> Result<()> {
+    stage.one_volume()?;
+    stage.ready(IMPATIENT)?;
+    stage.act("systemctl restart kubelet")?;
+    // Longer than a dead kubelet would have been given.
+    stage.hold(70.0, Stage::is_undisturbed)?;
+    stage.await_writes(stage.node, &stage.volumes())
+}
+
+fn kubelet_returns(stage: &mut Stage) -> Result<()> {
+    let (quick, slow) = (stage.one_volume()?, stage.volume(false)?);
+    stage.deploy("StatefulSet", "slow", stubborn(writer(&[slow]), 40))?;
+    stage.ready(IMPATIENT)?;
+    let first = stage.api.get(&stage.pod_path("slow-0"))?;
+    stage.act(STOP_KUBELET)?;
+    let detached = Fact::Detached { volume: quick.handle, node: stage.node, clean: Some(true) };
+    stage.wait("the first detach", |stage| stage.when(|fact| *fact == detached))?;
+    ensure!(is_deleting(&stage.api.get(&stage.pod_path("slow-0"))?), "the takeover is over");
+    stage.act("systemctl start kubelet")?;
+    stage.wait("the slow pod to be replaced", |stage| {
+        let pod = stage.api.get(&stage.pod_path("slow-0"))?;
+        ensure!(pod["metadata"]["uid"] != first["metadata"]["uid"], "it is the same pod");
+        Ok(())
+    })?;
+    stage.await_writes_anywhere()?;
+    stage.await_armed(stage.node)
+}

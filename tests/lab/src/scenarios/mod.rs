@@ -3,6 +3,7 @@
 mod broken;
 mod operating;
 mod shutdown;
+mod torture;
 mod volumes;
 mod ways_down;
 
@@ -10,6 +11,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+pub use self::broken::{BREAK_ROOT, STOP_KUBELET};
+pub use self::shutdown::POWEROFF;
+pub use self::ways_down::enable_graceful_shutdown;
 use crate::lab::Lab;
 use crate::stage::Stage;
 
@@ -41,28 +45,39 @@ pub fn run(lab: &Lab, scenarios: &[&Scenario]) -> Result<bool> {
     let mut failed = Vec::new();
     for scenario in scenarios {
         eprintln!("--- {}: {}", scenario.name, scenario.about);
-        let started = Instant::now();
-        let mut stage = Stage::new(lab, scenario.name)?;
-        let played = (scenario.play)(&mut stage);
-        let verdict = stage.conclude(played);
-        let (name, seconds) = (scenario.name, started.elapsed().as_secs());
-        match verdict {
-            Ok(figures) => println!("held    {name} ({seconds} s): {figures}"),
-            Err(error) => {
-                eprint!(
-                    "{}",
-                    std::fs::read_to_string(stage.logs.join("timeline")).unwrap_or_default()
-                );
-                println!("FAILED  {name} ({seconds} s): {error:#}");
-                failed.push(name);
-            }
+        if !holds(lab, scenario.name, scenario.play)? {
+            failed.push(scenario.name);
         }
-        eprintln!("Logs: {}", stage.logs.display());
     }
     if !failed.is_empty() {
         println!("{} of {} failed: {}", failed.len(), scenarios.len(), failed.join(" "));
     }
     Ok(failed.is_empty())
+}
+
+/// Plays a round for each seed, and says whether they all held.
+pub fn torture(lab: &Lab, seeds: impl Iterator<Item = u64>) -> Result<bool> {
+    let mut all_held = true;
+    for seed in seeds {
+        all_held &= holds(lab, &format!("seed-{seed}"), |stage| torture::round(stage, seed))?;
+    }
+    Ok(all_held)
+}
+
+fn holds(lab: &Lab, name: &str, play: impl FnOnce(&mut Stage) -> Result<()>) -> Result<bool> {
+    let started = Instant::now();
+    let mut stage = Stage::new(lab, name)?;
+    let played = play(&mut stage);
+    let (verdict, seconds) = (stage.conclude(played), started.elapsed().as_secs());
+    match &verdict {
+        Ok(figures) => println!("held    {name} ({seconds} s): {figures}"),
+        Err(error) => {
+            eprint!("{}", std::fs::read_to_string(stage.logs.join("timeline")).unwrap_or_default());
+            println!("FAILED  {name} ({seconds} s): {error:#}");
+        }
+    }
+    eprintln!("Logs: {}", stage.logs.display());
+    Ok(verdict.is_ok())
 }
 
 /// Plays one scenario with its timeline on show.

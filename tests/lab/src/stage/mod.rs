@@ -14,8 +14,8 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use unmoor_lab_control::tools::cache_dir;
 
-pub use self::verdict::Figures;
-use crate::api::{ATTACHMENTS, Api, NAMESPACES, PODS, VOLUMES, name, text};
+pub use self::verdict::{Figures, uphold};
+use crate::api::{ATTACHMENTS, Api, NAMESPACES, PODS, VOLUMES, is, name, text};
 use crate::cluster::{Backend, Order};
 use crate::journal::{self, Fact, Reader};
 use crate::lab::Lab;
@@ -120,6 +120,10 @@ impl<'a> Stage<'a> {
         self.lab.await_ready(self.other)?;
         let (node, volumes) = (self.node, self.volumes());
         step("Waiting for the pods to write", || self.await_writes(node, &volumes))?;
+        wait("the pods to be reported", PATIENCE, || {
+            ensure!(self.pods_on(node)?.iter().all(|pod| is(pod, "Ready")), "one is not Ready");
+            Ok(())
+        })?;
         self.cordon(self.other, false)?;
         wait("the last scenario's pods and volumes to go", PATIENCE, || self.is_alone())?;
         self.api.delete("/apis/coordination.k8s.io/v1/namespaces/unmoor/leases")?;
@@ -191,7 +195,11 @@ fn reset(api: &Api) -> Result<Worker> {
         }
     }
     for namespace in api.list(&format!("{NAMESPACES}?labelSelector=lab"))? {
-        api.delete(&format!("{NAMESPACES}/{}", name(&namespace)))?;
+        let namespace = name(&namespace);
+        // The stubborn ones would take their whole grace.
+        api.delete(&format!("/apis/apps/v1/namespaces/{namespace}/statefulsets"))?;
+        api.delete(&format!("{NAMESPACES}/{namespace}"))?;
+        api.delete(&format!("{NAMESPACES}/{namespace}/pods?gracePeriodSeconds=1"))?;
     }
     api.delete(VOLUMES)?;
     let standing = Worker::ALL.into_iter().find(|worker| worker.is_on());

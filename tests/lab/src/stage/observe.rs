@@ -92,6 +92,18 @@ impl Stage<'_> {
         })
     }
 
+    pub fn await_writes_anywhere(&mut self) -> Result<()> {
+        let (known, volumes) = (self.seen()?.len(), self.volumes());
+        self.wait("writes", |stage| {
+            let seen = &stage.seen()?[known..];
+            for volume in &volumes {
+                let written = Worker::ALL.map(|on| referee::first_write(seen, on, volume));
+                ensure!(written != [None; 2], "{volume} has taken none");
+            }
+            Ok(())
+        })
+    }
+
     /// No pod of the scenario has been stopped or deleted, and no volume detached.
     pub fn is_undisturbed(&mut self) -> Result<()> {
         let prefix = format!("{}/", self.namespace);

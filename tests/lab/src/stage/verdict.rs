@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Result, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use unmoor_lab_control::Tool;
 
@@ -16,7 +16,7 @@ use crate::worker::Worker;
 use crate::{paths, referee};
 
 /// Seconds from the scenario's first act until the last volume got that far.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Figures {
     pub detached: Option<f64>,
@@ -85,6 +85,15 @@ impl Stage<'_> {
     pub fn conclude(&mut self, played: Result<()>) -> Result<Figures> {
         self.seen()?;
         let judged = played.and_then(|()| uphold(self.objections()?));
+        self.keep_logs()?;
+        judged?;
+        if self.keep_node {
+            std::fs::remove_file(self.node.file("spoilt"))?;
+        }
+        self.figures()
+    }
+
+    pub fn keep_logs(&mut self) -> Result<()> {
         let timeline = self.timeline(self.start.unwrap_or(0))?;
         std::fs::write(self.logs.join("timeline"), timeline)?;
         for log in LOGS {
@@ -95,16 +104,7 @@ impl Stage<'_> {
             self.logs.join("objects.yaml"),
             self.lab.kubectl(&objects).unwrap_or_default(),
         )?;
-        judged?;
-        if self.keep_node {
-            std::fs::remove_file(self.node.file("spoilt"))?;
-        }
-        self.figures()
-    }
-
-    /// Takes the volumes out of the referee's sight, once it has had its say.
-    pub fn write_off_volumes(&mut self) {
-        self.volumes.clear();
+        Ok(())
     }
 
     pub fn figures(&mut self) -> Result<Figures> {

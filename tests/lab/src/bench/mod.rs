@@ -1,0 +1,120 @@
+//! `cargo lab bench`: unmoor and its peers on one cluster, interleaved, with the referee watching.
+
+mod footprint;
+mod report;
+mod rows;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use self::footprint::Footprint;
+use self::rows::Row;
+use crate::lab::{Lab, Lifetime, Options};
+use crate::stage::{Figures, Stage};
+
+const FOOTPRINT: &str = "footprint";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Rows such as poweroff/drain, groups such as poweroff, or footprint [default: all]
+    rows: Vec<String>,
+    /// Runs of each row that takes seconds. A row that takes minutes runs once
+    #[arg(long, default_value_t = 5)]
+    runs: usize,
+    #[arg(short, long, value_enum, default_value_t = Format::Table)]
+    output: Format,
+    /// Run nothing: present the saved output of `-o json`. May be repeated
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["rows", "runs"])]
+    from: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    Svg,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Results {
+    samples: Vec<Sample>,
+    footprint: Option<Footprint>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Sample {
+    row: String,
+    kubernetes: String,
+    #[serde(flatten)]
+    figures: Figures,
+    objections: Vec<String>,
+}
+
+pub fn run(args: &Args, options: Options) -> Result<()> {
+    let results = if args.from.is_empty() { measure(args, options)? } else { load(&args.from)? };
+    match args.output {
+        Format::Table => print!("{}", report::table(&results)?),
+        Format::Json => println!("{}", serde_json::to_string_pretty(&results)?),
+        Format::Svg => print!("{}", report::chart(&results)?),
+    }
+    Ok(())
+}
+
+fn load(files: &[PathBuf]) -> Result<Results> {
+    let mut all = Results::default();
+    for file in files {
+        let read = || anyhow::Ok(serde_json::from_slice::<Results>(&std::fs::read(file)?)?);
+        let results = read().with_context(|| file.display().to_string())?;
+        all.samples.extend(results.samples);
+        all.footprint = results.footprint.or(all.footprint);
+    }
+    Ok(all)
+}
+
+fn measure(args: &Args, options: Options) -> Result<Results> {
+    let selects =
+        |wanted: &String, name: &str| name == wanted || name.split('/').next() == Some(wanted);
+    let is_wanted =
+        |name: &str| args.rows.is_empty() || args.rows.iter().any(|it| selects(it, name));
+    let names: Vec<_> = rows::ALL.iter().map(|row| row.name).chain([FOOTPRINT]).collect();
+    for wanted in &args.rows {
+        let is_known = names.iter().any(|name| selects(wanted, name));
+        ensure!(is_known, "no row is called {wanted:?}: try {}", names.join(", "));
+    }
+    let chosen: Vec<_> = rows::ALL.iter().filter(|row| is_wanted(row.name)).collect();
+    let release = is_wanted(FOOTPRINT) || chosen.iter().any(|row| row.with_unmoor);
+    let lab = Lab::open(&Options { release, ..options }, Lifetime::ThisCommand)?;
+
+    let mut results = Results::default();
+    for run in 0..args.runs {
+        for row in chosen.iter().filter(|row| run == 0 || !row.slow) {
+            let sample = sample(&lab, row).with_context(|| row.name)?;
+            eprintln!("{}", serde_json::to_string(&sample)?);
+            results.samples.push(sample);
+        }
+    }
+    if is_wanted(FOOTPRINT) {
+        let mut stage = Stage::new(&lab, FOOTPRINT)?;
+        results.footprint = Some(footprint::measure(&mut stage)?);
+        stage.conclude(Ok(()))?;
+    }
+    Ok(results)
+}
+
+fn sample(lab: &Lab, row: &Row) -> Result<Sample> {
+    eprintln!("--- {}", row.name);
+    let mut stage = Stage::new(lab, &row.name.replace('/', "-"))?;
+    stage.with_unmoor = row.with_unmoor;
+    let played = (row.play)(&mut stage);
+    stage.keep_logs()?;
+    played?;
+    let kubernetes = lab.kubernetes.version().to_owned();
+    Ok(Sample {
+        row: row.name.into(),
+        kubernetes,
+        figures: stage.figures()?,
+        objections: stage.objections()?,
+    })
+}

@@ -1,0 +1,169 @@
+//! What the benchmark compares: each event, met by unmoor and by what people do without it.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::api::{ATTACHMENTS, name};
+use crate::cluster::{Backend, Order};
+use crate::journal::Fact;
+use crate::scenarios::{BREAK_ROOT, POWEROFF, STOP_KUBELET, enable_graceful_shutdown};
+use crate::stage::Stage;
+use crate::stage::workload::writer;
+
+/// After this a row is reported as stuck.
+pub const CAP: Duration = Duration::from_secs(15 * 60);
+const OPERATOR_PATIENCE: f64 = 600.0;
+const SLOW_DETACH: Duration = Duration::from_secs(5);
+
+pub struct Row {
+    pub name: &'static str,
+    pub with_unmoor: bool,
+    /// It takes minutes, so one run is enough.
+    pub slow: bool,
+    pub play: fn(&mut Stage) -> Result<()>,
+}
+
+const fn ours(name: &'static str, play: fn(&mut Stage) -> Result<()>) -> Row {
+    Row { name, with_unmoor: true, slow: false, play }
+}
+
+const fn peer(name: &'static str, play: fn(&mut Stage) -> Result<()>) -> Row {
+    Row { name, with_unmoor: false, slow: false, play }
+}
+
+impl Row {
+    const fn slow(self) -> Self {
+        Self { slow: true, ..self }
+    }
+}
+
+pub const ALL: &[Row] = &[
+    ours("poweroff/unmoor", poweroff),
+    peer("poweroff/floor", floor),
+    peer("poweroff/drain", drain),
+    peer("poweroff/out-of-service", out_of_service),
+    peer("poweroff/graceful", graceful).slow(),
+    peer("poweroff/stock", poweroff).slow(),
+    ours("readonly/unmoor", |stage| fault(stage, BREAK_ROOT)),
+    peer("readonly/force", |stage| force(stage, BREAK_ROOT)).slow(),
+    peer("readonly/stock", |stage| fault(stage, BREAK_ROOT)).slow(),
+    ours("kubelet/unmoor", |stage| fault(stage, STOP_KUBELET)).slow(),
+    peer("kubelet/force", |stage| force(stage, STOP_KUBELET)).slow(),
+    peer("kubelet/stock", |stage| fault(stage, STOP_KUBELET)).slow(),
+    ours("growth/1", |stage| growth(stage, 1)),
+    ours("growth/8", |stage| growth(stage, 8)),
+];
+
+fn prepare(stage: &mut Stage) -> Result<()> {
+    stage.four_volumes()?;
+    stage.ready(&[])?;
+    offset(stage)
+}
+
+/// The kubelet reports its status every 10 s. No row may be in step with that.
+fn offset(stage: &mut Stage) -> Result<()> {
+    stage.hold(5.0 + 10.0 * fastrand::f64(), |_| Ok(()))
+}
+
+/// Running into the cap is a result, not an error.
+fn finish(stage: &mut Stage) -> Result<()> {
+    let spent = stage.seen()?.first().map_or(0.0, |first| crate::journal::now() - first.at);
+    let left = CAP.saturating_sub(Duration::from_secs_f64(spent));
+    let _ = stage.wait_up_to("the move", left, |stage| {
+        ensure!(stage.figures()?.written_elsewhere.is_some());
+        Ok(())
+    });
+    Ok(())
+}
+
+fn poweroff(stage: &mut Stage) -> Result<()> {
+    prepare(stage)?;
+    stage.go_down(POWEROFF)?;
+    finish(stage)
+}
+
+fn graceful(stage: &mut Stage) -> Result<()> {
+    prepare(stage)?;
+    enable_graceful_shutdown(stage)?;
+    offset(stage)?;
+    stage.go_down(POWEROFF)?;
+    finish(stage)
+}
+
+fn await_detach(stage: &mut Stage) -> Result<()> {
+    stage.wait("the detach", |stage| {
+        ensure!(stage.figures()?.detached.is_some(), "an attachment remains");
+        Ok(())
+    })
+}
+
+fn drain(stage: &mut Stage) -> Result<()> {
+    prepare(stage)?;
+    stage.mark("kubectl drain")?;
+    stage.lab.kubectl(&["drain", stage.node.name(), "--ignore-daemonsets"])?;
+    await_detach(stage)?;
+    stage.go_down(POWEROFF)?;
+    finish(stage)
+}
+
+fn out_of_service(stage: &mut Stage) -> Result<()> {
+    const TAINT: &str = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute";
+    let node = stage.node;
+    prepare(stage)?;
+    stage.go_down(POWEROFF)?;
+    stage.wait("not Ready", |stage| stage.when(|fact| *fact == Fact::Ready(node, false)))?;
+    stage.lab.kubectl(&["taint", "node", node.name(), TAINT])?;
+    finish(stage)?;
+    stage.lab.kubectl(&["taint", "node", node.name(), &format!("{TAINT}-")]).map(drop)
+}
+
+fn fault(stage: &mut Stage, script: &str) -> Result<()> {
+    prepare(stage)?;
+    stage.act(script)?;
+    finish(stage)
+}
+
+fn force(stage: &mut Stage, script: &str) -> Result<()> {
+    prepare(stage)?;
+    stage.act(script)?;
+    stage.hold(OPERATOR_PATIENCE, |_| Ok(()))?;
+    stage.mark("the node is cordoned, and its pods and attachments are deleted by force")?;
+    stage.cordon(stage.node, true)?;
+    for pod in stage.pods_on(stage.node)? {
+        stage.api.delete(&format!("{}?gracePeriodSeconds=0", stage.pod_path(name(&pod))))?;
+    }
+    delete_attachments(stage)?;
+    finish(stage)
+}
+
+fn delete_attachments(stage: &Stage) -> Result<()> {
+    let mut attachments = stage.api.list(ATTACHMENTS)?;
+    attachments.retain(|attachment| attachment["spec"]["nodeName"] == stage.node.name());
+    attachments.iter().try_for_each(|it| stage.api.delete(&format!("{ATTACHMENTS}/{}", name(it))))
+}
+
+/// The writers' own exit, the unmounts and the backend's detach, with nothing in between.
+fn floor(stage: &mut Stage) -> Result<()> {
+    prepare(stage)?;
+    let node = stage.node;
+    node.sh(STOP_KUBELET)?;
+    let writers = node.sh("echo $(pgrep -f '^/pause write')")?;
+    let mounts = node.sh("echo $(grep ^/dev/sd /proc/mounts | cut -d' ' -f2 | tac)")?;
+    stage.act(&format!(
+        "kill {writers}; for pid in {writers}; do while [ -e /proc/$pid/root ]; do sleep 0.02; done; done; \
+         umount --no-canonicalize {mounts}"
+    ))?;
+    delete_attachments(stage)?;
+    await_detach(stage)
+}
+
+fn growth(stage: &mut Stage, count: usize) -> Result<()> {
+    let volumes = (0..count).map(|_| stage.volume(false)).collect::<Result<Vec<_>>>()?;
+    stage.deploy("StatefulSet", "db", writer(&volumes))?;
+    stage.ready(&[])?;
+    Order::SetBackend(Backend::Working(SLOW_DETACH)).send()?;
+    offset(stage)?;
+    stage.go_down(POWEROFF)?;
+    finish(stage)
+}
