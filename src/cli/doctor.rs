@@ -1,8 +1,72 @@
-use super::Verdict;
+//! `unmoor doctor`: read the cluster once, and print the findings.
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::json;
+
+use super::output::{Output, printable};
+use super::{Verdict, block_on};
+use crate::cluster::Target;
+use crate::cluster::operator::{Overrides, Survey};
+use crate::doctor::{self, Finding, Intent};
+use crate::model::{Scope, Unmanaged};
+
+const EXAMPLES: &str = "\
+Examples:
+  unmoor doctor
+      Check every node, each as if it alone were to leave
+  unmoor doctor worker-1 --permanent
+      Check that the cluster can do without worker-1 for good
+  unmoor doctor -o json | jq '.findings[] | select(.severity == \"error\")'
+      Only what would make `release` refuse";
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The node to check [default: every node]
+    node: Option<String>,
+    /// The node will not come back, so its Longhorn replicas need room elsewhere
+    #[arg(long)]
+    permanent: bool,
+    #[command(flatten)]
+    rules: RuleArgs,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<Verdict> {
-    anyhow::bail!("not built yet")
+#[derive(Clone, Copy, clap::Args)]
+pub struct RuleArgs {
+    /// Which pods leave [default: as the node's agent is set, or volumes]
+    #[arg(long, value_enum)]
+    scope: Option<Scope>,
+    /// Pods with a volume and no controller [default: as the node's agent is set, or keep]
+    #[arg(long, value_enum)]
+    unmanaged: Option<Unmanaged>,
+}
+
+impl From<RuleArgs> for Overrides {
+    fn from(RuleArgs { scope, unmanaged }: RuleArgs) -> Self {
+        Self { scope, unmanaged }
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    let survey = block_on(async {
+        let client = args.target.connect().await?;
+        Ok(Survey::read(&client, args.node.as_deref(), args.rules.into()).await?)
+    })?;
+    let intent = Intent { permanent: args.permanent, accept_local_data: false };
+    let findings = doctor::examine(&survey, intent, Timestamp::now());
+    let none = || "No findings.".to_owned();
+    let text = || if findings.is_empty() { none() } else { render(&findings) };
+    args.output.print(&json!({"findings": findings}), text)?;
+    Ok(if findings.is_empty() { Verdict::Fine } else { Verdict::FellShort })
+}
+
+pub fn render<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
+    let two_lines = |finding: &Finding| {
+        format!("{}\n  remedy: {}\n", printable(&finding.headline()), printable(&finding.remedy))
+    };
+    findings.into_iter().map(two_lines).collect()
 }

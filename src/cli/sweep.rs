@@ -1,8 +1,186 @@
-use super::Verdict;
+//! `unmoor sweep`: once, or for ever as the chart's Deployment.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::StreamExt;
+use humantime::{format_duration, parse_duration};
+use serde_json::json;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use tokio::time::{Instant, sleep};
+
+use super::output::{Output, progress, table};
+use super::{Verdict, block_on};
+use crate::cluster::{ApiError, Target};
+use crate::sweep::{Action, Entry, State, Sweeper};
+
+/// Kubernetes has removed a deleted Node's pods by then; until it has, it would attach again.
+const GRACE: Duration = Duration::from_secs(120);
+/// Unattended, it lets Kubernetes' own forced detach come first.
+const WATCH_GRACE: Duration = Duration::from_secs(600);
+/// How long one run waits for the attacher after it has deleted an attachment.
+const DETACH_WAIT: Duration = Duration::from_secs(15);
+
+const EXAMPLES: &str = "\
+Examples:
+  unmoor sweep
+      Report, and change nothing
+  unmoor sweep --apply
+      Delete the leaked attachments, if their Nodes stay gone for two minutes
+  unmoor sweep --apply --strip-finalizers ebs.csi.aws.com
+      Also give up on that driver's detaches that keep failing";
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Act on the report. You vouch that the machines of these Nodes are off
+    #[arg(long)]
+    apply: bool,
+    /// How long a Node must stay gone first [default: 2m; with --watch, 10m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    grace: Option<Duration>,
+    /// Remove this CSI driver's finalizer where the detach keeps failing. The backend may still
+    /// hold the disk. May be repeated
+    #[arg(long, value_name = "DRIVER")]
+    strip_finalizers: Vec<String>,
+    /// Keep running, and print each change
+    #[arg(long)]
+    watch: bool,
+    /// The time between two looks
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = interval)]
+    interval: Duration,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<Verdict> {
-    anyhow::bail!("not built yet")
+fn interval(text: &str) -> anyhow::Result<Duration> {
+    let interval = parse_duration(text)?;
+    anyhow::ensure!(interval >= Duration::from_secs(1), "the least is 1s");
+    Ok(interval)
+}
+
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    block_on(async {
+        let grace = args.grace.unwrap_or(if args.watch { WATCH_GRACE } else { GRACE });
+        let client = args.target.connect().await?;
+        let mut sweeper = Sweeper::new(client, grace, args.strip_finalizers.clone());
+        if !args.watch {
+            return once(&args, &mut sweeper, grace).await;
+        }
+        // As a container's first process it would ignore a signal that it does not handle.
+        let mut signals =
+            signal_hook_tokio::Signals::new([SIGTERM, SIGINT]).context("cannot handle signals")?;
+        tokio::select! {
+            result = watch(&args, &mut sweeper, grace) => result,
+            _ = signals.next() => Ok(Verdict::Fine),
+        }
+    })
+}
+
+async fn once(args: &Args, sweeper: &mut Sweeper, grace: Duration) -> anyhow::Result<Verdict> {
+    let mut entries = sweeper.look().await?;
+    if entries.iter().any(|entry| entry.action != Action::Report) {
+        if args.apply {
+            warn(args, grace);
+            apply_when_due(args, sweeper, &mut entries).await?;
+        } else {
+            progress("Nothing was changed. --apply takes these actions.");
+        }
+    }
+    print(args.output, &entries)?;
+    let settled = entries.iter().all(|entry| entry.state.is_settled());
+    Ok(if settled { Verdict::Fine } else { Verdict::FellShort })
+}
+
+async fn apply_when_due(
+    args: &Args,
+    sweeper: &mut Sweeper,
+    entries: &mut [Entry],
+) -> Result<(), ApiError> {
+    // Only what was announced is acted on, whatever later looks find.
+    let mut pending: Vec<&mut Entry> =
+        entries.iter_mut().filter(|entry| entry.action != Action::Report).collect();
+    while let Some(wait) = pending.iter().filter_map(|entry| sweeper.due_in(entry)).min() {
+        sleep(wait.min(args.interval)).await;
+        sweeper.look().await?;
+        for entry in pending.extract_if(.., |entry| sweeper.due_in(entry).is_none_or(|left| left.is_zero())) {
+            apply(sweeper, entry).await?;
+        }
+    }
+    let started = Instant::now();
+    loop {
+        for entry in entries.iter_mut().filter(|entry| !entry.state.is_settled()) {
+            sweeper.refresh(entry).await?;
+        }
+        if started.elapsed() > DETACH_WAIT || entries.iter().all(|e| e.state != State::Applied) {
+            return Ok(());
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// The first look must work, so that a wrong setup fails at once. Later errors are ridden out.
+async fn watch(args: &Args, sweeper: &mut Sweeper, grace: Duration) -> anyhow::Result<Verdict> {
+    let mut entries = sweeper.look().await?;
+    if args.apply {
+        warn(args, grace);
+    }
+    let mut printed = None;
+    loop {
+        let seen: BTreeSet<_> = entries.iter().map(|e| (e.name.clone(), e.reason.clone())).collect();
+        if printed.as_ref() != Some(&seen) {
+            print(args.output, &entries)?;
+            printed = Some(seen);
+        }
+        for entry in entries.iter_mut().filter(|_| args.apply) {
+            if let Err(error) = apply(sweeper, entry).await {
+                progress(&format!("warning: {error}"));
+            }
+        }
+        entries = loop {
+            sleep(args.interval).await;
+            match sweeper.look().await {
+                Ok(entries) => break entries,
+                Err(error) => progress(&format!("warning: {error}")),
+            }
+        };
+    }
+}
+
+async fn apply(sweeper: &Sweeper, entry: &mut Entry) -> Result<(), ApiError> {
+    sweeper.apply(entry).await?;
+    if entry.state == State::Applied {
+        let did = if entry.action == Action::Delete { "deleted" } else { "stripped the finalizer of" };
+        progress(&format!("{did} {} of the missing node {}", entry.name, entry.node));
+    }
+    Ok(())
+}
+
+fn warn(args: &Args, grace: Duration) {
+    progress(&format!(
+        "warning: a Node that stays gone for {} is taken to be powered off; if its machine still writes to a volume, that data is at risk",
+        format_duration(grace)
+    ));
+    for driver in &args.strip_finalizers {
+        progress(&format!(
+            "warning: stripping a finalizer of {driver} detaches nothing: the backend may still hold the disk"
+        ));
+    }
+}
+
+fn print(output: Output, entries: &[Entry]) -> anyhow::Result<()> {
+    output.print(&json!({"attachments": entries}), || {
+        if entries.is_empty() {
+            return "Every attachment has its Node.".into();
+        }
+        let row = |entry: &Entry| {
+            let volume = entry.persistent_volume.as_deref().unwrap_or("-");
+            let (action, state) = (entry.action.as_str(), entry.state.as_str());
+            [&entry.name, &entry.node, volume, action, state, &entry.reason].map(String::from).into()
+        };
+        table(&["ATTACHMENT", "NODE", "VOLUME", "ACTION", "STATE", "REASON"], entries.iter().map(row))
+    })
 }

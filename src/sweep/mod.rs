@@ -1,1 +1,151 @@
-//! Not built yet.
+//! Attachments whose Node no longer exists.
+//!
+//! Nothing is changed until this process has itself seen the Node missing for the whole grace, and
+//! has asked for it once more just before. Kubernetes records no time at which a Node was deleted.
+
+mod judge;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use kube::Client;
+use serde::Serialize;
+use tokio::time::Instant;
+
+pub use judge::Action;
+
+use crate::cluster::ApiError;
+use crate::cluster::operator::{self, Attachment, attachment};
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Entry {
+    pub name: String,
+    pub node: String,
+    pub driver: String,
+    pub persistent_volume: Option<String>,
+    pub action: Action,
+    pub reason: String,
+    pub state: State,
+    #[serde(skip)]
+    attachment: Attachment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    Untouched,
+    /// The action was taken, and the attachment may still be there.
+    Applied,
+    Gone,
+    NodeIsBack,
+}
+
+impl State {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Untouched => "untouched",
+            Self::Applied => "applied",
+            Self::Gone => "gone",
+            Self::NodeIsBack => "node-is-back",
+        }
+    }
+
+    pub const fn is_settled(self) -> bool {
+        matches!(self, Self::Gone | Self::NodeIsBack)
+    }
+}
+
+pub struct Sweeper {
+    client: Client,
+    grace: Duration,
+    strippable: Vec<String>,
+    /// When each attachment, by UID, was first seen to call for its present action.
+    since: BTreeMap<String, (Action, Instant)>,
+}
+
+impl Sweeper {
+    pub fn new(client: Client, grace: Duration, strippable: Vec<String>) -> Self {
+        Self { client, grace, strippable, since: BTreeMap::new() }
+    }
+
+    /// The orphaned attachments. An attachment's grace starts anew if a look did not find it.
+    pub async fn look(&mut self) -> Result<Vec<Entry>, ApiError> {
+        let before = operator::node_names(&self.client).await?;
+        let mut orphans = attachment::list(&self.client, |a| !before.contains(&a.node)).await?;
+        if !orphans.is_empty() {
+            // A node may have joined, and got a volume, between the two lists.
+            let after = operator::node_names(&self.client).await?;
+            orphans.retain(|orphan| !after.contains(&orphan.node));
+        }
+        let entries: Vec<Entry> = orphans.into_iter().map(|orphan| self.entry(orphan)).collect();
+        let now = Instant::now();
+        let clock = |entry: &Entry| {
+            let uid = &entry.attachment.uid;
+            let running = self.since.get(uid).filter(|(action, _)| *action == entry.action);
+            (uid.clone(), running.copied().unwrap_or((entry.action, now)))
+        };
+        self.since = entries.iter().map(clock).collect();
+        Ok(entries)
+    }
+
+    /// What is left of its grace. `None` if there is nothing to do, or the last look missed it.
+    pub fn due_in(&self, entry: &Entry) -> Option<Duration> {
+        let (action, since) = self.since.get(&entry.attachment.uid)?;
+        let pending = entry.state == State::Untouched && entry.action != Action::Report;
+        (pending && *action == entry.action).then(|| self.grace.saturating_sub(since.elapsed()))
+    }
+
+    /// Takes the entry's action if it is due.
+    pub async fn apply(&self, entry: &mut Entry) -> Result<(), ApiError> {
+        if self.due_in(entry) != Some(Duration::ZERO) {
+            return Ok(());
+        }
+        let action = entry.action;
+        self.refresh(entry).await?;
+        if entry.state != State::Untouched || entry.action != action {
+            return Ok(());
+        }
+        let (client, orphan) = (&self.client, &entry.attachment);
+        let applied = match action {
+            Action::Delete => attachment::delete(client, orphan).await?,
+            Action::StripFinalizer => {
+                attachment::set_finalizers(client, orphan, &judge::foreign_finalizers(orphan))
+                    .await?
+            }
+            Action::Report => false,
+        };
+        if applied {
+            entry.state = State::Applied;
+        }
+        Ok(())
+    }
+
+    /// Reads the attachment and its Node again.
+    pub async fn refresh(&self, entry: &mut Entry) -> Result<(), ApiError> {
+        let current = attachment::get(&self.client, &entry.name).await?;
+        match current.filter(|current| current.uid == entry.attachment.uid) {
+            None => entry.state = State::Gone,
+            Some(_) if operator::node_exists(&self.client, &entry.node).await? => {
+                entry.state = State::NodeIsBack;
+            }
+            Some(current) if entry.state == State::Untouched => *entry = self.entry(current),
+            Some(current) => entry.reason = self.entry(current).reason,
+        }
+        Ok(())
+    }
+
+    fn entry(&self, attachment: Attachment) -> Entry {
+        let (action, reason) = judge::judge(&attachment, &self.strippable);
+        Entry {
+            name: attachment.name.clone(),
+            node: attachment.node.clone(),
+            driver: attachment.driver.clone(),
+            persistent_volume: attachment.persistent_volume.clone(),
+            action,
+            reason,
+            state: State::Untouched,
+            attachment,
+        }
+    }
+}

@@ -1,1 +1,75 @@
-//! Not built yet.
+//! Whether a node's pods have somewhere to go. `doctor` and the fault brakes share this answer.
+
+mod search;
+mod site;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::storage::v1::CSINode;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+
+pub use search::{Cargo, Demands, Obstacle, Stranded, stranded};
+pub use site::Site;
+
+use super::convert::{self, Draft};
+use super::{ApiError, call, collect, for_each, optional, snapshot};
+use crate::model::PodUid;
+
+/// The node's pods that no other node could take, each with the reason. The agent may read all
+/// that this needs.
+pub async fn nowhere_to_go(
+    client: &Client,
+    node: &str,
+) -> Result<BTreeMap<PodUid, String>, ApiError> {
+    let on_node = ListParams::default().fields(&snapshot::on_node(node));
+    let compact = |pod: Pod| Some((Demands::of(pod.spec.as_ref()?), Draft::from(pod)));
+    let mut pods = collect(&Api::all(client.clone()), &on_node, "pods", compact).await?;
+    for (demands, draft) in &mut pods {
+        for claim in &draft.claims {
+            demands.cargo.extend(cargo(client, &draft.pod.namespace, claim, node).await?);
+        }
+    }
+    let sites = read_sites(client, |_| ()).await?;
+    let pods = pods.iter().map(|(demands, draft)| (&draft.pod, demands));
+    let reasons = stranded(node, pods, &sites).into_iter();
+    Ok(reasons.map(|(pod, why)| (pod.uid.clone(), format!("nowhere to go: {why}"))).collect())
+}
+
+/// Every node with its drivers. `visit` sees each whole Node before it is dropped.
+pub async fn read_sites(
+    client: &Client,
+    mut visit: impl FnMut(&Node),
+) -> Result<BTreeMap<String, Site>, ApiError> {
+    let (all, mut sites) = (ListParams::default(), BTreeMap::new());
+    for_each(&Api::<Node>::all(client.clone()), &all, "nodes", |node| {
+        visit(&node);
+        sites.insert(node.name_any(), Site::of(&node));
+    })
+    .await?;
+    for_each(&Api::<CSINode>::all(client.clone()), &all, "CSI nodes", |drivers| {
+        if let Some(site) = sites.get_mut(&drivers.name_any()) {
+            site.register(drivers);
+        }
+    })
+    .await?;
+    Ok(sites)
+}
+
+async fn cargo(
+    client: &Client,
+    namespace: &str,
+    claim: &str,
+    node: &str,
+) -> Result<Option<Cargo>, ApiError> {
+    let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
+    let claim = optional(call(format!("read claim {namespace}/{claim}"), claims.get(claim)).await)?;
+    let bound = claim.and_then(|claim| claim.spec?.volume_name);
+    let Some(name) = bound.filter(|name| !name.is_empty()) else { return Ok(None) };
+    let volumes = Api::<PersistentVolume>::all(client.clone());
+    let object = optional(call(format!("read volume {name}"), volumes.get(&name)).await)?;
+    Ok(object.map(|object| Cargo::of(&object, convert::volume(&object, node).as_ref())))
+}

@@ -1,1 +1,113 @@
-//! Not built yet.
+//! Longhorn, through its `v1beta2` resources. Where it is not installed, every answer is empty.
+
+mod eviction;
+mod layout;
+mod objects;
+
+use std::collections::BTreeMap;
+
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use kube::{Api, Client, ResourceExt};
+use serde::de::DeserializeOwned;
+
+pub use eviction::{request_eviction, withdraw_eviction};
+pub use layout::{Layout, Volume};
+
+use self::layout::{Node, Replica};
+use self::objects::{EngineSpec, EngineStatus, VolumeStatus};
+use super::{ApiError, ErrorKind, for_each, optional};
+
+/// The volumes whose only healthy replica is on `node`. The agent may read all that this needs.
+pub async fn last_replicas(client: &Client, node: &str) -> Result<Vec<String>, ApiError> {
+    let volumes = with_replicas(client, BTreeMap::new()).await?.into_iter();
+    Ok(volumes.filter(|(_, volume)| volume.lives_only_on(node)).map(|(name, _)| name).collect())
+}
+
+pub async fn layout(client: &Client) -> Result<Layout, ApiError> {
+    let mut layout = Layout { volumes: volumes(client).await?, ..Layout::default() };
+    if layout.volumes.is_empty() {
+        return Ok(layout);
+    }
+    each(client, "Node", |node| {
+        let (spec, status) = (part(node, "spec")?, part(node, "status")?);
+        layout.nodes.insert(node.name_any(), Node { spec, status });
+        Ok(())
+    })
+    .await?;
+    each(client, "Setting", |setting| {
+        layout.settings.insert(setting.name_any(), part(setting, "value")?);
+        Ok(())
+    })
+    .await?;
+    Ok(layout)
+}
+
+/// Each volume with its replicas.
+pub async fn volumes(client: &Client) -> Result<BTreeMap<String, Volume>, ApiError> {
+    let mut volumes = BTreeMap::new();
+    each(client, "Volume", |volume| {
+        let (spec, status): (_, VolumeStatus) = (part(volume, "spec")?, part(volume, "status")?);
+        let replicas = Vec::new();
+        volumes.insert(volume.name_any(), Volume { spec, used: status.actual_size, replicas });
+        Ok(())
+    })
+    .await?;
+    with_replicas(client, volumes).await
+}
+
+/// For each volume that is being rebuilt, the percentage of its slowest new replica.
+pub async fn rebuilds(client: &Client) -> Result<BTreeMap<String, i64>, ApiError> {
+    let mut progress = BTreeMap::new();
+    each(client, "Engine", |engine| {
+        let spec: EngineSpec = part(engine, "spec")?;
+        let status: EngineStatus = part(engine, "status")?;
+        let running = status.rebuild_status.values().flatten().filter(|one| one.is_rebuilding);
+        progress.extend(running.map(|one| one.progress).min().map(|at| (spec.volume_name, at)));
+        Ok(())
+    })
+    .await?;
+    Ok(progress)
+}
+
+async fn with_replicas(
+    client: &Client,
+    mut volumes: BTreeMap<String, Volume>,
+) -> Result<BTreeMap<String, Volume>, ApiError> {
+    each(client, "Replica", |replica| {
+        let spec = part(replica, "spec")?;
+        let compact = Replica::of(&spec, replica.metadata.deletion_timestamp.is_some());
+        volumes.entry(spec.volume_name).or_default().replicas.push(compact);
+        Ok(())
+    })
+    .await?;
+    Ok(volumes)
+}
+
+fn resource(kind: &str) -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("longhorn.io", "v1beta2", kind))
+}
+
+/// Looks in every namespace. An object that cannot be understood is an error, since to pass over
+/// it could hide the last copy of a volume.
+async fn each(
+    client: &Client,
+    kind: &str,
+    mut visit: impl FnMut(&DynamicObject) -> serde_json::Result<()>,
+) -> Result<(), ApiError> {
+    let resource = resource(kind);
+    let what = format!("{}.longhorn.io", resource.plural);
+    let mut outcome = Ok(());
+    let api = Api::all_with(client.clone(), &resource);
+    let listed = for_each(&api, &ListParams::default(), &what, |object: DynamicObject| {
+        if let Err(error) = visit(&object) {
+            let doing = format!("understand {what}/{}", object.name_any());
+            outcome = Err(ApiError::because(ErrorKind::Other, doing, error));
+        }
+    });
+    optional(listed.await)?;
+    outcome
+}
+
+fn part<T: DeserializeOwned + Default>(object: &DynamicObject, key: &str) -> serde_json::Result<T> {
+    object.data.get(key).filter(|part| !part.is_null()).map_or(Ok(T::default()), T::deserialize)
+}

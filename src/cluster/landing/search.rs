@@ -1,0 +1,228 @@
+//! Finds another node for a pod and its volumes, or says what stands in the way. Pure.
+//!
+//! It asks what the scheduler and the kubelet ask about storage and placement. It leaves out CPU,
+//! memory, ports and the rules between pods, so "nowhere" is certain and "somewhere" is not.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use k8s_openapi::api::core::v1::{NodeSelector, PersistentVolume, PodSpec, Taint, Toleration};
+
+use super::site::Site;
+use crate::cluster::selector;
+use crate::model::{Pod, Volume, VolumeId};
+
+/// What a pod asks of a node.
+#[derive(Clone, Debug, Default)]
+pub struct Demands {
+    pub labels: BTreeMap<String, String>,
+    pub affinity: Option<NodeSelector>,
+    pub tolerations: Vec<Toleration>,
+    pub cargo: Vec<Cargo>,
+}
+
+impl Demands {
+    /// With no cargo yet.
+    pub fn of(spec: &PodSpec) -> Self {
+        let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+        Self {
+            labels: spec.node_selector.clone().unwrap_or_default(),
+            affinity: affinity
+                .and_then(|node| node.required_during_scheduling_ignored_during_execution.clone()),
+            tolerations: spec.tolerations.clone().unwrap_or_default(),
+            cargo: Vec::new(),
+        }
+    }
+
+    fn tolerates(&self, key: &str, value: &str, effect: &str) -> bool {
+        self.tolerations.iter().any(|one| selector::tolerates(one, key, value, effect))
+    }
+
+    fn csi_volumes(&self) -> impl Iterator<Item = &VolumeId> {
+        self.cargo.iter().filter_map(|cargo| cargo.csi.as_ref())
+    }
+}
+
+/// What a volume asks of a node.
+#[derive(Clone, Debug, Default)]
+pub struct Cargo {
+    pub name: String,
+    /// Set for a volume that needs a CSI driver.
+    pub csi: Option<VolumeId>,
+    pub affinity: Option<NodeSelector>,
+}
+
+impl Cargo {
+    /// `volume` is what the object converts to, unless it is a disk or directory of a node.
+    pub fn of(object: &PersistentVolume, volume: Option<&Volume>) -> Self {
+        let spec = object.spec.as_ref();
+        Self {
+            name: object.metadata.name.clone().unwrap_or_default(),
+            csi: volume.map(|volume| volume.id.clone()).filter(VolumeId::is_csi),
+            affinity: spec.and_then(|spec| spec.node_affinity.as_ref()?.required.clone()),
+        }
+    }
+}
+
+/// Why one node will not do. In the order of asking, so a greater one was a nearer miss.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle<Name = String> {
+    Affinity,
+    Topology { volume: Name },
+    Taint { key: Name },
+    NotReady,
+    Cordoned,
+    Network,
+    Driver { driver: Name },
+    AttachLimit { driver: Name },
+}
+
+impl Obstacle<&str> {
+    fn into_owned(self) -> Obstacle {
+        match self {
+            Self::Affinity => Obstacle::Affinity,
+            Self::Topology { volume } => Obstacle::Topology { volume: volume.into() },
+            Self::Taint { key } => Obstacle::Taint { key: key.into() },
+            Self::NotReady => Obstacle::NotReady,
+            Self::Cordoned => Obstacle::Cordoned,
+            Self::Network => Obstacle::Network,
+            Self::Driver { driver } => Obstacle::Driver { driver: driver.into() },
+            Self::AttachLimit { driver } => Obstacle::AttachLimit { driver: driver.into() },
+        }
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Affinity => f.write_str("outside the pod's node selector or affinity"),
+            Self::Topology { volume } => write!(f, "outside the topology of volume {volume}"),
+            Self::Taint { key } => write!(f, "with the untolerated taint {key}"),
+            Self::NotReady => f.write_str("not Ready"),
+            Self::Cordoned => f.write_str("cordoned"),
+            Self::Network => f.write_str("without a pod network"),
+            Self::Driver { driver } => write!(f, "without the driver {driver}"),
+            Self::AttachLimit { driver } => write!(f, "with no free attach slot for {driver}"),
+        }
+    }
+}
+
+/// How many of the other nodes each obstacle rules out.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stranded(BTreeMap<Obstacle, usize>);
+
+impl Stranded {
+    /// What rules out the node that came nearest. `None` when there is no other node.
+    pub fn nearest(&self) -> Option<&Obstacle> {
+        self.0.keys().next_back()
+    }
+}
+
+impl fmt::Display for Stranded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 4;
+        if self.0.is_empty() {
+            return f.write_str("there is no other node");
+        }
+        f.write_str("no other node fits")?;
+        for (index, (obstacle, count)) in self.0.iter().rev().take(SHOWN).enumerate() {
+            write!(f, "{} {count} {obstacle}", if index == 0 { ":" } else { "," })?;
+        }
+        match self.0.values().rev().skip(SHOWN).sum::<usize>() {
+            0 => Ok(()),
+            rest => write!(f, ", {rest} for other reasons"),
+        }
+    }
+}
+
+/// The pods that could not start elsewhere if all of these left `from`. A pod that nothing would
+/// start elsewhere in any case is passed over.
+pub fn stranded<'a>(
+    from: &'a str,
+    pods: impl IntoIterator<Item = (&'a Pod, &'a Demands)>,
+    sites: &'a BTreeMap<String, Site>,
+) -> Vec<(&'a Pod, Stranded)> {
+    let mut departure = Departure::new(from, sites);
+    let moves = |pod: &Pod| {
+        pod.controller.is_some() && !pod.is_static && !pod.finished && !pod.is_owned_by("DaemonSet")
+    };
+    let moving = pods.into_iter().filter(|(pod, _)| moves(pod));
+    moving.filter_map(|(pod, demands)| Some((pod, departure.place(demands).err()?))).collect()
+}
+
+/// The pods that leave one node. Each takes the attach slots that it needs from the next.
+pub(super) struct Departure<'a> {
+    from: &'a str,
+    sites: &'a BTreeMap<String, Site>,
+    placed: BTreeMap<&'a str, BTreeSet<&'a VolumeId>>,
+}
+
+impl<'a> Departure<'a> {
+    pub fn new(from: &'a str, sites: &'a BTreeMap<String, Site>) -> Self {
+        Self { from, sites, placed: BTreeMap::new() }
+    }
+
+    /// Puts the pod on the first node that fits.
+    pub fn place(&mut self, demands: &'a Demands) -> Result<(), Stranded> {
+        let mut obstacles: BTreeMap<_, usize> = BTreeMap::new();
+        for site in self.sites.values().filter(|site| site.name != self.from) {
+            let Some(obstacle) = self.obstacle(site, demands) else {
+                self.placed.entry(&site.name).or_default().extend(demands.csi_volumes());
+                return Ok(());
+            };
+            *obstacles.entry(obstacle).or_default() += 1;
+        }
+        let owned = obstacles.into_iter().map(|(obstacle, count)| (obstacle.into_owned(), count));
+        Err(Stranded(owned.collect()))
+    }
+
+    fn obstacle(&self, site: &'a Site, demands: &'a Demands) -> Option<Obstacle<&'a str>> {
+        let outside = |selector: &Option<NodeSelector>| {
+            selector.as_ref().is_some_and(|selector| !site.matches(selector))
+        };
+        let unlabelled = demands.labels.iter().any(|(key, is)| site.labels.get(key) != Some(is));
+        if unlabelled || outside(&demands.affinity) {
+            return Some(Obstacle::Affinity);
+        }
+        if let Some(cargo) = demands.cargo.iter().find(|cargo| outside(&cargo.affinity)) {
+            return Some(Obstacle::Topology { volume: &cargo.name });
+        }
+        let keeps_out = |taint: &&Taint| {
+            let value = taint.value.as_deref().unwrap_or_default();
+            !mirrors_a_condition(taint) && !demands.tolerates(&taint.key, value, &taint.effect)
+        };
+        if let Some(taint) = site.taints.iter().find(keeps_out) {
+            return Some(Obstacle::Taint { key: &taint.key });
+        }
+        if !site.has_network {
+            return Some(Obstacle::Network);
+        }
+        if !site.ready {
+            return Some(Obstacle::NotReady);
+        }
+        if site.cordoned && !demands.tolerates("node.kubernetes.io/unschedulable", "", "NoSchedule")
+        {
+            return Some(Obstacle::Cordoned);
+        }
+        let drivers = || demands.csi_volumes().map(|volume| volume.driver.as_str());
+        if let Some(driver) = drivers().find(|driver| !site.drivers.contains_key(*driver)) {
+            return Some(Obstacle::Driver { driver });
+        }
+        let full = drivers().find(|driver| self.exceeds_limit(site, driver, demands));
+        full.map(|driver| Obstacle::AttachLimit { driver })
+    }
+
+    fn exceeds_limit(&self, site: &Site, driver: &str, demands: &'a Demands) -> bool {
+        let Some(Some(limit)) = site.drivers.get(driver) else { return false };
+        let placed = self.placed.get(site.name.as_str()).into_iter().flatten().copied();
+        let arriving: BTreeSet<_> =
+            placed.chain(demands.csi_volumes()).filter(|volume| volume.driver == driver).collect();
+        site.occupied.get(driver).unwrap_or(&0) + arriving.len() > *limit
+    }
+}
+
+/// The condition itself is judged: it is the better explanation, and its taint lags behind it.
+fn mirrors_a_condition(taint: &Taint) -> bool {
+    let name = taint.key.strip_prefix("node.kubernetes.io/");
+    matches!(name, Some("not-ready" | "unreachable" | "unschedulable" | "network-unavailable"))
+}

@@ -1,0 +1,81 @@
+//! Asks Longhorn to move a node's replicas away, and undoes just that.
+//!
+//! The node's earlier settings are saved on it by the same write that changes them, so no
+//! interruption can lose them.
+
+use kube::api::{DynamicObject, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{each, part, resource};
+use crate::cluster::{ApiError, ErrorKind, call};
+
+/// An annotation of the Longhorn node, which holds its [`Settings`] from before.
+const SAVED: &str = "unmoor.io/settings-before-release";
+const ATTEMPTS: usize = 8;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Settings {
+    allow_scheduling: bool,
+    eviction_requested: bool,
+}
+
+/// Longhorn's webhook refuses an eviction while scheduling is allowed.
+const EVICTING: Settings = Settings { allow_scheduling: false, eviction_requested: true };
+
+/// Whether it changed anything.
+pub async fn request_eviction(client: &Client, node: &str) -> Result<bool, ApiError> {
+    edit(client, node, |now, saved| {
+        Ok((now != EVICTING).then(|| (EVICTING, saved.cloned().unwrap_or(json!(now).to_string()).into())))
+    })
+    .await
+}
+
+/// Whether there was a request of ours. Settings that someone has changed since are left alone.
+pub async fn withdraw_eviction(client: &Client, node: &str) -> Result<bool, ApiError> {
+    edit(client, node, |now, saved| {
+        let Some(saved) = saved else { return Ok(None) };
+        let wanted = if now == EVICTING { serde_json::from_str(saved)? } else { now };
+        Ok(Some((wanted, Value::Null)))
+    })
+    .await
+}
+
+/// `change` gets the settings and the annotation, and gives both anew.
+async fn edit(
+    client: &Client,
+    name: &str,
+    change: impl Fn(Settings, Option<&String>) -> serde_json::Result<Option<(Settings, Value)>>,
+) -> Result<bool, ApiError> {
+    let doing = format!("change nodes.longhorn.io/{name}");
+    let mut attempt = 1;
+    loop {
+        let mut found = None;
+        each(client, "Node", |node| {
+            if node.name_any() == name {
+                found = Some((part(node, "spec")?, node.clone()));
+            }
+            Ok(())
+        })
+        .await?;
+        let Some((now, node)) = found else { return Ok(false) };
+        let changed = change(now, node.annotations().get(SAVED)).map_err(|error| {
+            let cause = format!("{SAVED} is damaged ({error}); remove it, and set the node by hand");
+            ApiError::because(ErrorKind::Other, &doing, cause)
+        })?;
+        let Some((settings, saved)) = changed else { return Ok(false) };
+        let patch = Patch::Merge(json!({
+            "metadata": {"resourceVersion": node.resource_version(), "annotations": {SAVED: saved}},
+            "spec": settings,
+        }));
+        let namespace = node.namespace().unwrap_or_default();
+        let api: Api<DynamicObject> =
+            Api::namespaced_with(client.clone(), &namespace, &resource("Node"));
+        match call(&doing, api.patch(name, &PatchParams::default(), &patch)).await {
+            Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
+            result => return result.map(|_| true),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The fields of Longhorn's `v1beta2` resources that unmoor reads. All are optional, since they
+//! differ between Longhorn's versions, and Go writes an empty list or map as `null`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer};
+
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(d: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(d)?.unwrap_or_default())
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ReplicaSpec {
+    pub volume_name: String,
+    #[serde(rename = "nodeID")]
+    pub node: String,
+    pub healthy_at: String,
+    pub failed_at: String,
+    pub active: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct VolumeSpec {
+    pub number_of_replicas: usize,
+    /// Bytes, in decimal.
+    pub size: String,
+    pub data_locality: String,
+    /// `enabled`, `disabled`, or `ignored` to follow the setting.
+    pub replica_soft_anti_affinity: String,
+    pub replica_zone_soft_anti_affinity: String,
+    #[serde(deserialize_with = "or_empty")]
+    pub node_selector: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    pub disk_selector: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct VolumeStatus {
+    pub actual_size: i64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct NodeSpec {
+    pub allow_scheduling: bool,
+    pub eviction_requested: bool,
+    #[serde(deserialize_with = "or_empty")]
+    pub tags: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    pub disks: BTreeMap<String, DiskSpec>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DiskSpec {
+    pub allow_scheduling: bool,
+    pub storage_reserved: i64,
+    #[serde(deserialize_with = "or_empty")]
+    pub tags: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct NodeStatus {
+    pub conditions: Conditions,
+    pub zone: String,
+    #[serde(deserialize_with = "or_empty")]
+    pub disk_status: BTreeMap<String, Option<DiskStatus>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DiskStatus {
+    pub conditions: Conditions,
+    pub storage_available: i64,
+    pub storage_scheduled: i64,
+    pub storage_maximum: i64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Conditions(Option<Vec<Condition>>);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl Conditions {
+    /// A condition that is not reported denies nothing.
+    pub fn deny(&self, kind: &str) -> bool {
+        self.0.iter().flatten().any(|found| found.r#type == kind && found.status != "True")
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct EngineSpec {
+    pub volume_name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct EngineStatus {
+    /// By the address of the replica that is being rebuilt.
+    #[serde(deserialize_with = "or_empty")]
+    pub rebuild_status: BTreeMap<String, Option<Rebuild>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Rebuild {
+    pub is_rebuilding: bool,
+    /// Percent.
+    pub progress: i64,
+}

@@ -1,0 +1,99 @@
+//! VolumeAttachments. A write applies only to the very object that was judged.
+
+use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::{Api, Client};
+use serde_json::json;
+
+use crate::cluster::{ApiError, call, collect, optional};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attachment {
+    pub name: String,
+    pub uid: String,
+    pub version: String,
+    pub node: String,
+    pub driver: String,
+    pub persistent_volume: Option<String>,
+    pub attached: bool,
+    pub created_at: Option<Timestamp>,
+    pub deleted_at: Option<Timestamp>,
+    pub attach_error: Option<String>,
+    pub detach_error: Option<String>,
+    pub finalizers: Vec<String>,
+}
+
+impl From<VolumeAttachment> for Attachment {
+    fn from(VolumeAttachment { metadata, spec, status }: VolumeAttachment) -> Self {
+        let status = status.unwrap_or_default();
+        let message = |error: VolumeError| error.message.unwrap_or_default();
+        Self {
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            version: metadata.resource_version.unwrap_or_default(),
+            node: spec.node_name,
+            driver: spec.attacher,
+            persistent_volume: spec.source.persistent_volume_name,
+            attached: status.attached,
+            created_at: metadata.creation_timestamp.map(|time| time.0),
+            deleted_at: metadata.deletion_timestamp.map(|time| time.0),
+            attach_error: status.attach_error.map(message),
+            detach_error: status.detach_error.map(message),
+            finalizers: metadata.finalizers.unwrap_or_default(),
+        }
+    }
+}
+
+impl Attachment {
+    /// The PersistentVolume's name, or else its own.
+    pub fn volume_name(&self) -> &str {
+        self.persistent_volume.as_deref().unwrap_or(&self.name)
+    }
+}
+
+/// The API server cannot select attachments by node, so this reads them all.
+pub async fn list(
+    client: &Client,
+    mut keep: impl FnMut(&Attachment) -> bool,
+) -> Result<Vec<Attachment>, ApiError> {
+    let compact = |object| Some(Attachment::from(object)).filter(&mut keep);
+    collect(&api(client), &super::large_pages(), "volume attachments", compact).await
+}
+
+pub async fn get(client: &Client, name: &str) -> Result<Option<Attachment>, ApiError> {
+    let found = call(format!("read attachment {name}"), api(client).get(name)).await;
+    Ok(optional(found)?.map(Attachment::from))
+}
+
+/// False if it is gone, or another has its name.
+pub async fn delete(client: &Client, attachment: &Attachment) -> Result<bool, ApiError> {
+    let Attachment { name, uid, .. } = attachment;
+    let same = Preconditions { uid: Some(uid.clone()), resource_version: None };
+    let params = DeleteParams::default().preconditions(same);
+    applied(call(format!("delete attachment {name}"), api(client).delete(name, &params)).await)
+}
+
+/// False if it has changed since it was read.
+pub async fn set_finalizers(
+    client: &Client,
+    attachment: &Attachment,
+    finalizers: &[&String],
+) -> Result<bool, ApiError> {
+    let Attachment { name, version, .. } = attachment;
+    let patch = json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
+    let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+    let doing = format!("strip the finalizer of attachment {name}");
+    applied(call(doing, api(client).patch(name, &params, &patch)).await)
+}
+
+fn applied<T>(result: Result<T, ApiError>) -> Result<bool, ApiError> {
+    match result {
+        Err(error) if error.is_conflict() || error.is_not_found() => Ok(false),
+        other => other.map(|_| true),
+    }
+}
+
+fn api(client: &Client) -> Api<VolumeAttachment> {
+    Api::all(client.clone())
+}

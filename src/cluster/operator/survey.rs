@@ -1,0 +1,238 @@
+//! All that `doctor` judges, read in a fixed number of paged lists.
+//!
+//! Each object is made compact as its page arrives, and pods that no check asks about are dropped.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::storage::v1::CSIDriver;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+
+use super::volumes::{Stored, Volumes};
+use super::{Attachment, attachment, large_pages};
+use crate::cluster::budgets::Budget;
+use crate::cluster::convert::Draft;
+use crate::cluster::landing::{self, Demands, Site};
+use crate::cluster::snapshot::{self, Claim};
+use crate::cluster::{ApiError, call, collect, for_each, longhorn, node};
+use crate::model::{PodRules, PodUid, Scope, Snapshot, Unmanaged, marks};
+
+#[derive(Debug, Default)]
+pub struct Survey {
+    /// The one node that was asked about.
+    pub only: Option<String>,
+    /// That node, or else every node.
+    pub subjects: BTreeMap<String, Subject>,
+    pub sites: BTreeMap<String, Site>,
+    pub server_version: String,
+    /// Each node's kubelet version.
+    pub kubelets: BTreeMap<String, String>,
+    /// Those of the subjects, and without `only` those of missing nodes too.
+    pub attachments: Vec<Attachment>,
+    /// The workloads that run a CSI attacher, each with the nodes on which it does.
+    pub attachers: BTreeMap<String, BTreeSet<String>>,
+    pub ephemeral_only_drivers: BTreeSet<String>,
+    /// By namespace.
+    pub budgets: BTreeMap<String, Vec<Budget>>,
+    pub longhorn: longhorn::Layout,
+    /// With `only`: the PersistentVolumes whose data lives on that node, each with its claim.
+    pub local_data: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Subject {
+    pub snapshot: Snapshot,
+    pub demands: BTreeMap<PodUid, Demands>,
+    pub agent: Option<marks::Status>,
+    pub rules: PodRules,
+}
+
+/// The operator's choices, which come before the agent's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Overrides {
+    pub scope: Option<Scope>,
+    pub unmanaged: Option<Unmanaged>,
+}
+
+impl Subject {
+    fn of(node: &Node, overrides: Overrides) -> Self {
+        let agent: Option<marks::Status> = node::annotation(node, marks::STATUS);
+        let own = agent.as_ref().map(|agent| agent.pods).unwrap_or_default();
+        let rules = PodRules {
+            scope: overrides.scope.unwrap_or(own.scope),
+            unmanaged: overrides.unmanaged.unwrap_or(own.unmanaged),
+        };
+        let snapshot =
+            Snapshot { node: node.name_any(), in_use: node::in_use(node), ..Snapshot::default() };
+        Self { snapshot, demands: BTreeMap::new(), agent, rules }
+    }
+}
+
+/// A pod whose claims have not been followed yet.
+struct Resident {
+    node: String,
+    draft: Draft,
+    demands: Demands,
+}
+
+impl Survey {
+    pub async fn read(
+        client: &Client,
+        only: Option<&str>,
+        overrides: Overrides,
+    ) -> Result<Self, ApiError> {
+        if let Some(name) = only {
+            node::get(client, name).await?;
+        }
+        let mut survey = Self { only: only.map(str::to_owned), ..Self::default() };
+        let is_subject = |node: &str| only.is_none_or(|only| only == node);
+        survey.sites = landing::read_sites(client, |node| {
+            let name = node.name_any();
+            let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+            survey.kubelets.extend(info.map(|info| (name.clone(), info.kubelet_version.clone())));
+            if is_subject(&name) {
+                survey.subjects.insert(name, Subject::of(node, overrides));
+            }
+        })
+        .await?;
+
+        let mut attached: BTreeMap<(String, String), usize> = BTreeMap::new();
+        let attachments = attachment::list(client, |found| {
+            *attached.entry((found.node.clone(), found.driver.clone())).or_default() += 1;
+            is_subject(&found.node)
+        });
+        let (version, (residents, attachers), volumes, attachments, drivers, budgets, longhorn) = tokio::try_join!(
+            call("read the API server's version", client.apiserver_version()),
+            survey.read_pods(client),
+            Volumes::read(client, &survey.sites),
+            attachments,
+            ephemeral_only_drivers(client),
+            budgets(client),
+            longhorn::layout(client),
+        )?;
+        for ((node, driver), count) in attached {
+            if let Some(site) = survey.sites.get_mut(&node) {
+                let occupied = site.occupied.entry(driver).or_default();
+                *occupied = count.max(*occupied);
+            }
+        }
+        survey.house(residents, &volumes);
+        Ok(Self {
+            server_version: version.git_version,
+            attachments,
+            attachers,
+            ephemeral_only_drivers: drivers.into_iter().collect(),
+            budgets,
+            longhorn,
+            ..survey
+        })
+    }
+
+    async fn read_pods(
+        &self,
+        client: &Client,
+    ) -> Result<(Vec<Resident>, BTreeMap<String, BTreeSet<String>>), ApiError> {
+        let mut params = large_pages();
+        params.field_selector = self.only.as_deref().map(snapshot::on_node);
+        let mut attachers: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        let mut namespaces = BTreeSet::new();
+        let residents = collect(&Api::all(client.clone()), &params, "pods", |pod: Pod| {
+            if let Some((workload, node)) = attacher(&pod) {
+                attachers.entry(workload).or_default().insert(node);
+                namespaces.extend(pod.namespace());
+            }
+            self.resident(pod)
+        })
+        .await?;
+        // An attacher on the one node may have siblings on others.
+        for namespace in namespaces.iter().filter(|_| self.only.is_some()) {
+            let api = Api::namespaced(client.clone(), namespace);
+            for (workload, node) in collect(&api, &large_pages(), "pods", |p| attacher(&p)).await? {
+                attachers.entry(workload).or_default().insert(node);
+            }
+        }
+        Ok((residents, attachers))
+    }
+
+    fn resident(&self, object: Pod) -> Option<Resident> {
+        let spec = object.spec.as_ref()?;
+        let node = spec.node_name.clone()?;
+        let rules = self.subjects.get(&node)?.rules;
+        let (demands, draft) = (Demands::of(spec), Draft::from(object));
+        let has_volumes = !draft.claims.is_empty() || !draft.pod.volumes.is_empty();
+        (has_volumes || draft.pod.serves_storage || rules.scope == Scope::All)
+            .then_some(Resident { node, draft, demands })
+    }
+
+    /// Follows each pod's claims, and gives it to its node.
+    fn house(&mut self, residents: Vec<Resident>, volumes: &Volumes) {
+        let mut local: Vec<&Stored> = Vec::new();
+        for Resident { node, draft, mut demands } in residents {
+            let Some(subject) = self.subjects.get_mut(&node) else { continue };
+            let behind = |claim: &str| volumes.behind(&draft.pod.namespace, claim);
+            snapshot::add_pod(&mut subject.snapshot, &draft, |claim| {
+                Some(behind(claim).map_or(Claim::Unbound, |stored| {
+                    stored.volume.clone().map_or(Claim::Local, Claim::Volume)
+                }))
+            });
+            let used = draft.claims.iter().filter_map(|claim| behind(claim));
+            // A hostPath volume often has no affinity: its data is where its pod ran.
+            local.extend(used.clone().filter(|stored| stored.is_local()));
+            demands.cargo = used.map(|stored| stored.cargo.clone()).collect();
+            subject.demands.insert(draft.pod.uid, demands);
+        }
+        if let Some(site) = self.only.as_ref().and_then(|only| self.sites.get(only)) {
+            let named =
+                |stored: &Stored| (stored.cargo.name.clone(), stored.claim.clone().unwrap_or_default());
+            self.local_data = local.into_iter().chain(volumes.held_by(site)).map(named).collect();
+        }
+    }
+}
+
+/// The workload and the node of a live pod that runs Kubernetes' `csi-attacher` sidecar.
+fn attacher(pod: &Pod) -> Option<(String, String)> {
+    let spec = pod.spec.as_ref()?;
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    let has_ended =
+        pod.metadata.deletion_timestamp.is_some() || matches!(phase, Some("Succeeded" | "Failed"));
+    let attaches = spec.containers.iter().any(|container| {
+        container.name.ends_with("attacher")
+            || container.image.as_ref().is_some_and(|image| image.contains("csi-attacher"))
+    });
+    if has_ended || !attaches {
+        return None;
+    }
+    let owner = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
+    let hash = pod.labels().get("pod-template-hash").map(|hash| format!("-{hash}"));
+    let (kind, name) = match owner {
+        // Both sides of a rollout are one workload.
+        Some(owner) => match hash.and_then(|hash| owner.name.strip_suffix(&hash)) {
+            Some(deployment) => ("deployment".to_owned(), deployment.to_owned()),
+            None => (owner.kind.to_lowercase(), owner.name.clone()),
+        },
+        None => ("pod".to_owned(), pod.name_any()),
+    };
+    Some((format!("{kind}/{}/{name}", pod.namespace()?), spec.node_name.clone()?))
+}
+
+async fn ephemeral_only_drivers(client: &Client) -> Result<Vec<String>, ApiError> {
+    let lacks_persistent = |driver: CSIDriver| {
+        let modes = driver.spec.volume_lifecycle_modes?;
+        let lacks = !modes.is_empty() && !modes.iter().any(|mode| mode == "Persistent");
+        driver.metadata.name.filter(|_| lacks)
+    };
+    collect(&Api::all(client.clone()), &ListParams::default(), "CSI drivers", lacks_persistent).await
+}
+
+async fn budgets(client: &Client) -> Result<BTreeMap<String, Vec<Budget>>, ApiError> {
+    let mut budgets: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let api = Api::<PodDisruptionBudget>::all(client.clone());
+    for_each(&api, &large_pages(), "disruption budgets", |object| {
+        let budget = Budget::from(object);
+        budgets.entry(budget.namespace.clone()).or_default().push(budget);
+    })
+    .await?;
+    Ok(budgets)
+}

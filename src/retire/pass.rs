@@ -1,0 +1,158 @@
+//! One look at a node that is being emptied: whom to evict, what to wait for, what will stay. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::cluster::operator::Attachment;
+use crate::model::{PodUid, Snapshot};
+use crate::plan::{Plan, PodPlan, VolumeAction, VolumePlan, Wave};
+
+/// Objects as `kind/name`, each with what holds it.
+pub type Holdups = BTreeMap<String, String>;
+
+pub struct Pass<'a> {
+    pub plan: &'a Plan,
+    pub snapshot: &'a Snapshot,
+    /// The node's attachments.
+    pub attachments: &'a [Attachment],
+    /// Kubernetes removes every pod that does not tolerate the out-of-service taint, kept or not,
+    /// and nothing will ever update `volumesInUse`.
+    pub powered_off: bool,
+}
+
+pub fn volume_key(name: &str) -> String {
+    format!("volume/{name}")
+}
+
+impl Pass<'_> {
+    /// The released pods of the current wave that are not being deleted yet.
+    pub fn to_evict(&self) -> Vec<&PodPlan> {
+        let first_remains = self.plan.released_pods().any(|pod| pod.wave == Wave::First)
+            || self.plan.released_volumes().any(|volume| {
+                volume.wave == Wave::First && !self.powered_off && self.is_in_use(volume)
+            });
+        let is_due = |pod: &&PodPlan| pod.wave == Wave::First || !first_remains;
+        self.plan.released_pods().filter(is_due).filter(|pod| !self.is_deleting(&pod.uid)).collect()
+    }
+
+    /// `refusals` are the API server's answers to this pass's evictions.
+    pub fn waiting(&self, refusals: &BTreeMap<PodUid, String>) -> Holdups {
+        let state_of = |pod: &PodPlan| {
+            let name = format!("{}/{}", pod.namespace, pod.name);
+            match refusals.get(&pod.uid) {
+                Some(refusal) => format!("{name} may not be evicted: {refusal}"),
+                None if pod.wave == Wave::Last && !self.is_deleting(&pod.uid) => {
+                    format!("{name} goes last")
+                }
+                None => format!("{name} is stopping"),
+            }
+        };
+        let mut waiting = Holdups::new();
+        let mut shown = BTreeSet::new();
+        for volume in self.plan.volumes.iter().filter(|volume| self.moves(volume)) {
+            let mut users: Vec<_> =
+                self.plan.released_pods().filter(|pod| volume.users.contains(&pod.uid)).collect();
+            users.sort_by_key(|pod| !refusals.contains_key(&pod.uid));
+            shown.extend(users.iter().map(|pod| &pod.uid));
+            let state = match (users.first(), self.attachment_of(volume)) {
+                (Some(pod), _) => state_of(pod),
+                _ if self.is_in_use(volume) && !self.powered_off => "unmounting".into(),
+                (None, Some(attachment)) => detach_state(attachment),
+                (None, None) => continue,
+            };
+            waiting.insert(volume_key(volume.name()), state);
+        }
+        for pod in self.plan.released_pods().filter(|pod| !shown.contains(&pod.uid)) {
+            waiting.insert(format!("pod/{}/{}", pod.namespace, pod.name), state_of(pod));
+        }
+        let planned: BTreeSet<_> = self.plan.volumes.iter().flat_map(|v| &v.attachment).collect();
+        for attachment in self.attachments.iter().filter(|found| !planned.contains(&found.name)) {
+            waiting.insert(volume_key(attachment.volume_name()), detach_state(attachment));
+        }
+        waiting
+    }
+
+    /// The attachments that are not waited for. Those of local volumes count as local data instead.
+    pub fn staying(&self) -> Holdups {
+        let kept = self.plan.volumes.iter().filter(|v| !self.moves(v) && !v.node_bound);
+        kept.filter_map(|volume| {
+            let attachment = self.attachment_of(volume)?;
+            let reason = format!("its attachment {} remains: {}", attachment.name, volume.reason);
+            Some((volume_key(volume.name()), reason))
+        })
+        .collect()
+    }
+
+    fn moves(&self, volume: &VolumePlan) -> bool {
+        volume.action == VolumeAction::Release || (self.powered_off && !volume.node_bound)
+    }
+
+    fn is_in_use(&self, volume: &VolumePlan) -> bool {
+        self.snapshot.in_use.contains(&volume.id)
+    }
+
+    fn is_deleting(&self, uid: &PodUid) -> bool {
+        self.snapshot.pods.iter().any(|pod| pod.uid == *uid && pod.deleting.is_some())
+    }
+
+    fn attachment_of(&self, volume: &VolumePlan) -> Option<&Attachment> {
+        self.attachments.iter().find(|found| Some(&found.name) == volume.attachment.as_ref())
+    }
+}
+
+fn detach_state(attachment: &Attachment) -> String {
+    let name = &attachment.name;
+    match (&attachment.detach_error, attachment.deleted_at) {
+        (Some(error), _) => format!("the detach of {name} fails: {error}"),
+        (None, Some(_)) => format!("detaching {name}"),
+        (None, None) => format!("Kubernetes has yet to detach {name}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Controller, Pod, PodRules, Preference, VolumeId};
+
+    fn pod(name: &str) -> Pod {
+        let owner = Controller { kind: "StatefulSet".into(), name: name.into(), uid: name.into() };
+        Pod {
+            namespace: "ns".into(),
+            name: name.into(),
+            uid: PodUid(name.into()),
+            controller: Some(owner),
+            volumes: vec![VolumeId::new("d", name)],
+            ..Pod::default()
+        }
+    }
+
+    fn evicted(pods: Vec<Pod>, in_use: &[&str]) -> Vec<String> {
+        let in_use = in_use.iter().map(|handle| VolumeId::new("d", *handle)).collect();
+        let snapshot = Snapshot { pods, in_use, ..Snapshot::default() };
+        let plan = Plan::new(&snapshot, PodRules::default());
+        let pass = Pass { plan: &plan, snapshot: &snapshot, attachments: &[], powered_off: false };
+        pass.to_evict().iter().map(|pod| pod.name.clone()).collect()
+    }
+
+    #[test]
+    fn a_storage_pod_is_evicted_only_once_the_first_wave_is_unmounted() {
+        let server = || Pod { preference: Some(Preference::Last), ..pod("server") };
+        let stopping = Pod { deleting: Some(Default::default()), ..pod("app") };
+        assert_eq!(evicted(vec![pod("app"), server()], &["app", "server"]), ["app"]);
+        assert!(evicted(vec![stopping, server()], &["app", "server"]).is_empty());
+        assert!(evicted(vec![server()], &["app", "server"]).is_empty());
+        assert_eq!(evicted(vec![server()], &["server"]), ["server"]);
+    }
+
+    #[test]
+    fn a_kept_pods_attachment_is_waited_for_only_on_a_machine_that_is_off() {
+        let pods = vec![Pod { controller: None, ..pod("bare") }];
+        let snapshot = Snapshot { pods, ..Snapshot::default() };
+        let plan = Plan::new(&snapshot, PodRules::default());
+        let name = plan.volumes[0].attachment.clone().unwrap();
+        let attachments = &[Attachment { name, ..Attachment::default() }];
+        for (powered_off, expected) in [(false, (0, 1)), (true, (1, 0))] {
+            let pass = Pass { plan: &plan, snapshot: &snapshot, attachments, powered_off };
+            assert_eq!((pass.waiting(&BTreeMap::new()).len(), pass.staying().len()), expected);
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What to do about an attachment whose Node is gone. Pure.
+
+use serde::Serialize;
+
+use crate::cluster::operator::Attachment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    /// Ask the attacher to detach it, which nobody has yet.
+    Delete,
+    /// Let it go although the detach fails.
+    StripFinalizer,
+    Report,
+}
+
+impl Action {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Delete => "delete",
+            Self::StripFinalizer => "strip-finalizer",
+            Self::Report => "report",
+        }
+    }
+}
+
+/// `strippable` are the drivers whose finalizers the operator has given up on.
+pub fn judge(attachment: &Attachment, strippable: &[String]) -> (Action, String) {
+    let Attachment { driver, finalizers, .. } = attachment;
+    if attachment.deleted_at.is_none() {
+        return (Action::Delete, "its Node is gone and it was never deleted".into());
+    }
+    let Some(error) = &attachment.detach_error else {
+        let holders = finalizers.join(", ");
+        return (Action::Report, format!("it is being deleted, and waits for {holders}"));
+    };
+    let failing = format!("its Node is gone and the detach fails: {error}");
+    if foreign_finalizers(attachment).len() == finalizers.len() {
+        let holders = finalizers.join(", ");
+        (Action::Report, format!("{failing}; what holds it is not the driver's: {holders}"))
+    } else if strippable.contains(driver) {
+        (Action::StripFinalizer, failing)
+    } else {
+        let remedy = format!("free the disk at the backend, then use --strip-finalizers {driver}");
+        (Action::Report, format!("{failing}; {remedy}"))
+    }
+}
+
+/// The finalizers that a strip leaves alone: all but the attacher's.
+pub fn foreign_finalizers(attachment: &Attachment) -> Vec<&String> {
+    let is_attachers = |finalizer: &str| match finalizer.split_once('/') {
+        Some((owner, _)) => owner == "external-attacher" || owner == attachment.driver,
+        None => false,
+    };
+    attachment.finalizers.iter().filter(|finalizer| !is_attachers(finalizer)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::jiff::Timestamp;
+
+    use super::*;
+
+    #[test]
+    fn a_finalizer_goes_only_for_a_named_driver_whose_detach_fails() {
+        for case in 0..16 {
+            let [deleting, failing, named, attachers] = [1, 2, 4, 8].map(|bit| case & bit != 0);
+            let finalizer = if attachers { "external-attacher/d" } else { "backup.example/hold" };
+            let attachment = Attachment {
+                driver: "d".into(),
+                deleted_at: deleting.then_some(Timestamp::UNIX_EPOCH),
+                detach_error: failing.then(|| "no such machine".into()),
+                finalizers: vec![finalizer.into()],
+                ..Attachment::default()
+            };
+            let (action, reason) = judge(&attachment, &[if named { "d" } else { "e" }.into()]);
+            let expected = match case {
+                15 => Action::StripFinalizer,
+                _ if deleting => Action::Report,
+                _ => Action::Delete,
+            };
+            assert_eq!(action, expected, "{attachment:?}");
+            assert_eq!(reason.contains("no such machine"), deleting && failing);
+        }
+    }
+}

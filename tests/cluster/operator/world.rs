@@ -1,0 +1,234 @@
+//! A cluster for a test to fill, and the built binary to run against it.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use http::Method;
+use serde_json::{Value, json};
+use tokio::process::{Child, Command};
+use tokio::sync::{Mutex, MutexGuard, OnceCell};
+use unmoor_lab_control::{Component, ControlPlane, Options};
+
+use super::longhorn_stand_in;
+use crate::support::start;
+
+pub const NODES: &str = "/api/v1/nodes";
+pub const PODS: &str = "/api/v1/namespaces/default/pods";
+pub const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
+
+#[derive(Clone)]
+pub struct Api(pub kube::Client);
+
+impl Api {
+    pub async fn send(&self, method: Method, path: &str, body: &Value) -> kube::Result<Value> {
+        let kind = if method == Method::PATCH { "merge-patch+json" } else { "json" };
+        let request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("content-type", format!("application/{kind}"))
+            .body(if body.is_null() { Vec::new() } else { body.to_string().into_bytes() });
+        self.0.request(request.unwrap()).await
+    }
+
+    /// `Null` if there is no such object.
+    pub async fn get(&self, path: &str) -> Value {
+        match self.send(Method::GET, path, &Value::Null).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Value::Null,
+            answer => answer.unwrap(),
+        }
+    }
+
+    pub async fn list(&self, path: &str) -> Vec<Value> {
+        self.get(path).await["items"].as_array().cloned().unwrap_or_default()
+    }
+
+    /// Does nothing to an object that is gone.
+    pub async fn patch(&self, path: &str, patch: Value) {
+        ignore_missing(self.send(Method::PATCH, path, &patch).await);
+    }
+
+    pub async fn delete(&self, path: &str) {
+        ignore_missing(self.send(Method::DELETE, path, &json!({"gracePeriodSeconds": 0})).await);
+    }
+
+    /// Creates an object with its status, whether or not that is a subresource.
+    pub async fn create(&self, object: &Value) {
+        let made = self.send(Method::POST, &collection(object), object).await;
+        let made = made.unwrap_or_else(|error| panic!("{object}: {error}"));
+        if !object["status"].is_null() && object["kind"] != "Node" {
+            let status = json!({"status": object["status"]});
+            self.patch(&format!("{}/status", path(&made)), status).await;
+        }
+    }
+
+    pub async fn create_all(&self, objects: &[Value]) {
+        futures::future::join_all(objects.iter().map(|object| self.create(object))).await;
+    }
+}
+
+fn ignore_missing(answer: kube::Result<Value>) {
+    if !matches!(&answer, Err(kube::Error::Api(status)) if status.code == 404) {
+        answer.unwrap();
+    }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn name(object: &Value) -> &str {
+    text(&object["metadata"]["name"])
+}
+
+pub fn collection(object: &Value) -> String {
+    let version = text(&object["apiVersion"]);
+    let root = if version == "v1" { "api" } else { "apis" };
+    let namespace = object["metadata"]["namespace"].as_str();
+    let namespace = namespace.map(|name| format!("/namespaces/{name}")).unwrap_or_default();
+    format!("/{root}/{version}{namespace}/{}s", text(&object["kind"]).to_lowercase())
+}
+
+pub fn path(object: &Value) -> String {
+    format!("{}/{}", collection(object), name(object))
+}
+
+pub struct World {
+    pub plane: &'static ControlPlane,
+    pub api: Api,
+    _turn: Option<MutexGuard<'static, ()>>,
+}
+
+/// Nothing here would make a service account, or remove a protection finalizer.
+pub fn options() -> Options {
+    let flag = "--disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection";
+    Options { extra_flags: vec![(Component::ApiServer, flag.into())], ..Options::default() }
+}
+
+impl World {
+    /// An API server with no controllers, which holds these objects and is this test's alone.
+    pub async fn of(objects: &[Value]) -> Self {
+        static PLANE: OnceCell<ControlPlane> = OnceCell::const_new();
+        static TURN: Mutex<()> = Mutex::const_new(());
+        let turn = TURN.lock().await;
+        let plane = PLANE.get_or_init(|| start(Options { audit: true, ..options() })).await;
+        let world = Self { plane, api: Api(plane.client().await.unwrap()), _turn: Some(turn) };
+        world.replace(objects).await;
+        world
+    }
+
+    /// A cluster with the real controllers that move volumes, and no Longhorn. Tests use it side by
+    /// side, each with names of its own.
+    pub async fn with_controllers() -> Self {
+        static PLANE: OnceCell<ControlPlane> = OnceCell::const_new();
+        const CONTROLLERS: &str = "--controllers=persistentvolume-attach-detach-controller,\
+            disruption-controller,node-lifecycle-controller,taint-eviction-controller,\
+            pod-garbage-collector-controller,serviceaccount-controller";
+        let mut options = Options { controller_manager: true, audit: true, ..options() };
+        options.extra_flags.push((Component::ControllerManager, CONTROLLERS.into()));
+        let plane = PLANE.get_or_init(|| start(options)).await;
+        Self { plane, api: Api(plane.client().await.unwrap()), _turn: None }
+    }
+
+    pub async fn replace(&self, objects: &[Value]) {
+        for attachment in self.api.list(ATTACHMENTS).await {
+            let path = format!("{ATTACHMENTS}/{}", name(&attachment));
+            self.api.patch(&path, json!({"metadata": {"finalizers": null}})).await;
+        }
+        let collections = [
+            NODES,
+            PODS,
+            ATTACHMENTS,
+            "/api/v1/persistentvolumes",
+            "/api/v1/namespaces/default/persistentvolumeclaims",
+            "/apis/storage.k8s.io/v1/csinodes",
+            "/apis/storage.k8s.io/v1/csidrivers",
+            "/apis/policy/v1/namespaces/default/poddisruptionbudgets",
+            "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases",
+        ];
+        let longhorn = longhorn_stand_in::KINDS.map(longhorn_stand_in::all);
+        let all = collections.into_iter().chain(longhorn.iter().map(String::as_str));
+        futures::future::join_all(all.map(|path| self.api.delete(path))).await;
+        self.api.create_all(objects).await;
+    }
+
+    /// Starts `unmoor` with these words, as the administrator.
+    pub fn spawn(&self, words: &str) -> Child {
+        spawn(&self.plane.kubeconfig(), words)
+    }
+
+    pub async fn unmoor(&self, words: &str) -> Ran {
+        Ran::from(self.spawn(words)).await
+    }
+
+    pub async fn node(&self, name: &str) -> Value {
+        self.api.get(&format!("{NODES}/{name}")).await
+    }
+
+    /// The node's taints whose key holds `part`, as `key=value:effect`.
+    pub async fn taints(&self, node: &str, part: &str) -> Vec<String> {
+        let node = self.node(node).await;
+        let taints = node["spec"]["taints"].as_array().into_iter().flatten();
+        let written = |taint: &Value| {
+            format!("{}={}:{}", text(&taint["key"]), text(&taint["value"]), text(&taint["effect"]))
+        };
+        taints.filter(|taint| text(&taint["key"]).contains(part)).map(written).collect()
+    }
+
+    /// Runs a command, and fails if the API server received a write from anyone meanwhile.
+    pub async fn unmoor_reading_only(&self, words: &str) -> Ran {
+        let reader = self.plane.kubeconfig_for_user("reader", &["system:masters"]).unwrap();
+        let ran = Ran::from(spawn(&reader, words)).await;
+        let mut events = self.plane.audit_events().unwrap();
+        events.retain(|event| event["user"]["username"] == "reader");
+        assert!(!events.is_empty(), "the audit log saw nothing of {ran:?}");
+        events.retain(|event| !matches!(text(&event["verb"]), "get" | "list"));
+        assert!(events.is_empty(), "{words} wrote: {events:?}");
+        ran
+    }
+}
+
+pub fn spawn(kubeconfig: &Path, words: &str) -> Child {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_unmoor"));
+    command.args(words.split(' ')).env_clear().env("KUBECONFIG", kubeconfig);
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap()
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub async fn from(child: Child) -> Self {
+        let output = child.wait_with_output().await.unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "\n{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    /// Its result holds `part`.
+    #[track_caller]
+    pub fn prints(self, part: &str) -> Self {
+        assert!(self.stdout.contains(part), "no {part:?} in\n{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    /// Its progress or its error holds `part`.
+    #[track_caller]
+    pub fn says(self, part: &str) -> Self {
+        assert!(self.stderr.contains(part), "no {part:?} in\n{}\n{}", self.stderr, self.stdout);
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
+    }
+}
