@@ -64,9 +64,9 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     Ok(if findings.is_empty() { Verdict::Fine } else { Verdict::FellShort })
 }
 
-pub fn render<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
+fn render(findings: &[Finding]) -> String {
     let two_lines = |finding: &Finding| {
         format!("{}\n  remedy: {}\n", printable(&finding.headline()), printable(&finding.remedy))
     };
-    findings.into_iter().map(two_lines).collect()
+    findings.iter().map(two_lines).collect()
 }

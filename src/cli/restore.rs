@@ -1,8 +1,33 @@
-use super::Verdict;
+//! `unmoor restore`: undo a release.
+
+use super::output::{Output, printable};
+use super::{Verdict, block_on};
+use crate::cluster::Target;
+use crate::retire;
+
+const EXAMPLES: &str = "\
+Examples:
+  unmoor restore worker-1
+      Reopen worker-1 to new pods, and put back Longhorn's settings";
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The node to reopen
+    node: String,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<Verdict> {
-    anyhow::bail!("not built yet")
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    let restored =
+        block_on(async { Ok(retire::restore(&args.target.connect().await?, &args.node).await?) })?;
+    args.output.print(&restored, || {
+        let lines = restored.undone.iter().chain(&restored.remaining);
+        let text: String = lines.map(|line| format!("{}: {}\n", args.node, printable(line))).collect();
+        if text.is_empty() { format!("{}: nothing to undo", args.node) } else { text }
+    })?;
+    Ok(if restored.remaining.is_empty() { Verdict::Fine } else { Verdict::FellShort })
 }

@@ -1,8 +1,165 @@
-use super::Verdict;
+//! `unmoor status`: what each node's agent says of itself, and its last release.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::Node;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use serde::Serialize;
+use serde_json::json;
+
+use super::output::{Output, printable, table};
+use super::{Verdict, block_on};
+use crate::cluster::operator::attachment;
+use crate::cluster::{ApiError, Target, collect, node};
+use crate::model::record::VolumeState;
+use crate::model::{Record, Role, marks};
+
+const EXAMPLES: &str = "\
+Examples:
+  unmoor status
+      A line for each node
+  unmoor status worker-1
+      Also its last release, step by step
+  unmoor status -o json | jq -r '.nodes[] | select(.armed | not) | .name'
+      The nodes that are not armed";
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The node to show in full [default: a line for every node]
+    node: Option<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<Verdict> {
-    anyhow::bail!("not built yet")
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    name: String,
+    ready: bool,
+    armed: bool,
+    /// Why it is not armed, or what is not covered although it is.
+    reason: Option<String>,
+    armed_by: Vec<Role>,
+    delay_seconds: Option<u64>,
+    dry_run: bool,
+    agent_version: Option<String>,
+    /// Those that are attached or mounted.
+    volumes: usize,
+    /// The trigger that has closed it, or `powered-off`.
+    closed_for: Option<String>,
+    fault: Option<String>,
+    last_release: Option<Record>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    let only = args.node.as_deref();
+    let rows = block_on(async { Ok(read(&args.target.connect().await?, only).await?) })?;
+    args.output.print(&json!({"nodes": rows}), || {
+        let header = ["NODE", "READY", "ARMED", "BY", "DELAY", "VOLUMES", "CLOSED", "LAST RELEASE"];
+        let details = rows.iter().filter(|_| only.is_some()).flat_map(Row::details);
+        let details: String = details.map(|line| printable(&line) + "\n").collect();
+        table(&header, rows.iter().map(Row::cells)) + &details
+    })?;
+    Ok(Verdict::Fine)
+}
+
+async fn read(client: &Client, only: Option<&str>) -> Result<Vec<Row>, ApiError> {
+    let compact = |node: Node| Some((Row::of(&node), node::in_use(&node)));
+    let nodes = match only {
+        Some(name) => compact(node::get(client, name).await?).into_iter().collect(),
+        None => collect(&Api::all(client.clone()), &ListParams::default(), "nodes", compact).await?,
+    };
+    let mut attached: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for one in attachment::list(client, |one| only.is_none_or(|name| name == one.node)).await? {
+        attached.entry(one.node).or_default().insert(one.name);
+    }
+    let counted = nodes.into_iter().map(|(row, in_use)| {
+        let mut names = attached.remove(&row.name).unwrap_or_default();
+        names.extend(in_use.iter().filter_map(|volume| volume.attachment_name(&row.name)));
+        Row { volumes: names.len(), ..row }
+    });
+    Ok(counted.collect())
+}
+
+impl Row {
+    fn of(node: &Node) -> Self {
+        let agent: Option<marks::Status> = node::annotation(node, marks::STATUS);
+        let condition = node::condition(node, marks::ARMED_CONDITION);
+        let armed = condition.is_some_and(|condition| condition.status == "True");
+        let reason = match condition {
+            _ if armed => agent.as_ref().and_then(|agent| agent.uncovered.clone()),
+            Some(condition) => condition.message.clone().or_else(|| condition.reason.clone()),
+            None if node.labels().get(marks::EXCLUDE).is_some_and(|value| value == "true") => {
+                Some(format!("labelled {}", marks::EXCLUDE))
+            }
+            None => Some("no agent has reported".into()),
+        };
+        let is_out = node::taints(node).iter().any(node::is_our_out_of_service);
+        let fault = node::condition(node, marks::FILESYSTEM_CONDITION);
+        Self {
+            name: node.name_any(),
+            ready: node::is_ready(node),
+            armed,
+            reason,
+            delay_seconds: agent.as_ref().filter(|_| armed).map(|agent| agent.delay_seconds),
+            dry_run: agent.as_ref().is_some_and(|agent| agent.dry_run),
+            agent_version: agent.as_ref().map(|agent| agent.agent_version.clone()),
+            armed_by: agent.filter(|_| armed).map(|agent| agent.armed_by).unwrap_or_default(),
+            volumes: 0,
+            closed_for: is_out.then_some("powered-off").or(node::closed_for(node)).map(Into::into),
+            fault: fault.filter(|fault| fault.status == "True").and_then(|f| f.message.clone()),
+            last_release: node::annotation(node, marks::LAST_RELEASE),
+        }
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let yes_no = |yes| if yes { "yes" } else { "no" }.to_owned();
+        let or_dash = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("-".into());
+        let by: Vec<String> = self.armed_by.iter().map(Role::to_string).collect();
+        vec![
+            self.name.clone(),
+            yes_no(self.ready),
+            if self.armed && self.dry_run { "dry-run".into() } else { yes_no(self.armed) },
+            or_dash(Some(by.join(","))),
+            or_dash(self.delay_seconds.map(|seconds| format!("{seconds}s"))),
+            self.volumes.to_string(),
+            or_dash(self.closed_for.clone()),
+            or_dash(self.last_release.as_ref().map(Record::summary)),
+        ]
+    }
+
+    fn details(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        let title = if self.armed { "Not covered" } else { "Not armed" };
+        for (title, text) in [(title, &self.reason), ("Fault", &self.fault)] {
+            lines.extend(text.iter().flat_map(|text| [String::new(), format!("{title}: {text}")]));
+        }
+        lines.extend(self.last_release.iter().flat_map(timeline));
+        lines
+    }
+}
+
+fn timeline(record: &Record) -> Vec<String> {
+    let at = |ms: u64, what: &str| format!("  {:>6.1}s  {what}", ms as f64 / 1000.0);
+    let Record { trigger, by, started_at, .. } = record;
+    let given = record.deadline_ms / 1000;
+    let title = format!("Last release: {trigger} at {started_at}, by the {by}, given {given}s");
+    let mut lines = vec![String::new(), title];
+    lines.extend(record.steps.iter().map(|time| at(time.at_ms, time.step.as_str())));
+    lines.push(at(record.duration_ms, record.outcome.as_str()));
+    for volume in &record.volumes {
+        let step = volume.step.filter(|_| volume.state != VolumeState::Detached);
+        let step = step.map(|step| format!(" at {}", step.as_str())).unwrap_or_default();
+        let reason = volume.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        lines.push(format!("  volume {}: {}{step}{reason}", volume.name, volume.state.as_str()));
+    }
+    if record.omitted_volumes > 0 {
+        lines.push(format!("  and {} more volumes", record.omitted_volumes));
+    }
+    lines.extend(record.notes.iter().map(|note| format!("  note: {note}")));
+    lines
 }

@@ -1,0 +1,80 @@
+//! A machine that died unannounced. No proof can come from it, so the operator's word stands in,
+//! and is refused at any sign of life.
+
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1::LeaseSpec;
+use k8s_openapi::api::core::v1::{Node, Taint};
+use k8s_openapi::jiff::Timestamp;
+
+use super::Run;
+use crate::cluster::{ApiError, node, operator};
+use crate::model::marks::{OUT_OF_SERVICE_TAINT, OUT_OF_SERVICE_VALUE};
+use crate::plan::{Plan, PodAction};
+
+/// The kubelet's default. It renews the Lease four times as often.
+const LEASE_SECONDS: u64 = 40;
+
+fn puts_out_of_service(taint: &Taint) -> bool {
+    taint.key == OUT_OF_SERVICE_TAINT && taint.effect == "NoExecute"
+}
+
+pub fn is_out_of_service(node: &Node) -> bool {
+    node::taints(node).iter().any(puts_out_of_service)
+}
+
+impl Run<'_> {
+    pub(super) async fn sign_of_life(&mut self, node: &Node) -> Result<Option<String>, ApiError> {
+        const REMEDY: &str = "if you have just powered it off, try again in a minute";
+        let (client, name) = (self.client, &self.order.node);
+        let Some(lease) = operator::lease(client, name).await? else { return Ok(None) };
+        let renewed = |lease: &LeaseSpec| lease.renew_time.as_ref().map(|time| time.0);
+        let stated = lease.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok());
+        let duration = stated.unwrap_or(0).max(LEASE_SECONDS);
+        let age = renewed(&lease).map(|at| Timestamp::now().as_second() - at.as_second());
+        let age = age.map(|seconds| u64::try_from(seconds).unwrap_or(0));
+        if let Some(age) = age.filter(|age| *age < duration) {
+            return Ok(Some(format!("its kubelet renewed its Lease {age} s ago; {REMEDY}")));
+        }
+        // The Lease may look old only because the node's clock and ours differ. `Unknown` is
+        // Kubernetes' own finding that it is not renewed; short of that, watch for one renewal.
+        if node::condition(node, "Ready").is_some_and(|ready| ready.status == "Unknown") {
+            return Ok(None);
+        }
+        let watch = duration / 4 + 2;
+        self.progress.say(&format!("watching the Lease of {name} for {watch} s"));
+        for _ in 0..watch {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let now = operator::lease(client, name).await?;
+            if now.is_some_and(|now| renewed(&now) != renewed(&lease)) {
+                return Ok(Some(format!("its kubelet is renewing its Lease; {REMEDY}")));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn warn_of_the_word_given(&mut self, plan: &Plan) {
+        self.progress.say(&format!(
+            "warning: {} is taken to be powered off; if it still writes to a volume, that data is at risk",
+            self.order.node
+        ));
+        self.progress.say("warning: Kubernetes deletes its pods, those without a controller too");
+        for pod in plan.pods.iter().filter(|pod| pod.action == PodAction::Keep) {
+            let (namespace, name, reason) = (&pod.namespace, &pod.name, &pod.reason);
+            self.progress.say(&format!("warning: {namespace}/{name} is not spared ({reason})"));
+        }
+    }
+
+    /// Someone else's out-of-service taint does the same work, and stays theirs.
+    pub(super) async fn put_out_of_service(&mut self) -> Result<(), ApiError> {
+        let name = &self.order.node;
+        node::edit(self.client, name, |_, edit| {
+            if !edit.taints.iter().any(puts_out_of_service) {
+                edit.set_taint(OUT_OF_SERVICE_TAINT, OUT_OF_SERVICE_VALUE, "NoExecute");
+            }
+        })
+        .await?;
+        self.progress.say(&format!("{name} is out of service"));
+        Ok(())
+    }
+}

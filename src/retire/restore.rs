@@ -1,0 +1,69 @@
+//! Undoes what `release` did to a node, and nothing that anyone else did.
+
+use k8s_openapi::api::core::v1::Node;
+use kube::{Client, ResourceExt};
+use serde::Serialize;
+
+use crate::cluster::operator::attachment;
+use crate::cluster::{ApiError, longhorn, node, snapshot};
+use crate::model::{Trigger, marks};
+
+#[derive(Debug, Default, Serialize)]
+pub struct Restored {
+    pub node: String,
+    pub undone: Vec<String>,
+    /// unmoor's marks that stay, each with the reason.
+    pub remaining: Vec<String>,
+}
+
+pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> {
+    let is_out = |node: &Node| node::taints(node).iter().any(node::is_our_out_of_service);
+    let before = node::get(client, name).await?;
+    let unclean = if is_out(&before) { why_not_clean(client, &before).await? } else { None };
+    let may_serve = is_out(&before) && unclean.is_none();
+    // Longhorn first: without the taint, nothing would show that there is more to undo.
+    let withdrew_eviction = longhorn::withdraw_eviction(client, name).await?;
+    let after = node::edit(client, name, |node, edit| {
+        edit.annotations.remove(marks::REQUEST);
+        // An agent reopens the node itself once its own reason for closing it has passed.
+        let has_agent = node.annotations().contains_key(marks::STATUS);
+        if node::closed_for(node) == Some(Trigger::Request.as_str()) || !has_agent {
+            edit.reopen();
+        }
+        if may_serve {
+            edit.return_to_service();
+        }
+    })
+    .await?;
+
+    let closed_for = node::closed_for(&after);
+    let undone = [
+        (before.annotations().contains_key(marks::REQUEST), "withdrew the release request"),
+        (node::closed_for(&before).is_some() && closed_for.is_none(), "removed unmoor's taint"),
+        (may_serve, "removed the out-of-service taint"),
+        (withdrew_eviction, "put back Longhorn's settings"),
+    ];
+    let undone = undone.into_iter().filter(|(did, _)| *did).map(|(_, what)| what.into()).collect();
+    let by_agent = closed_for.map(|trigger| {
+        format!("unmoor's taint stays: the agent set it ({trigger}), and removes it when that is over")
+    });
+    let out = unclean.map(|why| format!("the out-of-service taint stays: {why}"));
+    Ok(Restored { node: name.to_owned(), undone, remaining: by_agent.into_iter().chain(out).collect() })
+}
+
+/// Without the taint, Kubernetes would leave off cleaning up after the machine that died.
+async fn why_not_clean(client: &Client, node: &Node) -> Result<Option<String>, ApiError> {
+    if !node::is_ready(node) {
+        return Ok(Some("the node is not Ready; boot it, then try again".into()));
+    }
+    let snapshot = snapshot::read_for(client, node).await?;
+    if let Some(pod) = snapshot.pods.iter().find(|pod| pod.deleting.is_some()) {
+        return Ok(Some(format!("{pod} is still being deleted; try again when it is gone")));
+    }
+    let used = snapshot.pods.iter().flat_map(|pod| &pod.volumes);
+    let used: Vec<_> = used.filter_map(|id| id.attachment_name(&snapshot.node)).collect();
+    let left = attachment::list(client, |one| one.node == snapshot.node && !used.contains(&one.name));
+    Ok(left.await?.first().map(|attachment| {
+        format!("{} is still attached; try again when it is detached", attachment.volume_name())
+    }))
+}
