@@ -83,15 +83,21 @@ fn render(report: &Report) -> String {
     if *dry_run && *outcome != Outcome::Refused {
         let pods = plan.released_pods();
         lines.extend(pods.map(|pod| format!("would evict pod/{}/{}", pod.namespace, pod.name)));
-        lines.extend(plan.released_volumes().map(|one| format!("would release volume/{}", one.name())));
+        lines.extend(
+            plan.released_volumes().map(|one| format!("would release volume/{}", one.name())),
+        );
     }
     lines.push(match outcome {
-        Outcome::Safe if *dry_run => format!("{node} would be safe to delete. Nothing was changed."),
+        Outcome::Safe if *dry_run => {
+            format!("{node} would be safe to delete. Nothing was changed.")
+        }
         Outcome::Safe => format!("{node} is safe to delete."),
         Outcome::NotSafe if *dry_run => format!("{node} would not be safe to delete:"),
         Outcome::NotSafe => format!("{node} is not safe to delete:"),
         Outcome::Refused => format!("{node} cannot be released, and nothing was changed:"),
-        Outcome::TimedOut => format!("{node} is not safe to delete yet; run this again to wait on for:"),
+        Outcome::TimedOut => {
+            format!("{node} is not safe to delete yet; run this again to wait on for:")
+        }
         Outcome::Withdrawn => format!("{node} is not safe to delete: it was restored meanwhile."),
     });
     lines.extend(report.remaining.iter().map(|left| format!("  {}: {}", left.object, left.reason)));

@@ -26,7 +26,8 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
         block_on(async { Ok(retire::restore(&args.target.connect().await?, &args.node).await?) })?;
     args.output.print(&restored, || {
         let lines = restored.undone.iter().chain(&restored.remaining);
-        let text: String = lines.map(|line| format!("{}: {}\n", args.node, printable(line))).collect();
+        let text: String =
+            lines.map(|line| format!("{}: {}\n", args.node, printable(line))).collect();
         if text.is_empty() { format!("{}: nothing to undo", args.node) } else { text }
     })?;
     Ok(if restored.remaining.is_empty() { Verdict::Fine } else { Verdict::FellShort })

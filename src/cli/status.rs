@@ -71,7 +71,9 @@ async fn read(client: &Client, only: Option<&str>) -> Result<Vec<Row>, ApiError>
     let compact = |node: Node| Some((Row::of(&node), node::in_use(&node)));
     let nodes = match only {
         Some(name) => compact(node::get(client, name).await?).into_iter().collect(),
-        None => collect(&Api::all(client.clone()), &ListParams::default(), "nodes", compact).await?,
+        None => {
+            collect(&Api::all(client.clone()), &ListParams::default(), "nodes", compact).await?
+        }
     };
     let mut attached: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
     for one in attachment::list(client, |one| only.is_none_or(|name| name == one.node)).await? {
@@ -118,7 +120,8 @@ impl Row {
 
     fn cells(&self) -> Vec<String> {
         let yes_no = |yes| if yes { "yes" } else { "no" }.to_owned();
-        let or_dash = |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("-".into());
+        let or_dash =
+            |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("-".into());
         let by: Vec<String> = self.armed_by.iter().map(Role::to_string).collect();
         vec![
             self.name.clone(),

@@ -106,7 +106,9 @@ async fn apply_when_due(
     while let Some(wait) = pending.iter().filter_map(|entry| sweeper.due_in(entry)).min() {
         sleep(wait.min(args.interval)).await;
         sweeper.look().await?;
-        for entry in pending.extract_if(.., |entry| sweeper.due_in(entry).is_none_or(|left| left.is_zero())) {
+        for entry in
+            pending.extract_if(.., |entry| sweeper.due_in(entry).is_none_or(|left| left.is_zero()))
+        {
             apply(sweeper, entry).await?;
         }
     }
@@ -130,7 +132,8 @@ async fn watch(args: &Args, sweeper: &mut Sweeper, grace: Duration) -> anyhow::R
     }
     let mut printed = None;
     loop {
-        let seen: BTreeSet<_> = entries.iter().map(|e| (e.name.clone(), e.reason.clone())).collect();
+        let seen: BTreeSet<_> =
+            entries.iter().map(|e| (e.name.clone(), e.reason.clone())).collect();
         if printed.as_ref() != Some(&seen) {
             print(args.output, &entries)?;
             printed = Some(seen);
@@ -153,7 +156,8 @@ async fn watch(args: &Args, sweeper: &mut Sweeper, grace: Duration) -> anyhow::R
 async fn apply(sweeper: &Sweeper, entry: &mut Entry) -> Result<(), ApiError> {
     sweeper.apply(entry).await?;
     if entry.state == State::Applied {
-        let did = if entry.action == Action::Delete { "deleted" } else { "stripped the finalizer of" };
+        let did =
+            if entry.action == Action::Delete { "deleted" } else { "stripped the finalizer of" };
         progress(&format!("{did} {} of the missing node {}", entry.name, entry.node));
     }
     Ok(())
@@ -179,8 +183,13 @@ fn print(output: Output, entries: &[Entry]) -> anyhow::Result<()> {
         let row = |entry: &Entry| {
             let volume = entry.persistent_volume.as_deref().unwrap_or("-");
             let (action, state) = (entry.action.as_str(), entry.state.as_str());
-            [&entry.name, &entry.node, volume, action, state, &entry.reason].map(String::from).into()
+            [&entry.name, &entry.node, volume, action, state, &entry.reason]
+                .map(String::from)
+                .into()
         };
-        table(&["ATTACHMENT", "NODE", "VOLUME", "ACTION", "STATE", "REASON"], entries.iter().map(row))
+        table(
+            &["ATTACHMENT", "NODE", "VOLUME", "ACTION", "STATE", "REASON"],
+            entries.iter().map(row),
+        )
     })
 }

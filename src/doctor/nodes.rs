@@ -32,8 +32,9 @@ pub fn readiness(survey: &Survey, leaving: &Leaving) -> Option<Finding> {
 pub fn skew(survey: &Survey) -> Vec<Finding> {
     let Some(server) = minor(&survey.server_version) else { return Vec::new() };
     let is_ahead = |version: &str| minor(version).is_some_and(|kubelet| kubelet > server);
-    let is_behind =
-        |version: &str| minor(version).is_some_and(|kubelet| server.saturating_sub(kubelet) > MAX_LAG);
+    let is_behind = |version: &str| {
+        minor(version).is_some_and(|kubelet| server.saturating_sub(kubelet) > MAX_LAG)
+    };
     let mut skewed: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     let mut has_sound_home = false;
     for (node, version) in &survey.kubelets {
@@ -75,7 +76,8 @@ mod tests {
     use super::*;
 
     fn skew_of(kubelets: &[&str], only: Option<&str>) -> Vec<(Severity, String)> {
-        let named = kubelets.iter().enumerate().map(|(n, version)| (n.to_string(), (*version).into()));
+        let named =
+            kubelets.iter().enumerate().map(|(n, version)| (n.to_string(), (*version).into()));
         let survey = Survey {
             server_version: "v1.34.3-eks-1".into(),
             kubelets: named.collect(),

@@ -22,7 +22,8 @@ impl Leaving<'_> {
 }
 
 pub fn landings(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
-    let pods = leaving.evicted().filter_map(|pod| Some((pod, leaving.subject.demands.get(&pod.uid)?)));
+    let pods =
+        leaving.evicted().filter_map(|pod| Some((pod, leaving.subject.demands.get(&pod.uid)?)));
     let finding = |(pod, stranded): (&Pod, Stranded)| {
         let (check, remedy) = remedy(stranded.nearest());
         let message = format!("it cannot leave {}, as {stranded}", leaving.name);
@@ -40,11 +41,14 @@ fn remedy(obstacle: Option<&Obstacle>) -> (Check, String) {
         ),
         Obstacle::Topology { volume } => (
             Check::Topology,
-            format!("add a node that matches the nodeAffinity of {volume}, such as one in its zone"),
+            format!(
+                "add a node that matches the nodeAffinity of {volume}, such as one in its zone"
+            ),
         ),
-        Obstacle::Taint { key } => {
-            (Check::Taints, format!("remove the taint {key} from a node, or tolerate it in the pod"))
-        }
+        Obstacle::Taint { key } => (
+            Check::Taints,
+            format!("remove the taint {key} from a node, or tolerate it in the pod"),
+        ),
         Obstacle::NotReady => {
             (Check::NodeReadiness, "bring another node back to Ready, or add one".into())
         }

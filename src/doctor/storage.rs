@@ -111,7 +111,8 @@ fn replicas(
     node: &str,
 ) -> Option<Finding> {
     let object = format!("volumes.longhorn.io/{name}");
-    let (wanted, room) = (volume.spec.number_of_replicas, survey.longhorn.room_without(volume, node));
+    let (wanted, room) =
+        (volume.spec.number_of_replicas, survey.longhorn.room_without(volume, node));
     let is_last = volume.lives_only_on(node);
     let never_ends = intent.permanent || (is_last && room == 0 && !intent.accept_local_data);
     // Three replicas on three nodes are healthy until someone asks about one of those nodes.
@@ -120,7 +121,9 @@ fn replicas(
         return Some(Check::LonghornNoRoom.finds(
             Severity::error_if(never_ends),
             object,
-            format!("it wants {wanted} replicas, and without {node} there is room for {room}{last}"),
+            format!(
+                "it wants {wanted} replicas, and without {node} there is room for {room}{last}"
+            ),
             "add a Longhorn node or disk space, or lower the volume's numberOfReplicas",
         ));
     }
@@ -128,8 +131,12 @@ fn replicas(
         Check::LonghornLastReplica.finds(
             Severity::Warning,
             object,
-            format!("its only healthy replica is on {node}, so it is unavailable while that is down"),
-            format!("raise its numberOfReplicas, or let `unmoor release {node}` rebuild it elsewhere"),
+            format!(
+                "its only healthy replica is on {node}, so it is unavailable while that is down"
+            ),
+            format!(
+                "raise its numberOfReplicas, or let `unmoor release {node}` rebuild it elsewhere"
+            ),
         )
     })
 }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use super::pass::{Holdups, Pass};
 use super::{Mode, Run, Stop};
+use crate::cluster::node;
 use crate::cluster::operator::{self, Attachment, attachment};
 use crate::cluster::snapshot;
 use crate::model::record::VolumeState;
 use crate::model::{Record, marks};
 use crate::plan::Plan;
-use crate::cluster::node;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 

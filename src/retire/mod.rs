@@ -156,7 +156,8 @@ impl Run<'_> {
         let about_node = |reason: String| (format!("node/{name}"), reason);
         let mut refusals = Holdups::new();
         if *mode == Mode::UntilReboot && boot_id(&node).is_none() {
-            refusals.extend([about_node("it reports no boot id, so leave out --until-reboot".into())]);
+            refusals
+                .extend([about_node("it reports no boot id, so leave out --until-reboot".into())]);
         }
         if *mode == Mode::PoweredOff {
             refusals.extend(self.sign_of_life(&node).await?.map(about_node));
@@ -183,7 +184,8 @@ impl Run<'_> {
         let mut volumes = survey.longhorn.volumes.clone();
         let moving = self.replicas_to_move(&volumes);
         for name in &moving {
-            self.progress.say(&format!("would have the Longhorn replica of {name} rebuilt elsewhere"));
+            self.progress
+                .say(&format!("would have the Longhorn replica of {name} rebuilt elsewhere"));
             volumes.remove(name);
         }
         if powered_off {
@@ -223,9 +225,11 @@ impl Run<'_> {
             edit.close(Trigger::Request);
         })
         .await?;
-        self.progress.say(&format!("{name} is closed to new pods; `unmoor restore {name}` reopens it"));
+        self.progress
+            .say(&format!("{name} is closed to new pods; `unmoor restore {name}` reopens it"));
         if *mode == Mode::UntilReboot && !node.annotations().contains_key(marks::STATUS) {
-            self.progress.say("warning: it has no agent, so nothing will reopen it after the reboot");
+            self.progress
+                .say("warning: it has no agent, so nothing will reopen it after the reboot");
         }
         Ok(())
     }

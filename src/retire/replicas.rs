@@ -23,7 +23,11 @@ impl Run<'_> {
             Mode::Permanent => volume.has_replica_on(node),
             _ => volume.lives_only_on(node) && !self.order.accept_local_data,
         };
-        volumes.iter().filter(|(_, volume)| must_move(volume)).map(|(name, _)| name.clone()).collect()
+        volumes
+            .iter()
+            .filter(|(_, volume)| must_move(volume))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     /// Longhorn evicts whole nodes. Unless this one leaves for good, the request is withdrawn as
@@ -38,7 +42,8 @@ impl Run<'_> {
         if has_work && node::is_ready(&self.node().await?) {
             self.wait_for(INTERVAL, async |run| run.rebuilding().await).await?;
         } else if has_work {
-            self.progress.say(&format!("warning: Longhorn moves nothing off {name}, as it is not Ready"));
+            self.progress
+                .say(&format!("warning: Longhorn moves nothing off {name}, as it is not Ready"));
         }
         if !permanent && longhorn::withdraw_eviction(client, name).await? {
             self.progress.say(&format!("put back Longhorn's settings for {name}"));
@@ -58,7 +63,10 @@ impl Run<'_> {
                 Some(percent) => format!("rebuilding elsewhere, {percent}%"),
                 None => "waiting for Longhorn".to_owned(),
             };
-            Some((format!("replica/{name}"), format!("{doing}; {have} of {want} healthy elsewhere")))
+            Some((
+                format!("replica/{name}"),
+                format!("{doing}; {have} of {want} healthy elsewhere"),
+            ))
         };
         Ok(self.replicas_to_move(&volumes).into_iter().filter_map(state).collect())
     }
@@ -76,7 +84,10 @@ impl Run<'_> {
         let node = &self.order.node;
         let mut data = Holdups::new();
         for (volume, claim) in &survey.local_data {
-            data.insert(volume_key(volume), format!("the data of claim {claim} lives only on {node}"));
+            data.insert(
+                volume_key(volume),
+                format!("the data of claim {claim} lives only on {node}"),
+            );
         }
         for (name, volume) in longhorn {
             if volume.lives_only_on(node) || volume.may_need_salvage_from(node) {

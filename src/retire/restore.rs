@@ -45,10 +45,16 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
     ];
     let undone = undone.into_iter().filter(|(did, _)| *did).map(|(_, what)| what.into()).collect();
     let by_agent = closed_for.map(|trigger| {
-        format!("unmoor's taint stays: the agent set it ({trigger}), and removes it when that is over")
+        format!(
+            "unmoor's taint stays: the agent set it ({trigger}), and removes it when that is over"
+        )
     });
     let out = unclean.map(|why| format!("the out-of-service taint stays: {why}"));
-    Ok(Restored { node: name.to_owned(), undone, remaining: by_agent.into_iter().chain(out).collect() })
+    Ok(Restored {
+        node: name.to_owned(),
+        undone,
+        remaining: by_agent.into_iter().chain(out).collect(),
+    })
 }
 
 /// Without the taint, Kubernetes would leave off cleaning up after the machine that died.
@@ -62,7 +68,8 @@ async fn why_not_clean(client: &Client, node: &Node) -> Result<Option<String>, A
     }
     let used = snapshot.pods.iter().flat_map(|pod| &pod.volumes);
     let used: Vec<_> = used.filter_map(|id| id.attachment_name(&snapshot.node)).collect();
-    let left = attachment::list(client, |one| one.node == snapshot.node && !used.contains(&one.name));
+    let left =
+        attachment::list(client, |one| one.node == snapshot.node && !used.contains(&one.name));
     Ok(left.await?.first().map(|attachment| {
         format!("{} is still attached; try again when it is detached", attachment.volume_name())
     }))

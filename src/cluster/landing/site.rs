@@ -69,8 +69,7 @@ fn occupied(node: &Node) -> BTreeMap<String, usize> {
     let status = node.status.iter();
     let attached = status.clone().flat_map(|status| status.volumes_attached.iter().flatten());
     let in_use = status.flat_map(|status| status.volumes_in_use.iter().flatten());
-    let names: BTreeSet<_> =
-        attached.map(|volume| &volume.name).chain(in_use).collect();
+    let names: BTreeSet<_> = attached.map(|volume| &volume.name).chain(in_use).collect();
     let mut counts = BTreeMap::new();
     for volume in names.into_iter().filter_map(|name| VolumeId::from_unique_name(name)) {
         *counts.entry(volume.driver).or_default() += 1;

@@ -28,7 +28,8 @@ const EVICTING: Settings = Settings { allow_scheduling: false, eviction_requeste
 /// Whether it changed anything.
 pub async fn request_eviction(client: &Client, node: &str) -> Result<bool, ApiError> {
     edit(client, node, |now, saved| {
-        Ok((now != EVICTING).then(|| (EVICTING, saved.cloned().unwrap_or(json!(now).to_string()).into())))
+        Ok((now != EVICTING)
+            .then(|| (EVICTING, saved.cloned().unwrap_or(json!(now).to_string()).into())))
     })
     .await
 }
@@ -62,7 +63,8 @@ async fn edit(
         .await?;
         let Some((now, node)) = found else { return Ok(false) };
         let changed = change(now, node.annotations().get(SAVED)).map_err(|error| {
-            let cause = format!("{SAVED} is damaged ({error}); remove it, and set the node by hand");
+            let cause =
+                format!("{SAVED} is damaged ({error}); remove it, and set the node by hand");
             ApiError::because(ErrorKind::Other, &doing, cause)
         })?;
         let Some((settings, saved)) = changed else { return Ok(false) };

@@ -97,8 +97,8 @@ async fn each(
     let resource = resource(kind);
     let what = format!("{}.longhorn.io", resource.plural);
     let mut outcome = Ok(());
-    let api = Api::all_with(client.clone(), &resource);
-    let listed = for_each(&api, &ListParams::default(), &what, |object: DynamicObject| {
+    let (api, all) = (Api::all_with(client.clone(), &resource), ListParams::default());
+    let listed = for_each(&api, &all, &what, |object: DynamicObject| {
         if let Err(error) = visit(&object) {
             let doing = format!("understand {what}/{}", object.name_any());
             outcome = Err(ApiError::because(ErrorKind::Other, doing, error));

@@ -55,7 +55,8 @@ pub async fn evict(client: &Client, pod: &PodPlan) -> Result<Option<String>, Api
     call(format!("evict pod {namespace}/{name}"), async {
         let url = <Pod as kube::Resource>::url_path(&(), Some(namespace));
         let body = eviction.to_string().into_bytes();
-        let request = Request::new(url).create_subresource("eviction", name, &PostParams::default(), body);
+        let request =
+            Request::new(url).create_subresource("eviction", name, &PostParams::default(), body);
         match client.request_text(request.map_err(kube::Error::BuildRequest)?).await {
             // It is gone, or another pod has its name.
             Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(None),

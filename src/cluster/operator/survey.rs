@@ -162,8 +162,11 @@ impl Survey {
         let rules = self.subjects.get(&node)?.rules;
         let (demands, draft) = (Demands::of(spec), Draft::from(object));
         let has_volumes = !draft.claims.is_empty() || !draft.pod.volumes.is_empty();
-        (has_volumes || draft.pod.serves_storage || rules.scope == Scope::All)
-            .then_some(Resident { node, draft, demands })
+        (has_volumes || draft.pod.serves_storage || rules.scope == Scope::All).then_some(Resident {
+            node,
+            draft,
+            demands,
+        })
     }
 
     /// Follows each pod's claims, and gives it to its node.
@@ -184,8 +187,9 @@ impl Survey {
             subject.demands.insert(draft.pod.uid, demands);
         }
         if let Some(site) = self.only.as_ref().and_then(|only| self.sites.get(only)) {
-            let named =
-                |stored: &Stored| (stored.cargo.name.clone(), stored.claim.clone().unwrap_or_default());
+            let named = |stored: &Stored| {
+                (stored.cargo.name.clone(), stored.claim.clone().unwrap_or_default())
+            };
             self.local_data = local.into_iter().chain(volumes.held_by(site)).map(named).collect();
         }
     }
@@ -223,7 +227,8 @@ async fn ephemeral_only_drivers(client: &Client) -> Result<Vec<String>, ApiError
         let lacks = !modes.is_empty() && !modes.iter().any(|mode| mode == "Persistent");
         driver.metadata.name.filter(|_| lacks)
     };
-    collect(&Api::all(client.clone()), &ListParams::default(), "CSI drivers", lacks_persistent).await
+    collect(&Api::all(client.clone()), &ListParams::default(), "CSI drivers", lacks_persistent)
+        .await
 }
 
 async fn budgets(client: &Client) -> Result<BTreeMap<String, Vec<Budget>>, ApiError> {
