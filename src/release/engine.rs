@@ -12,7 +12,7 @@ use super::account::Account;
 use super::action::{Action, Key, Reply, Round, Task};
 use super::ledger::Ledger;
 use super::pacer::Pacer;
-use super::ports::{Cluster, Event, Failure, Kubelet, Reporter};
+use super::ports::{Cluster, Event, Failure, Kubelet, Reporter, Stop};
 use super::schedule::{Schedule, Stage};
 use super::work::Work;
 use crate::model::Trigger;
@@ -42,7 +42,7 @@ pub struct Engine<'a> {
     pub missing_attachers: BTreeMap<String, String>,
     /// The first rounds after the node was closed and after the kubelet's unit was stopped.
     closed: Option<Round>,
-    kubelet_stopped: Option<Round>,
+    pub kubelet_stopped: Option<Round>,
     /// Since when the API server owes an answer.
     api_awaited: Option<Instant>,
     api_failure: Option<Failure>,
@@ -136,7 +136,9 @@ impl<'a> Engine<'a> {
             // The next pass starts afresh, and the pods that stay need their kubelet back.
             let needs_kubelet = self.kubelet_stopped.is_some()
                 && self.order.trigger != Trigger::KubeletDown
-                && self.now >= self.progressed + self.patience() * 2;
+                && self.now >= self.progressed + self.patience() * 2
+ && self.count_blocked(work) > 0
+ && !self.ledger.pods.values().any(|k| k.takeover.is_some() && k.may_write());
             if self.is_api_lost() || needs_kubelet {
                 return true;
             }
@@ -209,6 +211,10 @@ impl<'a> Engine<'a> {
                 self.see_evidence(&subjects, Err(&failure), task.round);
             }
             (Action::StopKubelet, Ok(_)) => self.kubelet_stopped = Some(next_round),
+            (Action::StopPod(uid, Stop::Terminate), Ok(_)) => {
+                let takeover = self.ledger.pods.get_mut(&uid).and_then(|k| k.takeover.as_mut());
+                takeover.into_iter().for_each(|takeover| takeover.signalled = Some(now));
+            }
             (Action::TearDown(subject, how), result) => {
                 self.see_teardown(&subject, how, result.is_ok());
             }

@@ -26,9 +26,9 @@ const LAST_CALL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Takeover {
-    grace: Duration,
-    kill_at: Instant,
-    signalled: bool,
+    began: Instant,
+    /// When SIGTERM was delivered for certain. The grace counts from then.
+    pub signalled: Option<Instant>,
     writers_gone: Option<Instant>,
 }
 
@@ -95,7 +95,9 @@ impl Engine<'_> {
 
     /// Steps 3 and 7.
     pub(super) fn stop_pods(&mut self, work: &Work) {
-        let mut kubelet_is_in_the_way = false;
+        // With no word from the cluster, any volume may have a pod that the view lacks.
+        let is_blind = self.is_shutdown() && self.ledger.refreshed.is_none() && self.is_api_lost();
+        let mut kubelet_is_in_the_way = is_blind && !work.volumes.is_empty();
         for (uid, pod) in &work.pods {
             self.give_up_on_deleting(uid, pod);
             let Some(known) = self.ledger.pods.get(uid) else { continue };
@@ -105,8 +107,8 @@ impl Engine<'_> {
             if self.may_touch(uid) {
                 self.climb(uid, pod);
             } else {
-                kubelet_is_in_the_way = true;
-            }
+ // A deleted pod is settled by the next glance that finds no kubelet.
+ kubelet_is_in_the_way |= pod.stage.stays || self.ledger.kubelet != Kubelet::Absent; }
         }
         if kubelet_is_in_the_way && self.may_stop_kubelet(work) && self.ask(Action::StopKubelet) {
             let message = "stopping the kubelet, so that it starts no container again";
@@ -162,7 +164,7 @@ impl Engine<'_> {
         };
         let runs_hooks = self.ledger.kubelet == Kubelet::Answering
             && work.pods.keys().filter_map(|uid| self.ledger.pods.get(uid)).any(in_grace);
-        if runs_hooks && !self.stage.stays {
+        if self.kubelet_stopped.is_some() || (runs_hooks && !self.stage.stays) {
             return false;
         }
         if !self.ledger.kubelet_hosts_api {
@@ -186,29 +188,27 @@ impl Engine<'_> {
         if known.takeover.is_none() {
             self.account.report(Event::TookOver, format!("stopping pod {}", known.pod));
         }
-        let grace = self.schedule.grace(work.stage, known.pod.grace, now);
-        let may_write = known.may_write();
-        let fresh = Takeover { grace, kill_at: now + grace, signalled: false, writers_gone: None };
+        let (own_grace, may_write) = (known.pod.grace, known.may_write());
+        let fresh = Takeover { began: now, signalled: None, writers_gone: None };
         let takeover = known.takeover.get_or_insert(fresh);
         takeover.writers_gone = (!may_write).then(|| takeover.writers_gone.unwrap_or(now));
-        let Takeover { grace, kill_at, signalled, writers_gone } = *takeover;
+        let Takeover { began, signalled, writers_gone } = *takeover;
+        let grace_from = |since: Instant| self.schedule.grace(work.stage, own_grace, since);
+        let grace = grace_from(began);
 
-        let runtime = Key::StopThroughRuntime(uid.clone());
-        let runtime_has_ended = self.pacer.has_ended(&runtime);
+        let runtime_has_ended = self.pacer.has_ended(&Key::StopThroughRuntime(uid.clone()));
+        let only_sandbox_is_left =
+            writers_gone.is_some_and(|since| runtime_has_ended || now >= since + SANDBOX_WAIT);
+        let is_grace_over = signalled.is_some_and(|at| now >= at + grace_from(at));
+        let is_last_call = now + (grace / 4).min(LAST_CALL) >= began + grace;
         if !runtime_has_ended {
             self.ask(Action::StopPod(uid.clone(), Stop::Runtime(grace)));
         }
-        let only_sandbox_is_left =
-            writers_gone.is_some_and(|since| runtime_has_ended || now >= since + SANDBOX_WAIT);
-        let is_last_call = now + (grace / 4).min(LAST_CALL) >= kill_at;
-        if only_sandbox_is_left || (signalled && now >= kill_at) {
+        let is_too_late = self.schedule.is_over(work.stage, now) && now >= began + grace;
+        if only_sandbox_is_left || is_grace_over || is_too_late {
             self.ask(Action::StopPod(uid.clone(), Stop::Kill));
-        } else if !signalled
-            && (runtime_has_ended || is_last_call)
-            && self.ask(Action::StopPod(uid.clone(), Stop::Terminate))
-            && let Some(takeover) = self.ledger.pods.get_mut(uid).and_then(|k| k.takeover.as_mut())
-        {
-            takeover.signalled = true;
+        } else if signalled.is_none() && (runtime_has_ended || is_last_call) {
+            self.ask(Action::StopPod(uid.clone(), Stop::Terminate));
         }
     }
 

@@ -1,0 +1,167 @@
+//! What goes on without unmoor: processes, the scheduler, the kubelet and the attach/detach
+//! controller, each taking one small step per tick.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use unmoor::model::Attachment;
+
+use crate::world::{KubeletState, World, seconds};
+
+pub const TICK: Duration = Duration::from_millis(200);
+
+impl World {
+    pub fn tick(&mut self) {
+        self.run_processes();
+        if !self.broken.api {
+            self.schedule();
+            self.attach_and_detach();
+        }
+        if self.kubelet.state == KubeletState::Running {
+            self.run_kubelet();
+        }
+    }
+
+    pub fn terminate(&mut self, pod: usize) {
+        self.pods[pod].signalled.get_or_insert(Instant::now());
+    }
+
+    pub fn kill_kubelet(&mut self) {
+        self.kubelet.state = KubeletState::Dead;
+        self.kubelet.wanted = None;
+        self.kubelet.trusted.clear();
+    }
+
+    /// Fails, as `umount` does, under a process in the host's namespace.
+    pub fn unstage(&mut self, volume: usize) -> bool {
+        let volume = &mut self.volumes[volume];
+        volume.staged &= volume.outsider.is_some_and(|outsider| !outsider.hidden);
+        !volume.staged
+    }
+
+    fn run_processes(&mut self) {
+        let now = Instant::now();
+        for pod in &mut self.pods {
+            let exits =
+                pod.signalled.zip(pod.exits_after).is_some_and(|(at, time)| now >= at + time);
+            pod.writes &= !exits;
+        }
+    }
+
+    fn schedule(&mut self) {
+        let (elapsed, is_open) = (self.start.elapsed(), self.tainted.is_none());
+        for pod in &mut self.pods {
+            pod.in_api |= pod.arrives.take_if(|at| elapsed >= *at).is_some() && is_open;
+        }
+    }
+
+    fn attach_and_detach(&mut self) {
+        for index in 0..self.volumes.len() {
+            let is_held = self.users(index).any(|(_, pod)| pod.in_api && !pod.object.finished);
+            let volume = &mut self.volumes[index];
+            match volume.attachment {
+                _ if self.broken.controller || !volume.attaches => {}
+                Attachment::Gone if is_held => volume.attachment = Attachment::Attached,
+                Attachment::Attached if !is_held && !volume.in_use => {
+                    volume.attachment = Attachment::Detaching { error: None };
+                }
+                Attachment::Detaching { .. } if !self.broken.backend => {
+                    volume.attachment = Attachment::Gone;
+                    let is_safe = !volume.offered || !self.can_write(index);
+                    self.say(format!("v{index} detached"));
+                    self.require(is_safe, 1, || format!("v{index} was detached under a writer"));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn run_kubelet(&mut self) {
+        let is_connected = !self.broken.api && !self.kubelet.cut_off;
+        if is_connected {
+            self.hear_from_api();
+        }
+        let Some(wanted) = self.kubelet.wanted.clone() else { return };
+        for pod in 0..self.pods.len() {
+            if wanted.contains(&pod) {
+                self.start_pod(pod, is_connected);
+            } else {
+                self.end_pod(pod, is_connected);
+            }
+        }
+        for volume in 0..self.volumes.len() {
+            let is_wanted = self.users(volume).any(|(pod, _)| wanted.contains(&pod));
+            let is_unpublished = self.volumes[volume].published.is_empty();
+            if !is_wanted && is_unpublished && !self.broken.driver && self.unstage(volume) {
+                self.volumes[volume].stage_dir = false;
+            }
+            if is_connected && self.start.elapsed() >= self.kubelet.next_status {
+                let volume = &mut self.volumes[volume];
+                volume.in_use = volume.attaches && (is_wanted || volume.stage_dir);
+            }
+        }
+        if self.start.elapsed() >= self.kubelet.next_status {
+            self.kubelet.next_status = self.start.elapsed() + seconds(10);
+        }
+    }
+
+    fn hear_from_api(&mut self) {
+        let wanted = self.kubelet.wanted.insert(Default::default());
+        for (index, pod) in self.pods.iter_mut().enumerate() {
+            if let Some(grace) = pod.object.deleting {
+                let at = Instant::now() + grace;
+                pod.kill_at = Some(pod.kill_at.map_or(at, |earlier| earlier.min(at)));
+            } else if pod.in_api && !pod.object.finished {
+                wanted.insert(index);
+            }
+        }
+    }
+
+    fn start_pod(&mut self, pod: usize, is_connected: bool) {
+        let volumes = self.pods[pod].volumes.clone();
+        if let Some(&index) = volumes.iter().find(|v| !self.kubelet.trusted.contains(&(**v, pod))) {
+            let volume = &mut self.volumes[index];
+            let is_attached = volume.in_use && volume.attachment == Attachment::Attached;
+            if is_connected && !self.broken.driver && (is_attached || !volume.attaches) {
+                (volume.staged, volume.stage_dir, volume.offered) = (true, true, false);
+                volume.published.insert(pod, true);
+                self.kubelet.trusted.insert((index, pod));
+            }
+        } else if !self.pods[pod].writes && !self.broken.runtime {
+            let is_mounted =
+                |volume: &usize| self.volumes[*volume].published.get(&pod) == Some(&true);
+            let is_safe = volumes.iter().all(is_mounted);
+            self.say(format!("the kubelet starts p{pod}"));
+            self.require(is_safe, 3, || format!("p{pod} was started on a bare directory"));
+            let pod = &mut self.pods[pod];
+            (pod.writes, pod.sandbox, pod.signalled) = (true, true, None);
+        }
+    }
+
+    fn end_pod(&mut self, index: usize, is_connected: bool) {
+        if self.broken.runtime {
+            return;
+        }
+        if self.pods[index].writes {
+            self.terminate(index);
+            let pod = &mut self.pods[index];
+            pod.writes = pod.kill_at.is_some_and(|at| Instant::now() < at);
+            return;
+        }
+        let pod = &mut self.pods[index];
+        if std::mem::take(&mut pod.sandbox) {
+            return;
+        }
+        pod.object.finished |= is_connected && pod.in_api && pod.object.deleting.is_some();
+        let published =
+            self.volumes.iter().position(|volume| volume.published.contains_key(&index));
+        match published {
+            Some(volume) if !self.broken.driver => {
+                self.volumes[volume].published.remove(&index);
+                self.kubelet.trusted.remove(&(volume, index));
+            }
+            Some(_) => {}
+            None => pod.in_api &= !(is_connected && pod.object.finished),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The real engine under a simulated clock, against a model of the node and of the attach/detach
+//! controller, with seeded faults at every step.
+//!
+//! `SCHEDULES=1000000` runs more schedules, and `SEED=7` replays one.
+
+mod kubernetes;
+mod schedule;
+mod seams;
+mod stories;
+mod world;
+
+use schedule::run_schedule;
+
+fn setting(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
+}
+
+#[test]
+fn every_schedule_keeps_the_promises() {
+    let seeds = match setting("SEED") {
+        Some(seed) => seed..seed + 1,
+        None => 0..setting("SCHEDULES").unwrap_or(2_000),
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let first_failure = |offset: usize| {
+        let fails = |seed: &u64| !run_schedule(*seed, false).borrow().violations.is_empty();
+        seeds.clone().skip(offset).step_by(threads).find(fails)
+    };
+    let failure = std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|n| scope.spawn(move || first_failure(n))).collect();
+        workers.into_iter().filter_map(|worker| worker.join().unwrap()).min()
+    });
+    if let Some(seed) = failure {
+        let world = run_schedule(seed, false);
+        let world = world.borrow();
+        let pods = world.pods.iter().map(|p| (p.kind, &p.volumes, p.object.grace, p.exits_after));
+        println!("{}\n{:?}", world.log.join("\n"), pods.collect::<Vec<_>>());
+        panic!("SEED={seed} breaks {}", world.violations[0]);
+    }
+}
+
+#[test]
+fn an_engine_that_skips_the_proof_is_caught() {
+    let breaks_the_first_promise = |seed| {
+        run_schedule(seed, true).borrow().violations.iter().any(|v| v.starts_with("promise 1"))
+    };
+    assert!((0..2_000).any(breaks_the_first_promise));
+}
+
+#[test]
+fn a_seed_replays_the_same_schedule() {
+    for seed in 0..10 {
+        assert_eq!(run_schedule(seed, false).borrow().log, run_schedule(seed, false).borrow().log);
+    }
+}

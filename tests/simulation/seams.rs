@@ -1,0 +1,315 @@
+//! The engine's seams, over the world. Any call may fail, hang, take effect late or lose its reply.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::num::NonZeroU32;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+use unmoor::model::{Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
+use unmoor::release::ports::{
+    Footprint, Force, Glance, Kubelet, Processes, Stop, Subject, Teardown,
+};
+use unmoor::release::{
+    Backing, Cluster, Event, Evidence, Failure, Holder, Host, PodReleased, Released, Reporter,
+};
+
+use crate::world::{Kind, KubeletState, World, seconds};
+
+#[derive(Clone)]
+pub struct Sim {
+    pub world: Rc<RefCell<World>>,
+    pub view_changed: Rc<Notify>,
+    /// The mutant: every inspection says that the volume is free, without looking.
+    pub skips_proof: bool,
+}
+
+type Answer<T> = Result<T, Failure>;
+
+fn fail<T>(why: &str) -> Answer<T> {
+    Err(Failure::new(why))
+}
+
+impl Sim {
+    async fn call<T: 'static>(
+        &self,
+        effect: impl FnOnce(&mut World) -> Answer<T> + 'static,
+    ) -> Answer<T> {
+        let (fate, there, back, late) = {
+            let world = &mut *self.world.borrow_mut();
+            let fate = (world.rng.f32() < world.broken.flakiness).then(|| world.rng.u8(..5));
+            let mut leg = || Duration::from_millis(world.rng.u64(1..60));
+            (fate, leg(), leg(), seconds(world.rng.u64(1..15)))
+        };
+        sleep(there).await;
+        match fate {
+            Some(0) => return fail("conflict"),
+            Some(1) => return pending().await,
+            Some(2) => {
+                // It outlives the caller's patience, and the caller.
+                let world = self.world.clone();
+                let slow = tokio::task::spawn_local(async move {
+                    sleep(late).await;
+                    effect(&mut world.borrow_mut())
+                });
+                return slow.await.unwrap();
+            }
+            _ => {}
+        }
+        let answer = effect(&mut self.world.borrow_mut());
+        sleep(back).await;
+        match fate {
+            Some(3) => fail("reply lost"),
+            Some(_) => pending().await,
+            None => answer,
+        }
+    }
+
+    async fn api<T: 'static>(&self, effect: impl FnOnce(&mut World) -> T + 'static) -> Answer<T> {
+        self.call(|world| if world.broken.api { fail("refused") } else { Ok(effect(world)) }).await
+    }
+}
+
+impl Reporter for Sim {
+    fn report(&self, event: Event, message: String) {
+        self.world.borrow_mut().say(format!("{event:?}: {message}"));
+    }
+
+    fn blocked(&self, _volumes: usize) {}
+}
+
+impl Cluster for Sim {
+    fn snapshot(&self) -> Snapshot {
+        self.world.borrow().view.clone()
+    }
+
+    async fn changed(&self) {
+        self.view_changed.notified().await;
+    }
+
+    async fn refresh(&self) -> Answer<()> {
+        self.api(World::update_view).await.map(|_changed| ())
+    }
+
+    fn attachment(&self, volume: &VolumeId) -> Attachment {
+        self.world.borrow().attachments[volume].clone()
+    }
+
+    async fn close_node(&self, _trigger: Trigger) -> Answer<()> {
+        self.api(|world| world.tainted = Some(Instant::now())).await
+    }
+
+    async fn delete_pod(&self, pod: &Pod, grace: NonZeroU32, _why: Trigger) -> Answer<()> {
+        let (uid, grace) = (pod.uid.clone(), seconds(grace.get().into()));
+        self.api(move |world| {
+            let pod = world.pod(&uid);
+            world.say(format!("delete {uid} with {grace:?}"));
+            world.require(!world.must_stay(pod), 3, || format!("{uid} was to be kept"));
+            let is_whole =
+                world.trigger == Trigger::Shutdown || grace >= world.pods[pod].object.grace;
+            world.require(is_whole, 3, || format!("{uid}'s grace was cut for no reason"));
+            for volume in world.pods[pod].volumes.clone() {
+                let is_held = world.volumes[volume].outsider.is_some_and(|o| o.from_the_start);
+                let is_safe = !is_held || world.is_kept(volume);
+                world.require(is_safe, 1, || format!("{uid} was deleted while v{volume} was held"));
+            }
+            let object = &mut world.pods[pod].object;
+            object.deleting = Some(object.deleting.map_or(grace, |before| before.min(grace)));
+        })
+        .await
+    }
+
+    async fn finish_pod(&self, proof: &PodReleased) -> Answer<()> {
+        let uid = proof.pod().uid.clone();
+        self.api(move |world| {
+            let pod = world.pod(&uid);
+            world.say(format!("finish {uid}"));
+            world.require(!world.can_run(pod), 1, || format!("{uid} was finished, but can run"));
+            for volume in world.pods[pod].volumes.clone() {
+                let is_safe = world.is_kept(volume) || !world.can_write(volume);
+                world.require(is_safe, 1, || format!("{uid} was finished, but v{volume} is live"));
+            }
+            world.pods[pod].in_api = false;
+        })
+        .await
+    }
+
+    async fn offer(&self, proofs: &[Released]) -> Answer<()> {
+        let ids: Vec<VolumeId> = proofs.iter().map(|proof| proof.volume().clone()).collect();
+        self.api(move |world| {
+            for volume in ids.iter().map(|id| world.volume(id)).collect::<Vec<_>>() {
+                world.say(format!("offer v{volume}"));
+                world.require(!world.can_write(volume), 1, || format!("v{volume} offered live"));
+                world.require(!world.is_kept(volume), 4, || format!("v{volume} was to be kept"));
+                (world.volumes[volume].in_use, world.volumes[volume].offered) = (false, true);
+            }
+        })
+        .await
+    }
+
+    async fn missing_attacher(&self, _driver: &str) -> Answer<Option<String>> {
+        self.api(|_| None).await
+    }
+
+    async fn breached_budgets(&self, _pods: &[Pod]) -> Answer<Vec<String>> {
+        self.api(|_| Vec::new()).await
+    }
+
+    async fn data_at_risk(&self) -> Answer<Vec<String>> {
+        self.api(|_| Vec::new()).await
+    }
+}
+
+impl Host for Sim {
+    async fn changed(&self) {
+        pending().await
+    }
+
+    async fn glance(&self, _pods: &[PodUid], _volumes: &[Volume]) -> Answer<Glance> {
+        self.call(|world| Ok(world.glance())).await
+    }
+
+    async fn outsiders(&self, of: &[Subject]) -> Answer<BTreeMap<VolumeId, Vec<Holder>>> {
+        let ids: Vec<VolumeId> = of.iter().map(|subject| subject.volume.id.clone()).collect();
+        self.call(|world| Ok(ids.into_iter().map(|id| (id.clone(), world.holders(&id))).collect()))
+            .await
+    }
+
+    async fn inspect(&self, of: &[Subject]) -> Answer<BTreeMap<VolumeId, Evidence>> {
+        let (of, skips_proof) = (of.to_vec(), self.skips_proof);
+        self.call(move |world| {
+            let read = |subject: &Subject| {
+                let mut evidence = world.evidence(subject);
+                if skips_proof {
+                    (evidence.running_pods, evidence.mounts, evidence.holders) = Default::default();
+                }
+                (subject.volume.id.clone(), evidence)
+            };
+            Ok(of.iter().map(read).collect())
+        })
+        .await
+    }
+
+    async fn end_outsiders(&self, of: &Subject, force: Force) -> Answer<()> {
+        let id = of.volume.id.clone();
+        self.call(move |world| {
+            let volume = world.volume(&id);
+            let is_shutdown = world.trigger == Trigger::Shutdown;
+            world
+                .require(is_shutdown, 4, || "an outsider was ended on a node that stays up".into());
+            world.volumes[volume].outsider.take_if(|o| o.killable && force == Force::Kill);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn stop_kubelet(&self) -> Answer<()> {
+        self.call(|world| {
+            world.say("stop the kubelet");
+            world.kill_kubelet();
+            world.kubelet.unit_stopped = true;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn stop_pod(&self, uid: &PodUid, how: Stop) -> Answer<()> {
+        let pod = self.world.borrow().pod(uid);
+        self.call(move |world| world.begin_stop(pod, how)).await?;
+        if let Stop::Runtime(grace) = how {
+            let kill_at = Instant::now() + grace;
+            while self.world.borrow().pods[pod].writes && Instant::now() < kill_at {
+                sleep(crate::kubernetes::TICK).await;
+            }
+            self.world.borrow_mut().kill(pod);
+        }
+        Ok(())
+    }
+
+    async fn tear_down(&self, of: &Subject, how: Teardown) -> Answer<()> {
+        if how == Teardown::Driver && self.world.borrow().broken.driver {
+            return pending().await;
+        }
+        let id = of.volume.id.clone();
+        self.call(move |world| {
+            let volume = world.volume(&id);
+            world.say(format!("tear {how:?} down v{volume}"));
+            let in_use = world.users(volume).any(|(pod, _)| world.can_run(pod));
+            world.require(!in_use, 3, || format!("v{volume} was unmounted under a pod"));
+            world.volumes[volume].published.values_mut().for_each(|mounted| *mounted = false);
+            if world.unstage(volume) { Ok(()) } else { fail("target is busy") }
+        })
+        .await
+    }
+}
+
+impl World {
+    fn glance(&self) -> Glance {
+        let kubelet = match self.kubelet.state {
+            KubeletState::Dead => Kubelet::Absent,
+            KubeletState::Running if !self.broken.runtime => Kubelet::Answering,
+            KubeletState::Running | KubeletState::Hung => Kubelet::Silent,
+        };
+        let pods = self.pods.iter().map(|pod| {
+            let writers = usize::from(pod.writes);
+            (pod.object.uid.clone(), Processes { writers, all: writers + usize::from(pod.sandbox) })
+        });
+        let present = self.volumes.iter().filter(|v| v.stage_dir || !v.published.is_empty());
+        let volumes = present.map(|volume| {
+            let pods = volume.published.keys().map(|pod| self.pods[*pod].object.uid.clone());
+            let (mounts, staged) = (volume.mounts(), volume.stage_dir);
+            let footprint =
+                Footprint { persistent_volume: None, pods: pods.collect(), mounts, staged };
+            (volume.id.clone(), footprint)
+        });
+        Glance {
+            kubelet,
+            kubelet_hosts_api: false,
+            pods: pods.collect(),
+            volumes: volumes.collect(),
+        }
+    }
+
+    fn holders(&self, id: &VolumeId) -> Vec<Holder> {
+        let holder = |_| Holder { pid: Some(7), command: "backup".into(), how: "open file".into() };
+        self.volumes[self.volume(id)].outsider.map(holder).into_iter().collect()
+    }
+
+    fn evidence(&self, subject: &Subject) -> Evidence {
+        let runs =
+            |uid: &&PodUid| self.pods[self.pod(uid)].writes || self.pods[self.pod(uid)].sandbox;
+        Evidence {
+            running_pods: subject.pods.iter().filter(runs).cloned().collect(),
+            mounts: vec!["/mount".into(); self.volumes[self.volume(&subject.volume.id)].mounts()],
+            holders: self.holders(&subject.volume.id),
+            backing: Backing::Idle,
+            left_behind: Vec::new(),
+        }
+    }
+
+    fn begin_stop(&mut self, pod: usize, how: Stop) -> Answer<()> {
+        self.say(format!("stop p{pod}: {how:?}"));
+        let is_ours = self.pods[pod].kind != Kind::NoVolume
+            && (self.trigger == Trigger::Shutdown || !self.must_stay(pod));
+        self.require(is_ours, 4, || format!("p{pod} was no concern of this release"));
+        match how {
+            Stop::Runtime(_) if self.broken.runtime => return fail("the runtime is silent"),
+            Stop::Runtime(_) | Stop::Terminate => self.terminate(pod),
+            Stop::Kill => self.kill(pod),
+        }
+        Ok(())
+    }
+
+    /// Only a node that is going down may cut a writer's grace.
+    fn kill(&mut self, index: usize) {
+        let pod = &self.pods[index];
+        let had_grace =
+            pod.signalled.is_some_and(|at| at.elapsed() + seconds(1) >= pod.object.grace);
+        let is_fair = !pod.writes || had_grace || self.trigger == Trigger::Shutdown;
+        self.require(is_fair, 3, || format!("p{index} was killed before its grace was over"));
+        (self.pods[index].writes, self.pods[index].sandbox) = (false, false);
+    }
+}

@@ -1,0 +1,242 @@
+//! One fault at a time, over many nodes: what the engine must achieve, and not only avoid.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+use unmoor::model::record::{Outcome, Step, VolumeState};
+use unmoor::model::{Record, Trigger};
+use unmoor::release;
+
+use crate::schedule::{order, release, release_until, require_finished, simulate};
+use crate::seams::Sim;
+use crate::world::{Kind, Outsider, World, seconds};
+
+const TIME: Duration = Duration::from_secs(180);
+
+/// Tells the story on the first nodes that `fits` accepts, whose pods all stop on SIGTERM.
+fn on_nodes(
+    trigger: Trigger,
+    fits: impl Fn(&World) -> bool,
+    story: impl AsyncFn(&Sim) -> Record,
+    check: impl Fn(&mut World, &Record) -> bool,
+) {
+    let mut told = 0;
+    for seed in 0..5_000 {
+        let (record, world) = simulate(seed, trigger, false, async |sim| {
+            for pod in &mut sim.world.borrow_mut().pods {
+                (pod.exits_after, pod.arrives) = (Some(seconds(1)), None);
+            }
+            let fits = fits(&sim.world.borrow());
+            if fits { Some(story(sim).await) } else { None }
+        });
+        let (Some(record), world) = (record, &mut *world.borrow_mut()) else { continue };
+        let holds = check(world, &record) && world.violations.is_empty();
+        assert!(holds, "seed {seed}\n{}\n{record:?}", world.log.join("\n"));
+        told += 1;
+        if told == 20 {
+            return;
+        }
+    }
+    panic!("only {told} nodes fit");
+}
+
+fn all_move(world: &World) -> bool {
+    world.pods.iter().all(|pod| pod.kind == Kind::Managed && pod.in_api)
+        && world.volumes.len() > 1
+        && world.volumes.iter().all(|volume| volume.attaches && !volume.published.is_empty())
+}
+
+fn said(world: &World, text: &str) -> bool {
+    world.log.iter().any(|line| line.contains(text))
+}
+
+fn finished_within(limit: u64) -> impl Fn(&mut World, &Record) -> bool {
+    move |world, record| {
+        require_finished(world, record);
+        record.duration_ms <= limit * 1000
+    }
+}
+
+fn hold(world: &mut World, killable: bool) {
+    world.volumes[0].outsider = Some(Outsider { hidden: true, killable, from_the_start: true });
+}
+
+#[test]
+fn a_healthy_kubelet_is_left_to_do_its_work() {
+    on_nodes(
+        Trigger::Shutdown,
+        all_move,
+        async |sim| release(sim, TIME).await,
+        |world, record| finished_within(4)(world, record) && !said(world, "TookOver"),
+    );
+}
+
+#[test]
+fn an_empty_node_is_not_delayed_even_with_no_api_server() {
+    let story = async |sim: &Sim| {
+        sim.world.borrow_mut().broken.api = true;
+        release(sim, TIME).await
+    };
+    on_nodes(
+        Trigger::Shutdown,
+        |world| world.volumes.is_empty(),
+        story,
+        |_, record| record.outcome == Outcome::Released && record.duration_ms <= 1_200,
+    );
+}
+
+#[test]
+fn a_dead_kubelet_is_not_waited_for() {
+    let story = async |sim: &Sim| {
+        sim.world.borrow_mut().kill_kubelet();
+        release(sim, TIME).await
+    };
+    on_nodes(Trigger::KubeletDown, all_move, story, finished_within(4));
+}
+
+#[test]
+fn a_hung_runtime_and_driver_cost_one_patience_each() {
+    let story = async |sim: &Sim| {
+        {
+            let broken = &mut sim.world.borrow_mut().broken;
+            (broken.runtime, broken.driver) = (true, true);
+        }
+        release(sim, TIME).await
+    };
+    on_nodes(Trigger::Shutdown, all_move, story, finished_within(22));
+}
+
+#[test]
+fn a_stubborn_pod_is_killed_in_time_to_detach() {
+    let story = async |sim: &Sim| {
+        {
+            let pod = &mut sim.world.borrow_mut().pods[0];
+            (pod.exits_after, pod.object.grace) = (None, seconds(600));
+        }
+        sim.world.borrow_mut().update_view();
+        release(sim, seconds(25)).await
+    };
+    on_nodes(Trigger::Shutdown, all_move, story, finished_within(20));
+}
+
+#[test]
+fn with_no_api_server_everything_is_unmounted_after_a_short_wait() {
+    let story = async |sim: &Sim| {
+        sim.world.borrow_mut().broken.api = true;
+        release(sim, TIME).await
+    };
+    on_nodes(
+        Trigger::Shutdown,
+        |world| !world.volumes.is_empty(),
+        story,
+        |world, record| {
+            world.volumes.iter().all(|volume| volume.mounts() == 0) && record.duration_ms <= 16_000
+        },
+    );
+}
+
+#[test]
+fn a_hung_backend_is_waited_for_until_the_deadline_and_named() {
+    let story = async |sim: &Sim| {
+        sim.world.borrow_mut().broken.backend = true;
+        release(sim, seconds(40)).await
+    };
+    on_nodes(Trigger::Shutdown, all_move, story, |_, record| {
+        record.duration_ms == 40_000
+            && record.volumes.iter().all(|v| v.step == Some(Step::Detach) && v.attachment.is_some())
+    });
+}
+
+#[test]
+fn a_missing_controller_manager_is_not_waited_for() {
+    let story = async |sim: &Sim| {
+        sim.world.borrow_mut().broken.controller = true;
+        release(sim, TIME).await
+    };
+    on_nodes(Trigger::Shutdown, all_move, story, |_, record| {
+        record.duration_ms <= 15_000 && record.count(VolumeState::Unmounted) == record.volumes.len()
+    });
+}
+
+#[test]
+fn a_held_volume_names_its_holder_and_keeps_its_pods() {
+    let story = async |sim: &Sim| {
+        hold(&mut sim.world.borrow_mut(), true);
+        release(sim, seconds(40)).await
+    };
+    on_nodes(Trigger::ReadOnly, all_move, story, |world, record| {
+        let reason = record.volumes[0].reason.as_deref();
+        reason == Some("held by backup (pid 7, open file)") && world.pods[0].writes
+    });
+}
+
+#[test]
+fn a_shutdown_ends_a_holder() {
+    let story = async |sim: &Sim| {
+        hold(&mut sim.world.borrow_mut(), true);
+        release(sim, TIME).await
+    };
+    on_nodes(Trigger::Shutdown, all_move, story, finished_within(16));
+}
+
+#[test]
+fn storage_pods_are_signalled_only_when_the_rest_is_unmounted() {
+    let has = |world: &World, kind| world.pods.iter().any(|pod| pod.kind == kind && pod.in_api);
+    let fits = |world: &World| {
+        [Kind::Storage, Kind::Bare, Kind::Managed].map(|k| has(world, k)) == [true; 3]
+    };
+    let story = async |sim: &Sim| {
+        let watch = async {
+            loop {
+                sleep(Duration::from_millis(10)).await;
+                let world = &mut *sim.world.borrow_mut();
+                let (servers, others): (Vec<_>, Vec<_>) =
+                    world.pods.iter().partition(|pod| pod.kind == Kind::Storage);
+                let mut theirs =
+                    others.iter().filter(|pod| pod.in_api).flat_map(|pod| &pod.volumes);
+                let too_early = servers.iter().any(|pod| pod.signalled.is_some())
+                    && theirs.any(|volume| world.volumes[*volume].mounts() > 0);
+                world.require(!too_early, 3, || "a storage pod was stopped under a client".into());
+            }
+        };
+        tokio::select! { record = release(sim, TIME) => record, never = watch => never }
+    };
+    on_nodes(Trigger::Shutdown, fits, story, finished_within(20));
+}
+
+#[test]
+fn a_request_finishes_only_what_was_evicted() {
+    let fits = |world: &World| all_move(world) && world.pods.len() > 1;
+    let story = async |sim: &Sim| {
+        {
+            let world = &mut *sim.world.borrow_mut();
+            world.kill_kubelet();
+            world.pods[0].object.deleting = Some(seconds(30));
+        }
+        release(sim, TIME).await
+    };
+    on_nodes(Trigger::Request, fits, story, |world, _| {
+        !world.pods[0].in_api && world.pods[1..].iter().all(|pod| pod.in_api && pod.writes)
+    });
+}
+
+#[test]
+fn a_cancelled_release_starts_nothing_new() {
+    let story = async |sim: &Sim| release_until(sim, TIME, async {}).await;
+    on_nodes(Trigger::Shutdown, all_move, story, |world, record| {
+        record.outcome == Outcome::Cancelled && !said(world, "delete")
+    });
+}
+
+#[test]
+fn a_dry_run_changes_nothing_and_records_the_plan() {
+    let story = async |sim: &Sim| {
+        let order = release::Order { dry_run: true, ..order(sim, TIME) };
+        release::run(order, sim, sim, sim, std::future::pending()).await
+    };
+    on_nodes(Trigger::Shutdown, all_move, story, |world, record| {
+        record.count(VolumeState::WouldRelease) == world.volumes.len()
+            && world.tainted.is_none()
+            && world.pods.iter().all(|pod| pod.object.deleting.is_none() && pod.writes)
+    });
+}

@@ -1,0 +1,288 @@
+//! The truth about one simulated node and its cluster, and the promises as checks on that truth.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::time::Instant;
+use unmoor::model::{
+    Attachment, Controller, Pod, PodUid, Preference, Snapshot, Trigger, Volume, VolumeId,
+};
+
+pub fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+pub struct World {
+    pub rng: Rng,
+    pub start: Instant,
+    pub trigger: Trigger,
+    pub pods: Vec<SimPod>,
+    pub volumes: Vec<SimVolume>,
+    pub kubelet: SimKubelet,
+    pub broken: Broken,
+    pub tainted: Option<Instant>,
+    /// The agent's cache, which may lag.
+    pub view: Snapshot,
+    pub attachments: BTreeMap<VolumeId, Attachment>,
+    pub violations: Vec<String>,
+    pub log: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Broken {
+    pub api: bool,
+    pub watch: bool,
+    pub runtime: bool,
+    pub driver: bool,
+    pub controller: bool,
+    pub backend: bool,
+    /// The share of calls that fail, hang or lose their reply.
+    pub flakiness: f32,
+}
+
+#[derive(Debug, Default)]
+pub struct SimKubelet {
+    pub state: KubeletState,
+    /// It runs on what it last heard from the API server.
+    pub cut_off: bool,
+    pub unit_stopped: bool,
+    /// The pods that it means to run. None until it has first heard from the API server.
+    pub wanted: Option<BTreeSet<usize>>,
+    /// The publishes that it takes to be mounted, as (volume, pod).
+    pub trusted: BTreeSet<(usize, usize)>,
+    pub next_status: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum KubeletState {
+    #[default]
+    Running,
+    Hung,
+    Dead,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Managed,
+    Storage,
+    Bare,
+    Pinned,
+    NoVolume,
+}
+
+#[derive(Debug)]
+pub struct SimPod {
+    pub kind: Kind,
+    pub object: Pod,
+    pub volumes: Vec<usize>,
+    pub in_api: bool,
+    /// The scheduler is about to bind it.
+    pub arrives: Option<Duration>,
+    pub writes: bool,
+    pub sandbox: bool,
+    /// None ignores SIGTERM.
+    pub exits_after: Option<Duration>,
+    pub signalled: Option<Instant>,
+    pub kill_at: Option<Instant>,
+}
+
+#[derive(Debug, Default)]
+pub struct SimVolume {
+    pub id: VolumeId,
+    pub attaches: bool,
+    pub attachment: Attachment,
+    pub in_use: bool,
+    pub stage_dir: bool,
+    pub staged: bool,
+    /// Each pod's directory, and whether it is mounted.
+    pub published: BTreeMap<usize, bool>,
+    pub outsider: Option<Outsider>,
+    /// unmoor has let it move.
+    pub offered: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Outsider {
+    /// In another mount namespace, where it does not make the host's unmount fail.
+    pub hidden: bool,
+    pub from_the_start: bool,
+    pub killable: bool,
+}
+
+impl SimVolume {
+    pub fn mounts(&self) -> usize {
+        usize::from(self.staged) + self.published.values().filter(|mounted| **mounted).count()
+    }
+}
+
+impl SimPod {
+    pub fn is_to_leave(&self) -> bool {
+        matches!(self.kind, Kind::Managed | Kind::Storage)
+    }
+}
+
+impl World {
+    pub fn generate(mut rng: Rng, trigger: Trigger) -> Self {
+        let mut world = Self {
+            rng: rng.fork(),
+            start: Instant::now(),
+            trigger,
+            pods: Vec::new(),
+            volumes: Vec::new(),
+            kubelet: SimKubelet { next_status: seconds(rng.u64(..10)), ..SimKubelet::default() },
+            broken: Broken::default(),
+            tainted: None,
+            view: Snapshot::default(),
+            attachments: BTreeMap::new(),
+            violations: Vec::new(),
+            log: Vec::new(),
+        };
+        for _ in 0..rng.usize(..5) {
+            world.add_pod(&mut rng);
+        }
+        if rng.u8(..8) == 0 {
+            let staged_with_no_pod = world.add_volume(&mut rng);
+            world.stage(staged_with_no_pod);
+        }
+        let running = world.pods.iter().enumerate().filter(|(_, pod)| pod.in_api);
+        world.kubelet.wanted = Some(running.map(|(index, _)| index).collect());
+        world.update_view();
+        world
+    }
+
+    fn add_volume(&mut self, rng: &mut Rng) -> usize {
+        let id = VolumeId::new("sim", format!("v{}", self.volumes.len()));
+        let (attaches, attachment) = (rng.u8(..6) > 0, Attachment::Gone);
+        self.volumes.push(SimVolume { id, attaches, attachment, ..SimVolume::default() });
+        self.volumes.len() - 1
+    }
+
+    fn stage(&mut self, volume: usize) {
+        let volume = &mut self.volumes[volume];
+        (volume.staged, volume.stage_dir, volume.in_use) = (true, true, volume.attaches);
+        volume.attachment = if volume.attaches { Attachment::Attached } else { Attachment::Gone };
+    }
+
+    fn add_pod(&mut self, rng: &mut Rng) {
+        use Kind::{Bare, Managed, NoVolume, Pinned, Storage};
+        let kind =
+            rng.choice([Managed, Managed, Managed, Managed, Storage, Bare, Pinned, NoVolume]);
+        let (kind, index) = (kind.unwrap(), self.pods.len());
+        let mut volumes = BTreeSet::new();
+        for _ in 0..if kind == NoVolume { 0 } else { rng.usize(1..3) } {
+            let can_share = |pod: &&SimPod| (pod.kind == Storage) == (kind == Storage);
+            let shareable: Vec<usize> =
+                self.pods.iter().filter(can_share).flat_map(|pod| pod.volumes.clone()).collect();
+            let shared = rng.choice(shareable).filter(|_| rng.u8(..5) == 0);
+            volumes.insert(shared.unwrap_or_else(|| self.add_volume(rng)));
+        }
+        let name = format!("p{index}");
+        let controller =
+            Controller { kind: "StatefulSet".into(), name: name.clone(), uid: name.clone() };
+        let object = Pod {
+            uid: PodUid(name.clone()),
+            name,
+            controller: (kind != Bare).then_some(controller),
+            preference: (kind == Pinned).then_some(Preference::Never),
+            serves_storage: kind == Storage,
+            grace: seconds(rng.choice([0, 2, 5, 10, 30]).unwrap()),
+            volumes: volumes.iter().map(|volume| self.volumes[*volume].id.clone()).collect(),
+            ..Pod::default()
+        };
+        let is_late = kind == Managed && rng.u8(..6) == 0;
+        for volume in volumes.iter().filter(|_| !is_late) {
+            self.stage(*volume);
+            self.volumes[*volume].published.insert(index, true);
+            self.kubelet.trusted.insert((*volume, index));
+        }
+        self.pods.push(SimPod {
+            kind,
+            object,
+            volumes: volumes.into_iter().collect(),
+            in_api: !is_late,
+            arrives: is_late.then(|| Duration::from_millis(rng.u64(..600))),
+            writes: !is_late,
+            sandbox: !is_late,
+            exits_after: (rng.u8(..5) > 0).then(|| Duration::from_millis(rng.u64(..3000))),
+            signalled: None,
+            kill_at: None,
+        });
+    }
+
+    pub fn say(&mut self, line: impl AsRef<str>) {
+        self.log.push(format!("{:8.3} {}", self.start.elapsed().as_secs_f64(), line.as_ref()));
+    }
+
+    pub fn require(&mut self, holds: bool, promise: u8, what: impl FnOnce() -> String) {
+        if !holds {
+            let violation = format!("promise {promise}: {}", what());
+            self.say(&violation);
+            self.violations.push(violation);
+        }
+    }
+
+    pub fn pod(&self, uid: &PodUid) -> usize {
+        self.pods.iter().position(|pod| pod.object.uid == *uid).unwrap()
+    }
+
+    pub fn volume(&self, id: &VolumeId) -> usize {
+        self.volumes.iter().position(|volume| volume.id == *id).unwrap()
+    }
+
+    pub fn users(&self, volume: usize) -> impl Iterator<Item = (usize, &SimPod)> {
+        self.pods.iter().enumerate().filter(move |(_, pod)| pod.volumes.contains(&volume))
+    }
+
+    /// Now, or as soon as the kubelet acts on what it believes.
+    pub fn can_run(&self, pod: usize) -> bool {
+        let is_wanted = self.kubelet.wanted.as_ref().is_some_and(|wanted| wanted.contains(&pod));
+        self.pods[pod].writes || is_wanted
+    }
+
+    pub fn can_write(&self, volume: usize) -> bool {
+        self.volumes[volume].mounts() > 0
+            || self.volumes[volume].outsider.is_some()
+            || self.users(volume).any(|(index, _)| self.can_run(index))
+    }
+
+    /// A pod that stays uses it, so it stays too.
+    pub fn is_kept(&self, volume: usize) -> bool {
+        self.users(volume).any(|(index, pod)| pod.in_api && self.must_stay(index))
+    }
+
+    /// On a node that stays up, sharing a volume with such a pod makes a pod stay as well.
+    pub fn must_stay(&self, pod: usize) -> bool {
+        let mut group = vec![pod];
+        let mut next = 0;
+        while let Some(member) = group.get(next).map(|index| &self.pods[*index]) {
+            next += 1;
+            let is_not_evicted =
+                self.trigger == Trigger::Request && member.object.deleting.is_none();
+            if !member.is_to_leave() || is_not_evicted {
+                return true;
+            }
+            if self.trigger != Trigger::Shutdown && member.object.deleting.is_none() {
+                let sharers = member.volumes.iter().flat_map(|volume| self.users(*volume));
+                let new = sharers.filter(|(index, pod)| pod.in_api && !group.contains(index));
+                group.extend(new.map(|(index, _)| index).collect::<Vec<_>>());
+            }
+        }
+        false
+    }
+
+    pub fn update_view(&mut self) -> bool {
+        let pods: Vec<Pod> =
+            self.pods.iter().filter(|p| p.in_api).map(|p| p.object.clone()).collect();
+        let in_use: BTreeSet<VolumeId> =
+            self.volumes.iter().filter(|volume| volume.in_use).map(|v| v.id.clone()).collect();
+        let known = pods.iter().flat_map(|pod| &pod.volumes).chain(&in_use);
+        let volumes = known.map(|id| (id.clone(), Volume::bare(id.clone()))).collect();
+        let view = Snapshot { node: "node".into(), pods, volumes, in_use };
+        let attachments =
+            self.volumes.iter().map(|v| (v.id.clone(), v.attachment.clone())).collect();
+        let changed = view != self.view || attachments != self.attachments;
+        (self.view, self.attachments) = (view, attachments);
+        changed
+    }
+}
