@@ -1,1 +1,14 @@
-//! Not built yet.
+//! The operator's commands: the built binary against a real API server.
+
+mod doctor;
+mod errors;
+mod longhorn;
+mod longhorn_stand_in;
+mod node_stand_in;
+pub mod objects;
+mod proxy;
+mod release;
+mod restore;
+mod status;
+mod sweep;
+pub mod world;

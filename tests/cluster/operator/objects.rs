@@ -117,8 +117,7 @@ pub fn claim(name: &str) -> Value {
 }
 
 pub fn owned_by(kind: &str, name: &str) -> Value {
-    let owner =
-        json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": name, "controller": true});
+    let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": name, "controller": true});
     json!({"metadata": {"ownerReferences": [owner]}})
 }
 

@@ -1,5 +1,6 @@
 //! A cluster for a test to fill, and the built binary to run against it.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Stdio;
 
@@ -174,15 +175,27 @@ impl World {
         taints.filter(|taint| text(&taint["key"]).contains(part)).map(written).collect()
     }
 
-    /// Runs a command, and fails if the API server received a write from anyone meanwhile.
-    pub async fn unmoor_reading_only(&self, words: &str) -> Ran {
-        let reader = self.plane.kubeconfig_for_user("reader", &["system:masters"]).unwrap();
-        let ran = Ran::from(spawn(&reader, words)).await;
+    /// Runs a command as a user of its own. The writes are from the API server's audit log, each
+    /// as `verb resource/subresource name`.
+    pub async fn unmoor_and_its_writes(&self, words: &str) -> (Ran, BTreeSet<String>) {
+        let user = format!("operator-{}", fastrand::u64(..));
+        let kubeconfig = self.plane.kubeconfig_for_user(&user, &["system:masters"]).unwrap();
+        let ran = Ran::from(spawn(&kubeconfig, words)).await;
         let mut events = self.plane.audit_events().unwrap();
-        events.retain(|event| event["user"]["username"] == "reader");
+        events.retain(|event| event["user"]["username"] == user.as_str());
         assert!(!events.is_empty(), "the audit log saw nothing of {ran:?}");
         events.retain(|event| !matches!(text(&event["verb"]), "get" | "list"));
-        assert!(events.is_empty(), "{words} wrote: {events:?}");
+        let written = |event: &Value| {
+            let [resource, part, name] =
+                ["resource", "subresource", "name"].map(|key| text(&event["objectRef"][key]));
+            format!("{} {resource}/{part} {name}", text(&event["verb"]))
+        };
+        (ran, events.iter().map(written).collect())
+    }
+
+    pub async fn unmoor_reading_only(&self, words: &str) -> Ran {
+        let (ran, writes) = self.unmoor_and_its_writes(words).await;
+        assert!(writes.is_empty(), "{words} wrote: {writes:?}");
         ran
     }
 }
@@ -204,7 +217,11 @@ impl Ran {
     pub async fn from(child: Child) -> Self {
         let output = child.wait_with_output().await.unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Self {
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     #[track_caller]

@@ -1,0 +1,138 @@
+//! Longhorn's replicas, against its resources on a real API server and a stand-in for its manager.
+
+use serde_json::{Value, json};
+use unmoor::cluster::longhorn::last_replicas;
+
+use super::doctor::findings;
+use super::longhorn_stand_in::{self as longhorn, all, reconcile};
+use super::node_stand_in::is_deleting;
+use super::objects::*;
+use super::world::{PODS, Ran, World, name, path};
+use crate::support::eventually;
+
+/// A healthy cluster of these nodes, with the volume `data` replicated on `holders`.
+async fn cluster(nodes: &[&str], holders: &[&str]) -> World {
+    let world = World::of(&healthy_but(nodes.iter().map(|name| node(name)))).await;
+    longhorn::install(&world.api).await;
+    let nodes: Vec<_> = nodes.iter().map(|name| longhorn::node(name)).collect();
+    world.api.create_all(&[nodes, longhorn::volume("data", holders)].concat()).await;
+    world
+}
+
+/// `allowScheduling` and `evictionRequested` of the node `a`.
+async fn settings(world: &World) -> [bool; 2] {
+    let node = world.api.get(&path(&longhorn::node("a"))).await;
+    ["allowScheduling", "evictionRequested"].map(|key| node["spec"][key] == true)
+}
+
+async fn eviction_is_requested(world: &World) {
+    eventually(async || (settings(world).await[1]).then_some(()).ok_or("no eviction".into())).await;
+}
+
+async fn db(world: &World) -> Value {
+    world.api.get(&format!("{PODS}/db")).await
+}
+
+/// Does what the kubelet and the detach would, once the pod `db` is evicted.
+async fn finish_db(world: &World) {
+    eventually(async || is_deleting(&db(world).await).then_some(()).ok_or("not evicted".into()))
+        .await;
+    world.api.delete(&format!("{PODS}/db")).await;
+    world.api.delete(&path(&attachment("db", "a"))).await;
+}
+
+#[tokio::test]
+async fn longhorn_no_room() {
+    let world = cluster(&["a", "b", "c"], &["a", "b", "c"]).await;
+    let refused = world.unmoor_reading_only("release a --permanent").await.exits(1);
+    refused
+        .prints("volumes.longhorn.io/data: it wants 3 replicas, and without a there is room for 2");
+
+    let no_room = |severity| [format!("{severity} longhorn-no-room volumes.longhorn.io/data")];
+    assert_eq!(findings(&world, "doctor a --permanent").await, no_room("error"));
+    assert_eq!(findings(&world, "doctor a").await, no_room("warning"));
+    assert_eq!(findings(&world, "doctor").await, [""; 0]);
+    world.unmoor("release a --until-reboot --dry-run").await.exits(0);
+
+    let soft = longhorn::object("Setting", "replica-soft-anti-affinity", json!({"value": "true"}));
+    world.api.create(&soft).await;
+    assert_eq!(findings(&world, "doctor a --permanent").await, [""; 0]);
+}
+
+#[tokio::test]
+async fn longhorn_last_replica() {
+    let world = cluster(&["a", "b"], &["a"]).await;
+    let risk = ["warning longhorn-last-replica volumes.longhorn.io/data"];
+    assert_eq!(findings(&world, "doctor").await, risk);
+    assert_eq!(last_replicas(&world.api.0, "a").await.unwrap(), ["data"]);
+    let dry = world.unmoor_reading_only("release a --dry-run").await.exits(0);
+    dry.says("would have the Longhorn replica of data rebuilt elsewhere");
+
+    world.unmoor("release a --timeout 0s").await.exits(1).prints("waiting for Longhorn");
+    reconcile(&world.api).await;
+    let midway = world.unmoor("release a --timeout 0s").await.exits(1);
+    midway.says("replica/data: rebuilding elsewhere, 40%; 0 of 1 healthy elsewhere");
+    assert!(!is_deleting(&db(&world).await), "the pod went before the data was safe");
+
+    let release = world.spawn("release a");
+    reconcile(&world.api).await;
+    finish_db(&world).await;
+    Ran::from(release).await.exits(0);
+    assert_eq!(settings(&world).await, [true, false]);
+    assert_eq!(last_replicas(&world.api.0, "a").await.unwrap(), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_permanent_release_moves_every_replica_and_restore_puts_the_settings_back() {
+    let world = cluster(&["a", "b", "c", "d"], &["a", "b", "c"]).await;
+    let release = world.spawn("release a --permanent");
+    eviction_is_requested(&world).await;
+    for _ in ["start the rebuild", "finish it", "delete the old replica"] {
+        assert!(!is_deleting(&db(&world).await));
+        reconcile(&world.api).await;
+    }
+    finish_db(&world).await;
+    Ran::from(release).await.exits(0);
+    let replicas = world.api.list(&all("Replica")).await;
+    assert_eq!(replicas.iter().map(name).collect::<Vec<_>>(), ["data-r-b", "data-r-c", "data-r-d"]);
+    assert_eq!(settings(&world).await, [false, true]);
+
+    world.unmoor_reading_only("release a --permanent").await.exits(0);
+    world.unmoor("restore a").await.exits(0).prints("put back Longhorn's settings");
+    assert_eq!(settings(&world).await, [true, false]);
+}
+
+#[tokio::test]
+async fn an_administrators_own_settings_survive_release_and_restore() {
+    let world = cluster(&["a", "b"], &["b"]).await;
+    for evicting in [false, true] {
+        let own = json!({"spec": {"allowScheduling": false, "evictionRequested": evicting}});
+        world.api.patch(&path(&longhorn::node("a")), own).await;
+        world.unmoor("release a --permanent --timeout 0s").await.exits(1);
+        assert_eq!(settings(&world).await, [false, true]);
+        world.unmoor("restore a").await.exits(0);
+        assert_eq!(settings(&world).await, [false, evicting]);
+    }
+}
+
+#[tokio::test]
+async fn a_last_replica_that_cannot_move_is_local_data() {
+    let world = cluster(&["a", "b"], &["a"]).await;
+    let strict = json!({"spec": {"dataLocality": "strict-local"}});
+    world.api.patch(&format!("{}/data", all("Volume")), strict).await;
+    let release = world.spawn("release a --permanent");
+    finish_db(&world).await;
+    Ran::from(release).await.exits(1).prints("Longhorn has no healthy replica of it outside a");
+    world.unmoor("release a --permanent --accept-local-data").await.exits(0);
+}
+
+#[tokio::test]
+async fn a_replica_that_cannot_be_understood_is_not_passed_over() {
+    let world = cluster(&["a", "b"], &["a"]).await;
+    world
+        .api
+        .patch(&path(&longhorn::replica("data", "a")), json!({"spec": {"active": "yes"}}))
+        .await;
+    let ran = world.unmoor_reading_only("release a").await.exits(2);
+    ran.says("cannot understand replicas.longhorn.io/data-r-a");
+}

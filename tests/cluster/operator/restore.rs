@@ -1,0 +1,123 @@
+//! The marks that `release` writes, when it writes none, and how they go again.
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use super::objects::*;
+use super::release::CLOSED;
+use super::world::{Ran, World, path, text};
+use crate::support::eventually;
+
+fn tainted(taints: &[(&str, &str, &str)]) -> Value {
+    let taint =
+        |(key, value, effect): &(_, _, _)| json!({"key": key, "value": value, "effect": effect});
+    json!({"spec": {"taints": taints.iter().map(taint).collect::<Vec<_>>()}})
+}
+
+async fn request(world: &World, node: &str) -> Value {
+    let annotation =
+        &world.node(node).await["metadata"]["annotations"]["unmoor.io/release-request"];
+    serde_json::from_str(text(annotation)).unwrap_or_default()
+}
+
+#[tokio::test]
+async fn an_error_of_doctor_stops_a_release_unless_it_is_ignored() {
+    let world = World::of(&healthy_but([csi_node("b", 0)])).await;
+    let refused = world.unmoor_reading_only("release a").await.exits(1);
+    refused.prints("nothing was changed").prints("--ignore attach-limit");
+    world.unmoor_reading_only("release a --ignore taints").await.exits(1);
+    let ignored = world.unmoor("release a --ignore attach-limit --timeout 0s").await.exits(1);
+    ignored.says("[attach-limit]").prints("default/db is stopping");
+}
+
+#[tokio::test]
+async fn the_latest_release_decides_whether_a_reboot_ends_it() {
+    let world = World::of(&[node("a")]).await;
+    world.unmoor("release a --until-reboot").await.exits(0).says("it has no agent");
+    assert_eq!(request(&world, "a").await["untilBootEnds"], "boot-1");
+    world.unmoor("release a").await.exits(0);
+    let request = request(&world, "a").await;
+    assert!(request["version"] == 1 && request["untilBootEnds"].is_null(), "{request}");
+
+    world.replace(&[node("a").with(json!({"status": {"nodeInfo": null}}))]).await;
+    world.unmoor_reading_only("release a --until-reboot").await.exits(1).prints("no boot id");
+}
+
+#[tokio::test]
+async fn restore_leaves_what_others_did() {
+    let theirs = tainted(&[("node.kubernetes.io/out-of-service", "nodeshutdown", "NoExecute")]);
+    let world =
+        World::of(&[node("a").with(theirs).with(json!({"spec": {"unschedulable": true}}))]).await;
+    let before = world.node("a").await;
+    world.unmoor("release a").await.exits(0);
+    assert_eq!(world.taints("a", "unmoor").await, [CLOSED]);
+    world.unmoor("restore a").await.exits(0);
+    let after = world.node("a").await;
+    assert_eq!(after["spec"], before["spec"]);
+    assert_eq!(after["metadata"]["annotations"], before["metadata"]["annotations"]);
+    world.unmoor_reading_only("restore a").await.exits(0).prints("nothing to undo");
+}
+
+#[tokio::test]
+async fn a_faults_taint_is_the_agents_to_remove_while_there_is_one() {
+    let faulty =
+        |name| node(name).with(tainted(&[("unmoor.io/releasing", "read-only", "NoSchedule")]));
+    let world = World::of(&[faulty("a").with(armed()), faulty("b")]).await;
+    world.unmoor_reading_only("restore a").await.exits(1).prints("the agent set it (read-only)");
+    world.unmoor("restore b").await.exits(0);
+    assert_eq!(world.taints("b", "unmoor").await.len(), 0);
+}
+
+#[tokio::test]
+async fn a_node_with_an_attachment_left_over_stays_out_of_service() {
+    let ours = tainted(&[("node.kubernetes.io/out-of-service", "unmoor", "NoExecute")]);
+    let world = World::of(&[node("a").with(ours), attachment("db", "a")]).await;
+    world.unmoor_reading_only("restore a").await.exits(1).prints("pv-db is still attached");
+}
+
+#[tokio::test]
+async fn restore_ends_a_release_that_is_still_waiting() {
+    let world = World::of(&healthy_but([budget("db")])).await;
+    let waiting = world.spawn("release a");
+    eventually(async || {
+        request(&world, "a").await.as_object().map(drop).ok_or("no request".into())
+    })
+    .await;
+    world.unmoor("restore a").await.exits(0);
+    Ran::from(waiting).await.exits(1).prints("it was restored meanwhile");
+    assert_eq!(world.taints("a", "unmoor").await.len(), 0);
+}
+
+#[tokio::test]
+async fn a_live_kubelet_whose_clock_is_behind_is_not_taken_for_off() {
+    let behind = || lease("a", Timestamp::now() - SignedDuration::from_hours(1));
+    let world = World::of(&[node("a"), behind()]).await;
+    let renew = async {
+        loop {
+            world.api.patch(&path(&behind()), json!({"spec": behind()["spec"]})).await;
+            tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+        }
+    };
+    tokio::select! {
+        ran = world.unmoor_reading_only("release a --powered-off") => {
+            ran.exits(1).prints("its kubelet is renewing its Lease");
+        }
+        () = renew => {}
+    }
+}
+
+#[tokio::test]
+async fn what_the_agent_found_on_the_host_is_shown() {
+    let blocked =
+        json!({"name": "pv-db", "driver": DRIVER, "state": "blocked", "reason": "held by tar"});
+    let record = |started: &str| {
+        let record = json!({"version": 1, "trigger": "request", "by": "agent", "outcome": "incomplete",
+            "startedAt": started, "durationMs": 1, "deadlineMs": 1, "volumes": [blocked]});
+        healthy_but([node("a").with(annotated("unmoor.io/last-release", record))])
+    };
+    let world = World::of(&record("2001-01-01T00:00:00Z")).await;
+    let of_an_earlier_release = world.unmoor("release a --timeout 0s").await.exits(1);
+    assert!(!of_an_earlier_release.stdout.contains("tar"));
+    world.replace(&record("2999-01-01T00:00:00Z")).await;
+    world.unmoor("release a --timeout 0s").await.exits(1).prints("the agent reports: held by tar");
+}
