@@ -45,7 +45,7 @@ impl Detach {
 
 impl Engine<'_> {
     pub(super) fn request_detaches(&mut self, work: &Work) {
-        let mut offers = Vec::new();
+        let (mut offers, mut is_repeat) = (Vec::new(), false);
         let mut slow_drivers = BTreeSet::new();
         for volume in work.volumes.iter().filter(|volume| volume.moves()) {
             let id = &volume.plan.id;
@@ -56,6 +56,7 @@ impl Engine<'_> {
             let is_due = |at: Instant| !detach.has_begun() && self.now >= at + OFFER_AGAIN_AFTER;
             if is_listed && detach.offered.is_none_or(is_due) {
                 offers.push(proof);
+                is_repeat |= detach.offered.is_some();
             }
             if !detach.is_done()
                 && detach.requested.is_some_and(|at| self.now >= at + ASK_AFTER_ATTACHER)
@@ -71,8 +72,8 @@ impl Engine<'_> {
                 self.note_request(volume);
             }
         }
-        if !offers.is_empty() {
-            self.ask(Action::Offer(offers));
+        if !offers.is_empty() && self.ask(Action::Offer(offers)) && is_repeat {
+            self.ask(Action::Refresh);
         }
         for driver in slow_drivers {
             self.ask(Action::CheckAttacher(driver));

@@ -127,23 +127,27 @@ impl<'a> Engine<'a> {
         if self.order.dry_run {
             return (looked && self.ledger.refreshed.is_some()) || waited >= EMPTY_NODE_WAIT;
         }
+        let is_explained = !self.ledger.has_unexplained_pod() || self.is_api_lost();
         let saw_late_pods = self.closed.is_some() && self.ledger.refreshed >= self.closed;
         if work.is_empty() {
             let asked = saw_late_pods && !self.pacer.is_running(&Key::CheckData);
-            return (looked && (asked || waited >= EMPTY_NODE_WAIT)) || waited >= self.patience();
+            let has_waited = asked || waited >= EMPTY_NODE_WAIT;
+            return if looked { is_explained && has_waited } else { waited >= self.patience() };
         }
         if !self.is_shutdown() && !self.pacer.is_changing_host() {
             // The next pass starts afresh, and the pods that stay need their kubelet back.
             let needs_kubelet = self.kubelet_stopped.is_some()
                 && self.order.trigger != Trigger::KubeletDown
                 && self.now >= self.progressed + self.patience() * 2
- && self.count_blocked(work) > 0
- && !self.ledger.pods.values().any(|k| k.takeover.is_some() && k.may_write());
+                && self.count_blocked(work) > 0
+                && !self.ledger.pods.values().any(|k| k.takeover.is_some() && k.may_write());
             if self.is_api_lost() || needs_kubelet {
                 return true;
             }
         }
-        (saw_late_pods || waited >= PREPARATION_WAIT)
+        looked
+            && is_explained
+            && (saw_late_pods || waited >= PREPARATION_WAIT)
             && work.pods.iter().all(|(uid, pod)| self.is_pod_finished(uid, pod))
             && work.volumes.iter().all(|volume| self.is_volume_finished(volume))
     }
@@ -300,8 +304,8 @@ impl<'a> Engine<'a> {
     }
 
     fn advance_stage(&mut self, work: &Work) {
-        if self.ledger.glanced.is_none() || (self.ledger.refreshed.is_none() && !self.is_api_lost())
-        {
+        let is_unsure = self.ledger.refreshed.is_none() || self.ledger.has_unexplained_pod();
+        if self.ledger.glanced.is_none() || (is_unsure && !self.is_api_lost()) {
             return;
         }
         let pods = work.pods.iter().filter(|(uid, _)| !self.is_stopped(uid)).map(|(_, p)| p.stage);

@@ -107,8 +107,9 @@ impl Engine<'_> {
             if self.may_touch(uid) {
                 self.climb(uid, pod);
             } else {
- // A deleted pod is settled by the next glance that finds no kubelet.
- kubelet_is_in_the_way |= pod.stage.stays || self.ledger.kubelet != Kubelet::Absent; }
+                // A deleted pod is settled by the next glance that finds no kubelet.
+                kubelet_is_in_the_way |= pod.stage.stays || self.ledger.kubelet != Kubelet::Absent;
+            }
         }
         if kubelet_is_in_the_way && self.may_stop_kubelet(work) && self.ask(Action::StopKubelet) {
             let message = "stopping the kubelet, so that it starts no container again";
