@@ -1,8 +1,79 @@
-use super::Verdict;
+//! `unmoor plan NODE`: prints the very plan that a release would run, and changes nothing.
+
+use super::output::{Output, table};
+use super::{Verdict, block_on};
+use crate::cluster::{Target, node, snapshot};
+use crate::model::{PodRules, Scope, Unmanaged, marks};
+use crate::plan::{Plan, PodAction, PodPlan, VolumePlan, Wave};
+
+const EXAMPLES: &str = "\
+Examples:
+  unmoor plan worker-1                   What a shutdown of worker-1 would do
+  unmoor plan worker-1 --scope all       The same, if pods.scope were all
+  unmoor plan worker-1 -o json           For a program";
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The node's name
+    node: String,
+    /// Which pods to release [default: as the node's agent is configured]
+    #[arg(long, value_enum)]
+    scope: Option<Scope>,
+    /// What to do with pods that have no controller [default: as the node's agent is configured]
+    #[arg(long, value_enum)]
+    unmanaged: Option<Unmanaged>,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    output: Output,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<Verdict> {
-    anyhow::bail!("not built yet")
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    let plan = block_on(async {
+        let client = args.target.connect().await?;
+        let node = node::get(&client, &args.node).await?;
+        let agent: marks::Status = node::annotation(&node, marks::STATUS).unwrap_or_default();
+        let rules = PodRules {
+            scope: args.scope.unwrap_or(agent.pods.scope),
+            unmanaged: args.unmanaged.unwrap_or(agent.pods.unmanaged),
+        };
+        Ok(Plan::new(&snapshot::read_for(&client, &node).await?, rules))
+    })?;
+    args.output.print(&plan, || text(&plan))?;
+    Ok(Verdict::Fine)
+}
+
+fn text(plan: &Plan) -> String {
+    let mut parts = Vec::new();
+    if !plan.pods.is_empty() {
+        parts.push(table(&["POD", "ACTION", "REASON"], plan.pods.iter().map(pod_row)));
+    }
+    if !plan.volumes.is_empty() {
+        let rows = plan.volumes.iter().map(volume_row);
+        parts.push(table(&["VOLUME", "DRIVER", "ACTION", "REASON"], rows));
+    }
+    parts.push(format!(
+        "A release of {} would remove {} of {} pods and give back {} of {} volumes.\n",
+        plan.node,
+        plan.released_pods().count(),
+        plan.pods.len(),
+        plan.released_volumes().count(),
+        plan.volumes.len(),
+    ));
+    parts.join("\n")
+}
+
+fn pod_row(pod: &PodPlan) -> Vec<String> {
+    let action = match (pod.action, pod.wave) {
+        (PodAction::Release, Wave::Last) => "release last",
+        (action, _) => action.as_str(),
+    };
+    vec![format!("{}/{}", pod.namespace, pod.name), action.to_owned(), pod.reason.clone()]
+}
+
+fn volume_row(volume: &VolumePlan) -> Vec<String> {
+    [volume.name(), &volume.id.driver, volume.action.as_str(), &volume.reason]
+        .map(str::to_owned)
+        .into()
 }

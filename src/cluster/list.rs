@@ -1,6 +1,7 @@
 //! Lists of any length are read a page at a time, so memory does not grow with the cluster.
 
 use std::fmt::Debug;
+use std::ops::ControlFlow;
 
 use kube::api::ListParams;
 use kube::{Api, Resource};
@@ -20,13 +21,30 @@ pub async fn for_each<K>(
 where
     K: Resource + Clone + DeserializeOwned + Debug,
 {
+    let all = |object| {
+        visit(object);
+        ControlFlow::Continue(())
+    };
+    visit_until(api, params, what, all).await.map(drop)
+}
+
+/// The same, but it reads no further page once `visit` breaks.
+pub async fn visit_until<K>(
+    api: &Api<K>,
+    params: &ListParams,
+    what: &str,
+    mut visit: impl FnMut(K) -> ControlFlow<()>,
+) -> Result<ControlFlow<()>, ApiError>
+where
+    K: Resource + Clone + DeserializeOwned + Debug,
+{
     let mut params = params.clone().limit(params.limit.unwrap_or(PAGE));
     loop {
         let page = call(format!("list {what}"), api.list(&params)).await?;
-        page.items.into_iter().for_each(&mut visit);
+        let flow = page.items.into_iter().try_for_each(&mut visit);
         match page.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => params.continue_token = Some(token),
-            None => return Ok(()),
+            Some(token) if flow.is_continue() => params.continue_token = Some(token),
+            _ => return Ok(flow),
         }
     }
 }

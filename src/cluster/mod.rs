@@ -6,15 +6,18 @@
 pub mod budgets;
 pub mod convert;
 mod error;
+pub mod events;
 pub mod landing;
 mod list;
+pub mod live;
 pub mod longhorn;
 pub mod node;
 pub mod operator;
 pub mod selector;
 pub mod snapshot;
 mod target;
+pub mod token;
 
 pub use error::{ApiError, ErrorKind, call, optional};
-pub use list::{collect, for_each};
+pub use list::{collect, for_each, visit_until};
 pub use target::{Credentials, SERVICE_ACCOUNT_DIR, Target};

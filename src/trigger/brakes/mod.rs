@@ -1,1 +1,308 @@
-//! Not built yet.
+//! Decides whether a fault may start a release. A fault is unmoor's own diagnosis, and a release
+//! is an outage: in doubt it waits, and says why.
+
+mod jobs;
+mod leases;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use tokio::time::{Instant, sleep};
+
+use self::leases::{Board, Leases, Slot};
+use crate::cluster::{ApiError, budgets, for_each, landing, node};
+use crate::config::Faults;
+use crate::model::{Pod, PodRules, PodUid, Snapshot, Trigger};
+
+/// How often to call [`Brakes::ask`] while a fault lasts. Most calls send no request.
+pub const POLL: Duration = Duration::from_secs(1);
+/// Time for other nodes to notice the same fault and report it.
+const SETTLE: Duration = Duration::from_secs(5);
+const RENEW: Duration = Duration::from_secs(20);
+/// The longer a wait has lasted, the less often the cluster is read again.
+const MIN_REST: Duration = Duration::from_secs(2);
+const MAX_REST: Duration = Duration::from_secs(30);
+const NODE_PAGE: u32 = 50;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub budget_wait: Duration,
+    pub max_concurrent: u32,
+    pub max_per_hour: u32,
+    pub storm_limit: u32,
+}
+
+impl From<&Faults> for Limits {
+    fn from(
+        &Faults { budget_wait, max_concurrent, max_per_hour, storm_limit, .. }: &Faults,
+    ) -> Self {
+        Self { budget_wait, max_concurrent, max_per_hour, storm_limit }
+    }
+}
+
+pub struct Question<'a> {
+    pub trigger: Trigger,
+    pub snapshot: &'a Snapshot,
+    pub rules: PodRules,
+    /// Why the data volumes do not respond, if they do not.
+    pub unresponsive: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// A slot is held. Release all but these pods, each of which has its reason.
+    Permit {
+        holds: BTreeMap<PodUid, String>,
+    },
+    Wait(String),
+}
+
+/// Any call may be dropped half-way. What a dead process held expires by itself.
+pub struct Brakes {
+    client: Client,
+    node: String,
+    leases: Leases,
+    limits: Limits,
+    dry_run: bool,
+    fault: Fault,
+    /// Set before the write, whose answer may be lost.
+    may_hold_report: bool,
+    may_hold_slot: bool,
+}
+
+/// What is remembered for as long as one fault lasts.
+#[derive(Default)]
+struct Fault {
+    reported_at: Option<Instant>,
+    /// Since when the report has stood with nothing else in doubt.
+    steady_since: Option<Instant>,
+    budget_blocks_since: Option<Instant>,
+    /// It has had its hourly slot.
+    counted: bool,
+    rest: Option<Rest>,
+}
+
+struct Rest {
+    reason: String,
+    since: Instant,
+    until: Instant,
+}
+
+/// Why there is no permit.
+enum Refusal {
+    Held(String),
+    Unknown(ApiError),
+}
+
+impl From<ApiError> for Refusal {
+    fn from(error: ApiError) -> Self {
+        Self::Unknown(error)
+    }
+}
+
+impl Brakes {
+    /// `namespace` is unmoor's own, which holds the Leases.
+    pub fn new(
+        client: Client,
+        namespace: impl AsRef<str>,
+        node: impl Into<String>,
+        limits: Limits,
+    ) -> Self {
+        let node = node.into();
+        Self {
+            leases: Leases::new(client.clone(), namespace.as_ref(), node.clone()),
+            client,
+            node,
+            limits,
+            dry_run: false,
+            fault: Fault::default(),
+            may_hold_report: false,
+            may_hold_slot: false,
+        }
+    }
+
+    /// A dry run reports its fault and is judged alike, but takes no slot from other nodes.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    pub async fn ask(&mut self, question: &Question<'_>) -> Answer {
+        if let Some(rest) = self.fault.rest.as_ref().filter(|rest| Instant::now() < rest.until) {
+            return Answer::Wait(rest.reason.clone());
+        }
+        if let Err(error) = self.report().await {
+            return self.rest(error.into());
+        }
+        // What stalls the data volumes may be what stalls the root disk, and both come back at once.
+        if let Some(why) = &question.unresponsive {
+            self.fault.steady_since = None;
+            return Answer::Wait(format!("the data volumes do not respond either: {why}"));
+        }
+        if self.fault.steady_since.get_or_insert_with(Instant::now).elapsed() < SETTLE {
+            return Answer::Wait("other nodes are given time to report the same fault".into());
+        }
+        if let Err(reason) = rules::released(question, &BTreeMap::new()) {
+            return Answer::Wait(reason);
+        }
+        match self.judge(question).await {
+            Ok(holds) => {
+                self.fault.rest = None;
+                Answer::Permit { holds }
+            }
+            Err(refusal) => self.rest(refusal),
+        }
+    }
+
+    /// Renews the slot and the report. To be polled beside the release; it never resolves.
+    pub async fn keep_slot(&mut self) {
+        loop {
+            sleep(RENEW).await;
+            let renewed = async {
+                if self.may_hold_slot {
+                    self.leases.renew_slot().await?;
+                }
+                self.report().await
+            };
+            if let Err(error) = renewed.await {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+
+    /// Lets another node release. The fault stays reported.
+    pub async fn give_back(&mut self) {
+        if self.may_hold_slot {
+            match self.leases.give_back().await {
+                Ok(()) => self.may_hold_slot = false,
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+    }
+
+    /// The fault has cleared. It sends nothing if nothing was written.
+    pub async fn withdraw(&mut self) {
+        self.fault = Fault::default();
+        self.give_back().await;
+        if self.may_hold_report
+            && let Err(error) = self.leases.withdraw_report().await
+        {
+            tracing::warn!("{error}");
+        }
+        // Whatever could not be deleted expires.
+        (self.may_hold_report, self.may_hold_slot) = (false, false);
+    }
+
+    async fn report(&mut self) -> Result<(), ApiError> {
+        let age = self.fault.reported_at.map(|at| at.elapsed());
+        if age.is_some_and(|age| age < RENEW) {
+            return Ok(());
+        }
+        if age.is_some_and(|age| age >= leases::SHORT_LIFE) {
+            self.fault.steady_since = None;
+        }
+        self.may_hold_report = true;
+        self.leases.report().await?;
+        self.fault.reported_at = Some(Instant::now());
+        Ok(())
+    }
+
+    /// The cheap checks come first. The slot is taken last, so that waiting blocks no other node.
+    async fn judge(
+        &mut self,
+        question: &Question<'_>,
+    ) -> Result<BTreeMap<PodUid, String>, Refusal> {
+        use Refusal::Held;
+        let board = self.leases.read().await?;
+        self.fault.counted |= board.has_counted_this_fault();
+        self.free_slots(&board)?;
+
+        let mut holds = rules::riding_out(question);
+        let pods = rules::released(question, &holds).map_err(Held)?;
+        holds.extend(jobs::not_retried(&self.client, &pods).await?);
+        rules::released(question, &holds).map_err(Held)?;
+
+        self.check_for_storm(&board).await?;
+        let stranded = landing::nowhere_to_go(&self.client, &self.node).await?;
+        holds.extend(rules::still_running(stranded, &pods));
+        let pods = rules::released(question, &holds).map_err(Held)?;
+        self.wait_for_budgets(&pods).await?;
+
+        if !self.dry_run
+            && let Err(refusal) = self.take_slots(&board).await
+        {
+            self.give_back().await;
+            return Err(refusal);
+        }
+        Ok(holds)
+    }
+
+    async fn check_for_storm(&self, board: &Board) -> Result<(), Refusal> {
+        let (mut troubled, mut total) = (board.reporters(), 0);
+        let params = ListParams::default().limit(NODE_PAGE);
+        for_each(&Api::all(self.client.clone()), &params, "nodes", |other| {
+            total += 1;
+            if !node::is_ready(&other) {
+                troubled.insert(other.name_any());
+            }
+        })
+        .await?;
+        rules::storm(&troubled, total, self.limits.storm_limit).map_err(Refusal::Held)
+    }
+
+    async fn wait_for_budgets(&mut self, pods: &[Pod]) -> Result<(), Refusal> {
+        let Some(breach) = budgets::breached(&self.client, pods).await?.into_iter().next() else {
+            return Ok(());
+        };
+        let (since, limit) = (&mut self.fault.budget_blocks_since, self.limits.budget_wait);
+        if since.get_or_insert_with(Instant::now).elapsed() >= limit {
+            return Ok(());
+        }
+        let limit = humantime::format_duration(limit);
+        Err(Refusal::Held(format!("{breach}; waiting up to {limit} (faults.budgetWait)")))
+    }
+
+    /// The Leases to take.
+    fn free_slots(&self, board: &Board) -> Result<Vec<(Slot, String)>, Refusal> {
+        let mut wanted = vec![(Slot::Concurrent, self.limits.max_concurrent)];
+        wanted.extend((!self.fault.counted).then_some((Slot::Hourly, self.limits.max_per_hour)));
+        let free = |(slot, limit)| Ok((slot, board.free(slot, limit).map_err(Refusal::Held)?));
+        wanted.into_iter().map(free).collect()
+    }
+
+    async fn take_slots(&mut self, board: &Board) -> Result<(), Refusal> {
+        self.may_hold_slot = true;
+        for (slot, name) in self.free_slots(board)? {
+            match self.leases.take(board, slot, &name).await {
+                Err(error) if error.is_conflict() || error.is_not_found() => {
+                    return Err(Refusal::Held(format!("another node was first to take {name}")));
+                }
+                taken => taken?,
+            }
+        }
+        self.fault.counted = true;
+        Ok(())
+    }
+
+    fn rest(&mut self, refusal: Refusal) -> Answer {
+        let reason = match refusal {
+            Refusal::Held(reason) => reason,
+            Refusal::Unknown(error) => {
+                // Other nodes' reports may have lapsed meanwhile, so they get their time again.
+                (self.fault.reported_at, self.fault.steady_since) = (None, None);
+                error.to_string()
+            }
+        };
+        let now = Instant::now();
+        let same = self.fault.rest.take().filter(|rest| rest.reason == reason);
+        let since = same.map_or(now, |rest| rest.since);
+        let budget_left = (self.fault.budget_blocks_since)
+            .and_then(|since| self.limits.budget_wait.checked_sub(since.elapsed()));
+        let pause = (since.elapsed() / 4).min(budget_left.unwrap_or(MAX_REST));
+        let until = now + pause.clamp(MIN_REST, MAX_REST);
+        self.fault.rest = Some(Rest { reason: reason.clone(), since, until });
+        Answer::Wait(reason)
+    }
+}

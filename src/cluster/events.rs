@@ -1,0 +1,188 @@
+//! Records Kubernetes events about the Node. Sending never waits, and the backlog is bounded.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, Time};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::api::PostParams;
+use kube::{Api, Client};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::{ErrorKind, call};
+use crate::model::Role;
+use crate::release::Event;
+
+/// Kubernetes keeps the events about Nodes here.
+const NAMESPACE: &str = "default";
+const BACKLOG: usize = 512;
+const PARALLEL: usize = 4;
+const RETRY_AFTER: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
+/// The API server's limits.
+const MAX_MESSAGE_BYTES: usize = 1024;
+const MAX_INSTANCE_BYTES: usize = 128;
+
+/// Clones share one queue.
+#[derive(Clone)]
+pub struct Events(Rc<Queue>);
+
+struct Queue {
+    api: Api<core::Event>,
+    node: String,
+    by: Role,
+    waiting: RefCell<VecDeque<Entry>>,
+    latest: Cell<Timestamp>,
+    state: watch::Sender<State>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Idle,
+    Sending,
+    /// The latest attempt got no answer.
+    Stuck,
+}
+
+struct Entry {
+    event: Event,
+    message: String,
+    at: Timestamp,
+}
+
+impl Events {
+    pub fn start(client: Client, node: impl Into<String>, by: Role) -> Self {
+        Self(Rc::new(Queue {
+            api: Api::namespaced(client, NAMESPACE),
+            node: node.into(),
+            by,
+            waiting: RefCell::default(),
+            latest: Cell::new(Timestamp::UNIX_EPOCH),
+            state: watch::Sender::new(State::Idle),
+        }))
+    }
+
+    /// Stamps the event with the present time, and sends it from the current `LocalSet`.
+    /// A full backlog loses its oldest entry.
+    pub fn send(&self, event: Event, message: impl Into<String>) {
+        let queue = &self.0;
+        // No two share a time, so their order can be told and the time can name them.
+        let next = queue.latest.get().checked_add(SignedDuration::from_micros(1));
+        let at = Timestamp::now().max(next.unwrap_or_default());
+        queue.latest.set(at);
+        let message = cut(&message.into(), MAX_MESSAGE_BYTES).to_owned();
+        let mut waiting = queue.waiting.borrow_mut();
+        if waiting.len() == BACKLOG {
+            waiting.pop_front();
+        }
+        waiting.push_back(Entry { event, message, at });
+        if *queue.state.borrow() == State::Idle {
+            queue.state.send_replace(State::Sending);
+            tokio::task::spawn_local(queue.clone().drain());
+        }
+    }
+
+    /// Waits until all is sent, the API server proves unreachable, or `limit` has passed.
+    pub async fn flush(&self, limit: Duration) {
+        let mut state = self.0.state.subscribe();
+        let _ = timeout(limit, state.wait_for(|state| *state != State::Sending)).await;
+    }
+}
+
+impl Queue {
+    async fn drain(self: Rc<Self>) {
+        loop {
+            let batch: Vec<Entry> =
+                (0..PARALLEL).map_while(|_| self.waiting.borrow_mut().pop_front()).collect();
+            if batch.is_empty() {
+                self.state.send_replace(State::Idle);
+                return;
+            }
+            join_all(batch.into_iter().map(|entry| self.deliver(entry))).await;
+        }
+    }
+
+    async fn deliver(&self, entry: Entry) {
+        let object = self.object(entry);
+        let mut pauses = RETRY_AFTER.into_iter();
+        loop {
+            let params = PostParams::default();
+            let error = call("record an event", self.api.create(&params, &object)).await.err();
+            let stuck = error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Unreachable);
+            self.state.send_replace(if stuck { State::Stuck } else { State::Sending });
+            match (error, pauses.next()) {
+                (Some(_), Some(pause)) if stuck => sleep(pause).await,
+                // A conflict means that an earlier attempt arrived.
+                (Some(error), _) if !error.is_conflict() => return tracing::warn!("{error}"),
+                _ => return,
+            }
+        }
+    }
+
+    fn object(&self, Entry { event, message, at }: Entry) -> core::Event {
+        let instance = cut(&self.node, MAX_INSTANCE_BYTES).trim_end_matches(['.', '-']);
+        let component = format!("unmoor-{}", self.by);
+        core::Event {
+            metadata: ObjectMeta {
+                name: Some(format!("{instance}.{:x}", at.as_nanosecond())),
+                ..ObjectMeta::default()
+            },
+            involved_object: core::ObjectReference {
+                api_version: Some("v1".into()),
+                kind: Some("Node".into()),
+                name: Some(self.node.clone()),
+                // The kubelet does the same, and `kubectl describe node` looks for it.
+                uid: Some(self.node.clone()),
+                ..core::ObjectReference::default()
+            },
+            type_: Some(if event.is_warning() { "Warning" } else { "Normal" }.into()),
+            reason: Some(event.reason()),
+            action: Some("Release".into()),
+            message: Some(message),
+            event_time: Some(MicroTime(at)),
+            first_timestamp: Some(Time(at)),
+            last_timestamp: Some(Time(at)),
+            count: Some(1),
+            source: Some(core::EventSource {
+                component: Some(component.clone()),
+                host: Some(self.node.clone()),
+            }),
+            reporting_component: Some(component),
+            reporting_instance: Some(instance.to_owned()),
+            ..core::Event::default()
+        }
+    }
+}
+
+fn cut(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::client::Body;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_server_that_never_answers_costs_bounded_memory_and_time() {
+        let silent = tower::service_fn(|_: http::Request<Body>| {
+            std::future::pending::<Result<http::Response<Body>, std::io::Error>>()
+        });
+        let events = Events::start(Client::new(silent, NAMESPACE), "node", Role::Agent);
+        let work = async {
+            (0..2000).for_each(|index| events.send(Event::VolumeDetached, index.to_string()));
+            let started = tokio::time::Instant::now();
+            events.flush(Duration::from_secs(2)).await;
+            started.elapsed()
+        };
+        assert_eq!(tokio::task::LocalSet::new().run_until(work).await, Duration::from_secs(2));
+        let waiting = events.0.waiting.borrow();
+        assert_eq!(waiting.len(), BACKLOG - PARALLEL);
+        assert_eq!(waiting.back().unwrap().message, "1999");
+    }
+}

@@ -1,0 +1,188 @@
+//! Keeps a copy of some objects current: list, watch, and list again after any trouble.
+//!
+//! One task does both in turn, so an older watch event can never undo a newer list.
+
+use std::fmt::Debug;
+use std::hash::{BuildHasher, RandomState};
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use kube::api::{WatchEvent, WatchParams};
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::cluster::{ApiError, ErrorKind, call};
+
+/// A watch that outlives its time by this much is on a dead connection.
+const OVERDUE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// How long the server is asked to keep a watch open.
+    watch_seconds: u32,
+    first_retry: Duration,
+    last_retry: Duration,
+}
+
+impl Pace {
+    /// Two watches each for agent and guard make four requests in three minutes.
+    pub const REST: Self = Self {
+        watch_seconds: 180,
+        first_retry: Duration::from_secs(1),
+        last_retry: Duration::from_secs(30),
+    };
+    pub const RELEASE: Self = Self {
+        watch_seconds: 10,
+        first_retry: Duration::from_millis(100),
+        last_retry: Duration::from_secs(1),
+    };
+
+    /// Doubles with each failure, and is spread so that a cluster's agents do not return at once.
+    pub fn retry_after(self, failures: u32) -> Duration {
+        let full = self.first_retry.saturating_mul(1 << failures.min(16)).min(self.last_retry);
+        let spread = (RandomState::new().hash_one(failures) % 500) as f64 / 1000.0;
+        full.mul_f64(0.5 + spread)
+    }
+}
+
+/// Some objects, and the place where their copy is kept.
+pub trait Source: 'static {
+    type Object: Resource + Clone + DeserializeOwned + Debug;
+
+    fn api(&self) -> Api<Self::Object>;
+    fn field_selector(&self) -> String;
+    fn pace(&self) -> Pace;
+    /// Replaces the copy, and returns the list's resource version.
+    async fn list(&self) -> Result<String, ApiError>;
+    fn apply(&self, object: Self::Object);
+    fn remove(&self, object: Self::Object);
+    fn failed(&self, error: &ApiError);
+}
+
+/// A round of listing, and how its latest list went.
+type Answer = (u64, Result<(), ApiError>);
+
+/// Follows a [`Source`] until it is dropped.
+pub struct Feed {
+    asked: watch::Sender<u64>,
+    answered: watch::Receiver<Answer>,
+    task: JoinHandle<()>,
+}
+
+impl Feed {
+    pub fn start(source: impl Source) -> Self {
+        let (asked, mut rounds) = watch::channel(1);
+        let (answer, answered) = watch::channel((0, Ok(())));
+        let task = tokio::task::spawn_local(async move {
+            loop {
+                let round = *rounds.borrow_and_update();
+                tokio::select! {
+                    biased;
+                    asked = rounds.changed() => if asked.is_err() { return },
+                    () = follow(&source, |result| { let _ = answer.send((round, result)); }) => {}
+                }
+            }
+        });
+        Self { asked, answered, task }
+    }
+
+    /// Abandons whatever is under way, which may be hanging, and lists anew.
+    pub fn restart(&self) {
+        self.asked.send_modify(|round| *round += 1);
+    }
+
+    /// Resolves with the outcome of a list that began after this call.
+    pub async fn refresh(&self) -> Result<(), ApiError> {
+        self.restart();
+        let round = *self.asked.borrow();
+        match self.answered.clone().wait_for(|answer| answer.0 >= round).await {
+            Ok(answer) => answer.1.clone(),
+            Err(_) => Err(ApiError::because(ErrorKind::Other, "refresh", "the watch has ended")),
+        }
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
+    let mut failures = 0;
+    loop {
+        let listed = source.list().await;
+        answer(listed.as_ref().map(drop).map_err(Clone::clone));
+        let error = match listed {
+            Err(error) => error,
+            Ok(mut version) => loop {
+                let earliest = Instant::now() + source.pace().last_retry;
+                match watch_once(source, &mut version).await {
+                    Ok(()) if Instant::now() >= earliest => failures = 0,
+                    // A proxy that ends each watch at once must not cause a flood of them.
+                    Ok(()) => {
+                        sleep(source.pace().retry_after(failures)).await;
+                        failures = failures.saturating_add(1);
+                    }
+                    Err(error) => break error,
+                }
+            },
+        };
+        if error.kind() != ErrorKind::Expired {
+            source.failed(&error);
+        }
+        sleep(source.pace().retry_after(failures)).await;
+        failures = failures.saturating_add(1);
+    }
+}
+
+/// Applies events until the server ends the watch, and leaves `version` where the next resumes.
+async fn watch_once<S: Source>(source: &S, version: &mut String) -> Result<(), ApiError> {
+    let (api, selector) = (source.api(), source.field_selector());
+    let seconds = source.pace().watch_seconds;
+    let params = WatchParams::default().fields(&selector).timeout(seconds);
+    let doing = format!("watch {}", api.resource_url().rsplit('/').next().unwrap_or_default());
+    let failed = |error| ApiError::new(&doing, &error);
+    let from = version.clone();
+    let apply_all = async {
+        let mut events = pin!(call(&doing, api.watch(&params, &from)).await?);
+        while let Some(event) = events.try_next().await.map_err(failed)? {
+            match event {
+                WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+                    *version = object.resource_version().unwrap_or_default();
+                    source.apply(object);
+                }
+                WatchEvent::Deleted(object) => {
+                    *version = object.resource_version().unwrap_or_default();
+                    source.remove(object);
+                }
+                WatchEvent::Bookmark(mark) => *version = mark.metadata.resource_version,
+                WatchEvent::Error(status) => return Err(failed(kube::Error::Api(status))),
+            }
+        }
+        Ok(())
+    };
+    let limit = Duration::from_secs(seconds.into()) + OVERDUE;
+    timeout(limit, apply_all).await.unwrap_or_else(|_| {
+        Err(ApiError::because(ErrorKind::Unreachable, &doing, "the connection has gone silent"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retries_slow_down_to_a_bound() {
+        assert!(Pace::REST.retry_after(0) <= Duration::from_secs(1));
+        for failures in [5, 31, 32, u32::MAX] {
+            let pause = Pace::REST.retry_after(failures).as_secs_f64();
+            assert!((15.0..=30.0).contains(&pause), "{pause}");
+            assert!(Pace::RELEASE.retry_after(failures) <= Duration::from_secs(1));
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The cluster as one node's agent sees it, and the release engine's way to the API server.
+//!
+//! At rest it watches only its own Node and its own pods, and has read what a release will need.
+
+mod attacher;
+mod feed;
+mod sources;
+mod view;
+mod writes;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::rc::Rc;
+
+use k8s_openapi::api::core::v1::Node;
+use kube::Client;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use self::feed::Feed;
+use self::sources::{OneAttachment, OwnNode, OwnPods, Part, Shared};
+use super::{ApiError, ErrorKind, budgets, longhorn, node};
+use crate::model::{Attachment, Pod, Snapshot, Trigger, VolumeId};
+use crate::release::{Cluster, Failure, PodReleased, Released};
+
+/// Clones share one view. Its watches end with the last of them.
+#[derive(Clone)]
+pub struct Live(Rc<Watches>);
+
+struct Watches {
+    shared: Rc<Shared>,
+    node: Feed,
+    pods: Feed,
+    claims: JoinHandle<()>,
+    attachments: RefCell<BTreeMap<VolumeId, Followed>>,
+}
+
+struct Followed {
+    state: Rc<RefCell<Attachment>>,
+    _feed: Feed,
+}
+
+/// While it lives, a lost connection is noticed and mended within seconds. When it is dropped,
+/// the watches on attachments end.
+#[must_use]
+pub struct Releasing(Live);
+
+impl Live {
+    /// Starts the watches on the current `LocalSet`, and does not wait for an answer.
+    pub fn start(client: Client, node: impl Into<String>) -> Self {
+        let shared = Rc::new(Shared::new(client, node.into()));
+        Self(Rc::new(Watches {
+            node: Feed::start(OwnNode(shared.clone())),
+            pods: Feed::start(OwnPods(shared.clone())),
+            claims: tokio::task::spawn_local(shared.clone().follow_claims()),
+            attachments: RefCell::default(),
+            shared,
+        }))
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.0.shared.client
+    }
+
+    pub fn node_name(&self) -> &str {
+        &self.0.shared.node
+    }
+
+    /// The Node as last seen. None before the first answer, and if there is no such Node.
+    pub fn node(&self) -> Option<Rc<Node>> {
+        self.0.shared.view.borrow().node()
+    }
+
+    /// Fires when the Node, the snapshot or [`Self::last_error`] may have changed.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.0.shared.for_subscribers.subscribe()
+    }
+
+    /// Whether the Node, its pods and their claims have been read, and are being followed.
+    pub fn is_synced(&self) -> bool {
+        let health = self.0.shared.health.borrow();
+        [Part::Node, Part::Pods, Part::Claims].iter().all(|part| health.get(part) == Some(&Ok(())))
+    }
+
+    /// Why the view is not current. It clears by itself.
+    pub fn last_error(&self) -> Option<ApiError> {
+        self.0.shared.health.borrow().values().find_map(|result| result.clone().err())
+    }
+
+    /// To be held for as long as a release runs.
+    pub fn releasing(&self) -> Releasing {
+        self.0.shared.releases.update(|count| count + 1);
+        self.0.node.restart();
+        self.0.pods.restart();
+        Releasing(self.clone())
+    }
+}
+
+impl Drop for Releasing {
+    fn drop(&mut self) {
+        let Watches { shared, attachments, .. } = &*self.0.0;
+        shared.releases.update(|count| count.saturating_sub(1));
+        if shared.releases.get() == 0 {
+            attachments.take();
+        }
+    }
+}
+
+impl Drop for Watches {
+    fn drop(&mut self) {
+        self.claims.abort();
+    }
+}
+
+impl Cluster for Live {
+    fn snapshot(&self) -> Snapshot {
+        self.0.shared.view.borrow().snapshot(self.node_name())
+    }
+
+    async fn changed(&self) {
+        self.0.shared.for_engine.notified().await;
+    }
+
+    async fn refresh(&self) -> Result<(), Failure> {
+        tokio::try_join!(self.0.node.refresh(), self.0.pods.refresh())?;
+        match self.0.shared.read_claims().await {
+            Err(error) if error.kind() == ErrorKind::Unreachable => Err(error.into()),
+            // A claim that is refused stays refused. Its pod names it as unread.
+            _ => Ok(()),
+        }
+    }
+
+    fn attachment(&self, volume: &VolumeId) -> Attachment {
+        let mut attachments = self.0.attachments.borrow_mut();
+        if let Some(followed) = attachments.get(volume) {
+            return followed.state.borrow().clone();
+        }
+        let Some(name) = volume.attachment_name(self.node_name()) else { return Attachment::Gone };
+        let state = Rc::<RefCell<Attachment>>::default();
+        let source = OneAttachment { shared: self.0.shared.clone(), name, state: state.clone() };
+        attachments.insert(volume.clone(), Followed { state, _feed: Feed::start(source) });
+        Attachment::Unknown
+    }
+
+    async fn close_node(&self, trigger: Trigger) -> Result<(), Failure> {
+        node::close(self.client(), self.node_name(), trigger).await?;
+        Ok(())
+    }
+
+    async fn delete_pod(
+        &self,
+        pod: &Pod,
+        seconds: NonZeroU32,
+        why: Trigger,
+    ) -> Result<(), Failure> {
+        Ok(writes::delete_pod(self.client(), self.node_name(), pod, seconds, why).await?)
+    }
+
+    async fn finish_pod(&self, proof: &PodReleased) -> Result<(), Failure> {
+        Ok(writes::finish_pod(self.client(), proof).await?)
+    }
+
+    async fn offer(&self, proofs: &[Released]) -> Result<(), Failure> {
+        Ok(writes::offer(self.client(), self.node_name(), proofs).await?)
+    }
+
+    async fn missing_attacher(&self, driver: &str) -> Result<Option<String>, Failure> {
+        Ok(attacher::missing(self.client(), self.node_name(), driver).await?)
+    }
+
+    async fn breached_budgets(&self, pods: &[Pod]) -> Result<Vec<String>, Failure> {
+        Ok(budgets::breached(self.client(), pods).await?)
+    }
+
+    async fn data_at_risk(&self) -> Result<Vec<String>, Failure> {
+        let volumes = longhorn::last_replicas(self.client(), self.node_name()).await?;
+        let line = |name| format!("Longhorn volume {name} has its only healthy replica here");
+        Ok(volumes.into_iter().map(line).collect())
+    }
+}

@@ -1,0 +1,259 @@
+//! What is followed: one Node, its pods and their claims, and single attachments.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::storage::v1::VolumeAttachment;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use tokio::sync::{Notify, watch};
+
+use super::feed::{Pace, Source};
+use super::view::View;
+use crate::cluster::snapshot::{PARALLEL_READS, follow_claim, list_pods, on_node};
+use crate::cluster::{ApiError, call};
+use crate::model::Attachment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Node,
+    Pods,
+    Claims,
+}
+
+/// What the background tasks write and [`super::Live`] reads.
+pub struct Shared {
+    pub client: Client,
+    pub node: String,
+    pub view: RefCell<View>,
+    /// How the latest read of each part went. Absent before the first.
+    pub health: RefCell<BTreeMap<Part, Result<(), ApiError>>>,
+    pub releases: Cell<usize>,
+    pub for_engine: Notify,
+    pub for_subscribers: watch::Sender<()>,
+    pods_changed: Notify,
+}
+
+impl Shared {
+    pub fn new(client: Client, node: String) -> Self {
+        Self {
+            client,
+            node,
+            view: RefCell::default(),
+            health: RefCell::default(),
+            releases: Cell::new(0),
+            for_engine: Notify::new(),
+            for_subscribers: watch::Sender::new(()),
+            pods_changed: Notify::new(),
+        }
+    }
+
+    /// Reads every claim that is not known yet. One that fails does not hold back the others.
+    pub async fn read_claims(&self) -> Result<(), ApiError> {
+        let wanted = self.view.borrow().unread_claims();
+        let mut reads = stream::iter(wanted)
+            .map(|((namespace, name), pods)| async move {
+                let claim = follow_claim(&self.client, &namespace, &name, &self.node).await?;
+                self.view.borrow_mut().set_claim(&name, &pods, &claim);
+                self.announce();
+                Ok(())
+            })
+            .buffer_unordered(PARALLEL_READS);
+        let mut result = Ok(());
+        while let Some(read) = reads.next().await {
+            result = result.and(read);
+        }
+        self.note(Part::Claims, result.clone());
+        result
+    }
+
+    /// Reads claims as pods arrive, so that a release finds them known.
+    pub async fn follow_claims(self: Rc<Self>) {
+        let mut failures = 0;
+        loop {
+            let retry = tokio::time::sleep(self.pace().retry_after(failures));
+            tokio::select! {
+                () = self.pods_changed.notified() => {}
+                () = retry, if failures > 0 => {}
+            }
+            let failed = self.read_claims().await.is_err();
+            failures = if failed { failures.saturating_add(1) } else { 0 };
+        }
+    }
+
+    fn pace(&self) -> Pace {
+        if self.releases.get() > 0 { Pace::RELEASE } else { Pace::REST }
+    }
+
+    fn note(&self, part: Part, result: Result<(), ApiError>) {
+        let before = self.health.borrow_mut().insert(part, result.clone());
+        if before.as_ref() != Some(&result) {
+            if let Err(error) = result {
+                tracing::warn!("{error}");
+            }
+            self.announce();
+        }
+    }
+
+    fn announce(&self) {
+        self.for_engine.notify_one();
+        self.for_subscribers.send_replace(());
+    }
+
+    fn set_node(&self, node: Option<Node>) {
+        let found = node.as_ref().map(drop).ok_or_else(|| ApiError::unknown_node(&self.node));
+        self.view.borrow_mut().set_node(node);
+        self.note(Part::Node, found);
+        self.announce();
+    }
+
+    fn change_pods(&self, change: impl FnOnce(&mut View)) {
+        change(&mut self.view.borrow_mut());
+        self.note(Part::Pods, Ok(()));
+        self.pods_changed.notify_one();
+        self.announce();
+    }
+}
+
+pub struct OwnNode(pub Rc<Shared>);
+
+impl Source for OwnNode {
+    type Object = Node;
+
+    fn api(&self) -> Api<Node> {
+        Api::all(self.0.client.clone())
+    }
+
+    fn field_selector(&self) -> String {
+        named(&self.0.node)
+    }
+
+    fn pace(&self) -> Pace {
+        self.0.pace()
+    }
+
+    async fn list(&self) -> Result<String, ApiError> {
+        let (node, version) = list_one(self, format!("read node {}", self.0.node)).await?;
+        self.0.set_node(node);
+        Ok(version)
+    }
+
+    fn apply(&self, node: Node) {
+        self.0.set_node(Some(node));
+    }
+
+    fn remove(&self, _: Node) {
+        self.0.set_node(None);
+    }
+
+    fn failed(&self, error: &ApiError) {
+        self.0.note(Part::Node, Err(error.clone()));
+    }
+}
+
+pub struct OwnPods(pub Rc<Shared>);
+
+impl Source for OwnPods {
+    type Object = Pod;
+
+    fn api(&self) -> Api<Pod> {
+        Api::all(self.0.client.clone())
+    }
+
+    fn field_selector(&self) -> String {
+        on_node(&self.0.node)
+    }
+
+    fn pace(&self) -> Pace {
+        self.0.pace()
+    }
+
+    async fn list(&self) -> Result<String, ApiError> {
+        let (drafts, version) = list_pods(&self.0.client, &self.0.node).await?;
+        self.0.change_pods(|view| view.set_pods(drafts));
+        Ok(version)
+    }
+
+    fn apply(&self, pod: Pod) {
+        self.0.change_pods(|view| view.put_pod(pod.into()));
+    }
+
+    fn remove(&self, pod: Pod) {
+        let key = (pod.namespace().unwrap_or_default(), pod.name_any());
+        self.0.change_pods(|view| view.remove_pod(&key));
+    }
+
+    fn failed(&self, error: &ApiError) {
+        self.0.note(Part::Pods, Err(error.clone()));
+    }
+}
+
+pub struct OneAttachment {
+    pub shared: Rc<Shared>,
+    pub name: String,
+    pub state: Rc<RefCell<Attachment>>,
+}
+
+impl OneAttachment {
+    fn set(&self, object: Option<VolumeAttachment>) {
+        self.state.replace(match object {
+            None => Attachment::Gone,
+            Some(object) if object.metadata.deletion_timestamp.is_none() => Attachment::Attached,
+            Some(object) => Attachment::Detaching {
+                error: object.status.and_then(|status| status.detach_error?.message),
+            },
+        });
+        self.shared.for_engine.notify_one();
+    }
+}
+
+impl Source for OneAttachment {
+    type Object = VolumeAttachment;
+
+    fn api(&self) -> Api<VolumeAttachment> {
+        Api::all(self.shared.client.clone())
+    }
+
+    fn field_selector(&self) -> String {
+        named(&self.name)
+    }
+
+    fn pace(&self) -> Pace {
+        Pace::RELEASE
+    }
+
+    async fn list(&self) -> Result<String, ApiError> {
+        let (object, version) = list_one(self, format!("read attachment {}", self.name)).await?;
+        self.set(object);
+        Ok(version)
+    }
+
+    fn apply(&self, object: VolumeAttachment) {
+        self.set(Some(object));
+    }
+
+    fn remove(&self, _: VolumeAttachment) {
+        self.set(None);
+    }
+
+    fn failed(&self, error: &ApiError) {
+        tracing::debug!(attachment = self.name, "{error}");
+    }
+}
+
+pub fn named(name: &str) -> String {
+    format!("metadata.name={name}")
+}
+
+/// A list, not a get: an object's own resource version may be too old to watch from.
+async fn list_one<S: Source>(
+    source: &S,
+    doing: String,
+) -> Result<(Option<S::Object>, String), ApiError> {
+    let params = ListParams::default().fields(&source.field_selector());
+    let mut list = call(doing, source.api().list(&params)).await?;
+    Ok((list.items.pop(), list.metadata.resource_version.unwrap_or_default()))
+}

@@ -1,0 +1,185 @@
+//! The cached view of one node. It holds only what is there now, so it cannot grow with time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use k8s_openapi::api::core::v1::Node;
+
+use crate::cluster::convert::Draft;
+use crate::cluster::node;
+use crate::cluster::snapshot::{Claim, add_pod};
+use crate::model::{PodUid, Snapshot, Volume, VolumeId};
+
+/// A namespace and a name.
+pub type Key = (String, String);
+
+#[derive(Default)]
+pub struct View {
+    node: Option<Rc<Node>>,
+    pods: BTreeMap<Key, Entry>,
+    /// Volumes that the Node still lists although their pods are gone.
+    departed: BTreeMap<VolumeId, Volume>,
+}
+
+/// A claim cannot be replaced while a pod uses it, so what is behind it is kept with the pod.
+struct Entry {
+    draft: Draft,
+    claims: BTreeMap<String, Claim>,
+    /// Claims to read: new ones, and unbound ones whenever the pod changes.
+    unread: BTreeSet<String>,
+}
+
+impl View {
+    pub fn node(&self) -> Option<Rc<Node>> {
+        self.node.clone()
+    }
+
+    pub fn set_node(&mut self, node: Option<Node>) {
+        self.node = node.map(|mut node| {
+            node.metadata.managed_fields = None;
+            if let Some(status) = &mut node.status {
+                status.images = None;
+            }
+            Rc::new(node)
+        });
+        self.forget_unlisted();
+    }
+
+    pub fn set_pods(&mut self, drafts: Vec<Draft>) {
+        let present: BTreeSet<Key> = drafts.iter().map(key).collect();
+        let gone: Vec<Key> = self.pods.keys().filter(|k| !present.contains(*k)).cloned().collect();
+        gone.iter().for_each(|key| self.remove_pod(key));
+        drafts.into_iter().for_each(|draft| self.put_pod(draft));
+    }
+
+    pub fn put_pod(&mut self, draft: Draft) {
+        let key = key(&draft);
+        if self.pods.get(&key).is_some_and(|old| old.draft.pod.uid != draft.pod.uid) {
+            self.remove_pod(&key);
+        }
+        let claims = self.pods.remove(&key).map(|old| old.claims).unwrap_or_default();
+        let unread = (draft.claims.iter())
+            .filter(|name| matches!(claims.get(*name), None | Some(Claim::Unbound)))
+            .cloned()
+            .collect();
+        self.pods.insert(key, Entry { draft, claims, unread });
+    }
+
+    pub fn remove_pod(&mut self, key: &Key) {
+        for claim in self.pods.remove(key).into_iter().flat_map(|old| old.claims.into_values()) {
+            if let Claim::Volume(volume) = claim {
+                self.departed.insert(volume.id.clone(), volume);
+            }
+        }
+        self.forget_unlisted();
+    }
+
+    /// Each claim to read, with the pods that wait for it.
+    pub fn unread_claims(&self) -> BTreeMap<Key, BTreeSet<PodUid>> {
+        let mut wanted: BTreeMap<Key, BTreeSet<PodUid>> = BTreeMap::new();
+        for Entry { draft: Draft { pod, .. }, unread, .. } in self.pods.values() {
+            for claim in unread {
+                let key = (pod.namespace.clone(), claim.clone());
+                wanted.entry(key).or_default().insert(pod.uid.clone());
+            }
+        }
+        wanted
+    }
+
+    /// Only for the pods that asked: one that came later may mean a newer claim of that name.
+    pub fn set_claim(&mut self, name: &str, pods: &BTreeSet<PodUid>, claim: &Claim) {
+        for entry in self.pods.values_mut().filter(|entry| pods.contains(&entry.draft.pod.uid)) {
+            // Two reads may overlap, and a claim never becomes unbound again.
+            if matches!(entry.claims.get(name), None | Some(Claim::Unbound)) {
+                entry.claims.insert(name.to_owned(), claim.clone());
+            }
+            entry.unread.remove(name);
+        }
+    }
+
+    pub fn snapshot(&self, node: &str) -> Snapshot {
+        let mut snapshot =
+            Snapshot { node: node.to_owned(), in_use: self.in_use(), ..Snapshot::default() };
+        for id in &snapshot.in_use {
+            let volume = self.departed.get(id).cloned();
+            snapshot.volumes.insert(id.clone(), volume.unwrap_or_else(|| Volume::bare(id.clone())));
+        }
+        for entry in self.pods.values() {
+            add_pod(&mut snapshot, &entry.draft, |claim| entry.claims.get(claim).cloned());
+        }
+        snapshot
+    }
+
+    fn in_use(&self) -> BTreeSet<VolumeId> {
+        self.node.as_deref().map(node::in_use).unwrap_or_default()
+    }
+
+    fn forget_unlisted(&mut self) {
+        let in_use = self.in_use();
+        self.departed.retain(|id, _| in_use.contains(id));
+    }
+}
+
+fn key(draft: &Draft) -> Key {
+    (draft.pod.namespace.clone(), draft.pod.name.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Pod;
+
+    fn draft(uid: &str) -> Draft {
+        let pod = Pod { name: "db-0".into(), uid: PodUid(uid.into()), ..Pod::default() };
+        Draft { pod, claims: vec!["data".into()] }
+    }
+
+    fn volume() -> Volume {
+        Volume { persistent_volume: Some("pv".into()), ..Volume::bare(VolumeId::new("d", "h")) }
+    }
+
+    fn answer(view: &mut View, claim: &Claim) {
+        for ((_, name), pods) in view.unread_claims() {
+            view.set_claim(&name, &pods, claim);
+        }
+    }
+
+    #[test]
+    fn a_claim_is_read_once_for_a_pod_and_again_for_its_namesake() {
+        let mut view = View::default();
+        view.put_pod(draft("1"));
+        assert_eq!(view.snapshot("n").pods[0].unread_claims, ["data"]);
+        let asked = view.unread_claims().into_values().next().unwrap();
+        answer(&mut view, &Claim::Volume(volume()));
+        view.set_pods(vec![draft("1")]);
+        assert!(view.unread_claims().is_empty());
+        assert_eq!(view.snapshot("n").pods[0].volumes, [volume().id]);
+
+        view.set_pods(vec![draft("2")]);
+        view.set_claim("data", &asked, &Claim::Volume(volume()));
+        assert_eq!(view.snapshot("n").pods[0].unread_claims, ["data"]);
+    }
+
+    #[test]
+    fn an_unbound_claim_is_read_again_only_when_its_pod_changes() {
+        let mut view = View::default();
+        view.put_pod(draft("1"));
+        answer(&mut view, &Claim::Unbound);
+        assert!(view.unread_claims().is_empty());
+        view.put_pod(draft("1"));
+        assert_eq!(view.unread_claims().len(), 1);
+    }
+
+    #[test]
+    fn a_volume_keeps_its_name_while_the_node_lists_it_and_no_longer() {
+        let listing = serde_json::json!({"status": {"volumesInUse": [volume().id.unique_name()]}});
+        let mut view = View::default();
+        view.set_node(serde_json::from_value(listing).ok());
+        view.put_pod(draft("1"));
+        answer(&mut view, &Claim::Volume(volume()));
+        view.set_pods(Vec::new());
+        assert_eq!(view.snapshot("n").volumes[&volume().id], volume());
+        view.set_node(Some(Node::default()));
+        assert!(view.departed.is_empty() && view.snapshot("n").volumes.is_empty());
+    }
+}

@@ -1,0 +1,148 @@
+//! The writes of a release. Each names the very object that it means, and can be repeated.
+
+use std::num::NonZeroU32;
+
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use crate::cluster::node::{self, ATTEMPTS};
+use crate::cluster::{ApiError, ErrorKind, call, convert, optional};
+use crate::model::{Pod, Trigger};
+use crate::release::{PodReleased, Released};
+
+pub async fn delete_pod(
+    client: &Client,
+    node: &str,
+    pod: &Pod,
+    seconds: NonZeroU32,
+    why: Trigger,
+) -> Result<(), ApiError> {
+    let pods = Api::namespaced(client.clone(), &pod.namespace);
+    let mut attempt = 1;
+    loop {
+        match optional(delete_if_running(&pods, node, pod, seconds.get(), why).await) {
+            Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
+            result => return result.map(drop),
+        }
+    }
+}
+
+/// The API server ignores the grace of a pod that has finished or has no node, and removes it at
+/// once. So the deletion holds only for the very version that was seen to be neither.
+async fn delete_if_running(
+    pods: &Api<core::Pod>,
+    node: &str,
+    pod: &Pod,
+    seconds: u32,
+    why: Trigger,
+) -> Result<(), ApiError> {
+    let object = call(format!("read pod {pod}"), pods.get(&pod.name)).await?;
+    let now = convert::pod(&object);
+    let is_here = object.spec.as_ref().and_then(|spec| spec.node_name.as_deref()) == Some(node);
+    let soon_enough = now.deleting.is_some_and(|grace| grace.as_secs() <= seconds.into());
+    if now.uid != pod.uid || !is_here || now.finished || soon_enough {
+        return Ok(());
+    }
+    let mut version = object.resource_version();
+    drop(object);
+    if now.deleting.is_none() {
+        match mark_disrupted(pods, pod, version.as_deref(), why).await {
+            Ok(marked) => version = marked.resource_version(),
+            // The condition is a courtesy to Jobs. A refusal must not keep the volume here.
+            Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::Invalid) => {
+                tracing::warn!("{error}");
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    delete(pods, pod, seconds, version).await
+}
+
+async fn mark_disrupted(
+    pods: &Api<core::Pod>,
+    pod: &Pod,
+    version: Option<&str>,
+    why: Trigger,
+) -> Result<core::Pod, ApiError> {
+    let patch = Patch::Strategic(json!({
+        "metadata": {"resourceVersion": version},
+        "status": {"conditions": [{
+            "type": "DisruptionTarget",
+            "status": "True",
+            "reason": "DeletionByUnmoor",
+            "message": format!("The node gives its volumes back: {why}"),
+            "lastTransitionTime": Time(Timestamp::now()),
+        }]},
+    }));
+    let doing = format!("mark pod {pod} as disrupted");
+    call(doing, pods.patch_status(&pod.name, &PatchParams::default(), &patch)).await
+}
+
+pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), ApiError> {
+    let pod = proof.pod();
+    match delete(&Api::namespaced(client.clone(), &pod.namespace), pod, 0, None).await {
+        // With only a UID to match, a conflict means that the name is another pod's by now.
+        Err(error) if error.is_not_found() || error.is_conflict() => Ok(()),
+        result => result,
+    }
+}
+
+async fn delete(
+    pods: &Api<core::Pod>,
+    pod: &Pod,
+    seconds: u32,
+    resource_version: Option<String>,
+) -> Result<(), ApiError> {
+    let params = DeleteParams {
+        grace_period_seconds: Some(seconds),
+        preconditions: Some(Preconditions { uid: Some(pod.uid.0.clone()), resource_version }),
+        ..DeleteParams::default()
+    };
+    call(format!("delete pod {pod}"), pods.delete(&pod.name, &params)).await.map(drop)
+}
+
+pub async fn offer(client: &Client, name: &str, proofs: &[Released]) -> Result<(), ApiError> {
+    let offered: Vec<String> = proofs.iter().map(|proof| proof.volume().unique_name()).collect();
+    let mut listed = node::names_in_use(&node::get(client, name).await?).to_vec();
+    let mut attempt = 1;
+    loop {
+        let rest: Vec<&String> = listed.iter().filter(|one| !offered.contains(one)).collect();
+        if rest.len() == listed.len() {
+            return Ok(());
+        }
+        let Err(error) = replace_in_use(client, name, &listed, &rest).await else { return Ok(()) };
+        if error.kind() != ErrorKind::Invalid || attempt == ATTEMPTS {
+            return Err(error);
+        }
+        // A failed test and a policy's refusal have the same code. Only the first changes the list.
+        let current = node::names_in_use(&node::get(client, name).await?).to_vec();
+        if current == listed {
+            return Err(error);
+        }
+        (listed, attempt) = (current, attempt + 1);
+    }
+}
+
+/// The list is atomic, so without the `test` a name that the kubelet has just added would be lost.
+async fn replace_in_use(
+    client: &Client,
+    name: &str,
+    from: &[String],
+    to: &[&String],
+) -> Result<(), ApiError> {
+    const PATH: &str = "/status/volumesInUse";
+    call(format!("change the volumes in use on node {name}"), async {
+        let steps = serde_json::from_value(json!([
+            {"op": "test", "path": PATH, "value": from},
+            {"op": "replace", "path": PATH, "value": to},
+        ]));
+        let patch = Patch::<()>::Json(steps.map_err(kube::Error::SerdeError)?);
+        node::api(client).patch_status(name, &PatchParams::default(), &patch).await
+    })
+    .await
+    .map(drop)
+}
