@@ -1,0 +1,179 @@
+//! The agent at rest: what it asks for, and how it copes when answers stop.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use unmoor::cluster::live::Live;
+use unmoor::cluster::node::{self, Condition};
+use unmoor::cluster::token::{self, TokenError};
+use unmoor::cluster::{Credentials, ErrorKind};
+use unmoor::model::{Attachment, marks};
+use unmoor::release::Cluster;
+
+use super::machine::id;
+use super::stage::{Stage, ensure, run};
+use super::wire::Relay;
+use crate::operator::objects;
+use crate::operator::world::{NODES, text};
+use crate::support::eventually;
+
+async fn until_seen(live: &Live, claim: &str) {
+    eventually(async || {
+        let snapshot = live.snapshot();
+        ensure(snapshot.volumes.contains_key(&id(claim)), (&snapshot, live.last_error()))
+    })
+    .await;
+}
+
+fn watch_seconds(request: &Value) -> Option<f64> {
+    let (_, rest) = text(&request["requestURI"]).split_once("timeoutSeconds=")?;
+    rest.split('&').next()?.parse().ok()
+}
+
+#[test]
+fn at_rest_it_asks_only_about_its_own_node_and_seldom() {
+    run(async {
+        let stage = Stage::shared().await;
+        let agent = stage.add_agent("idle").await;
+        stage.add_pod("idle-0", "idle", json!({})).await;
+        let live = Live::start(agent, "idle");
+        until_seen(&live, "idle-0").await;
+
+        for index in 0..20 {
+            let name = format!("idle-other-{index}");
+            stage.api.create_all(&[objects::node(&name), objects::pod(&name, &name)]).await;
+            let beat = json!({"metadata": {"labels": {"beat": index.to_string()}}});
+            stage.api.patch(&format!("{NODES}/idle"), beat.clone()).await;
+            stage.api.patch("/api/v1/namespaces/default/pods/idle-0", beat).await;
+        }
+        eventually(async || {
+            let labels = live.node().unwrap().metadata.labels.clone().unwrap();
+            let pods = live.snapshot().pods;
+            ensure(labels.contains_key("beat") && pods[0].labels["beat"] == "19", pods)
+        })
+        .await;
+
+        let requests = stage.requests_of("idle");
+        let kind =
+            |it: &Value| format!("{} {}", text(&it["verb"]), text(&it["objectRef"]["resource"]));
+        let mut kinds: Vec<String> = requests.iter().map(kind).collect();
+        kinds.sort();
+        let reads =
+            ["get persistentvolumeclaims", "get persistentvolumes", "list nodes", "list pods"];
+        assert_eq!(kinds, [&reads[..], &["watch nodes", "watch pods"]].concat());
+        for request in requests.iter().filter(|request| request["verb"] != "get") {
+            assert!(text(&request["requestURI"]).contains("%3Didle"), "{request}");
+        }
+        let a_minute: f64 = requests.iter().filter_map(watch_seconds).map(|each| 60.0 / each).sum();
+        assert!(a_minute > 0.0 && 2.0 * a_minute <= 1.5, "agent and guard each make {a_minute}");
+    });
+}
+
+#[test]
+fn a_connection_that_goes_silent_is_replaced() {
+    run(async {
+        let stage = Stage::shared().await;
+        let relay = Relay::to(&stage.plane.server()).await;
+        let credentials =
+            Credentials { server: relay.server.clone(), ..stage.add_node("cut").await };
+        let live = Live::start(credentials.connect().unwrap(), "cut");
+        let _releasing = live.releasing();
+        eventually(async || {
+            let requests = stage.requests_of("cut");
+            ensure(requests.iter().filter_map(watch_seconds).count() >= 2, &requests)
+        })
+        .await;
+
+        relay.go_silent();
+        stage.add_pod("cut-0", "cut", json!({})).await;
+        assert_eq!(live.snapshot().volumes.len(), 0);
+        until_seen(&live, "cut-0").await;
+        eventually(async || ensure(live.is_synced(), live.last_error())).await;
+
+        // A refresh does not wait for the watch to be given up.
+        relay.go_silent();
+        stage.add_pod("cut-1", "cut", json!({})).await;
+        eventually(async || {
+            let refreshed = tokio::time::timeout(Duration::from_secs(1), live.refresh()).await;
+            ensure(refreshed == Ok(Ok(())), refreshed)
+        })
+        .await;
+        assert!(live.snapshot().volumes.contains_key(&id("cut-1")));
+    });
+}
+
+#[test]
+fn attachments_are_followed_only_during_a_release() {
+    run(async {
+        let stage = Stage::shared().await;
+        let live = Live::start(stage.add_agent("follow").await, "follow");
+        let volume = id("follow-0");
+        let until = async |wanted: Attachment| {
+            eventually(async || {
+                ensure(live.attachment(&volume) == wanted, live.attachment(&volume))
+            })
+            .await;
+        };
+        let releasing = live.releasing();
+        until(Attachment::Gone).await;
+        let attachment = objects::attachment("follow-0", "follow");
+        stage
+            .api
+            .create(&objects::With::with(attachment.clone(), objects::detach_fails("busy")))
+            .await;
+        until(Attachment::Attached).await;
+        stage.api.delete(&crate::operator::world::path(&attachment)).await;
+        until(Attachment::Detaching { error: Some("busy".into()) }).await;
+
+        drop(releasing);
+        assert_eq!(live.attachment(&volume), Attachment::Unknown);
+    });
+}
+
+#[test]
+fn a_wrong_node_name_or_no_access_is_never_in_sync() {
+    run(async {
+        let stage = Stage::shared().await;
+        let nobody = stage.plane.kubeconfig_for_user("nobody", &[]).unwrap();
+        let nobody = unmoor_lab_control::client_from(&nobody).await.unwrap();
+        let misnamed = Live::start(stage.add_agent("named").await, "misnamed");
+        for (live, kind) in [
+            (&Live::start(nobody, "named"), ErrorKind::Forbidden),
+            (&misnamed, ErrorKind::NotFound),
+        ] {
+            let error = eventually(async || live.last_error().ok_or("no error".into())).await;
+            assert_eq!((error.kind(), live.is_synced()), (kind, false), "{error}");
+        }
+
+        stage.api.create(&objects::node("misnamed")).await;
+        eventually(async || ensure(misnamed.is_synced(), misnamed.last_error())).await;
+    });
+}
+
+#[test]
+fn a_node_bound_token_outlives_the_agents_pod_and_can_mark_its_node() {
+    run(async {
+        let stage = Stage::shared().await;
+        let agent = stage.add_agent("bound").await;
+        let hour = Duration::from_secs(3600);
+        let ask = async |node| token::for_node(&agent, "unmoor", "unmoor", node, hour).await;
+        if stage.plane.kubernetes().minor() < 31 {
+            return assert_eq!(ask("bound").await.unwrap_err(), TokenError::Unsupported);
+        }
+        assert!(matches!(ask("another").await, Err(TokenError::Failed(_))));
+        let token = ask("bound").await.unwrap();
+        assert_eq!(token.lifetime, hour);
+        stage.api.delete("/api/v1/namespaces/unmoor/pods/agent-bound").await;
+
+        let guard = stage.plane.client_for_token(&token.value).await.unwrap();
+        let kind = marks::ARMED_CONDITION;
+        let armed = Condition { kind, holds: true, reason: "Armed", message: "" };
+        assert!(armed.is_on(&node::set_condition(&guard, "bound", armed).await.unwrap()));
+        let cleared = node::remove_condition(&guard, "bound", kind).await.unwrap();
+        assert!(node::condition(&cleared, kind).is_none() && node::is_ready(&cleared));
+        for value in [Some("{}"), None] {
+            let marked = node::annotate(&guard, "bound", marks::STATUS, value).await.unwrap();
+            assert_eq!(node::annotation(&marked, marks::STATUS), value.map(|_| json!({})));
+        }
+    });
+}
