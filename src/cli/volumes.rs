@@ -1,8 +1,67 @@
-use super::Verdict;
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::output::{Output, printable, table};
+use super::{Verdict, block_on};
+use crate::host::{Machine, VolumeReport};
+
+/// Where an agent on this node keeps its journal.
+const STATE_DIR: &str = "/run/unmoor";
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Example:\n  sudo unmoor volumes -o json")]
+pub struct Args {
+    /// The kubelet's --root-dir [default: discovered]
+    #[arg(long, env = "UNMOOR_KUBELET_DIR", value_name = "DIR")]
+    kubelet_dir: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<Verdict> {
-    anyhow::bail!("not built yet")
+#[derive(Serialize)]
+struct Report {
+    volumes: Vec<VolumeReport>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    let volumes = block_on(Machine::report(args.kubelet_dir, Path::new(STATE_DIR)))?;
+    let report = Report { volumes };
+    args.output.print(&report, || text(&report.volumes))?;
+    Ok(Verdict::Fine)
+}
+
+fn text(volumes: &[VolumeReport]) -> String {
+    if volumes.is_empty() {
+        return "No volumes are set up on this node.".to_owned();
+    }
+    let name = |volume: &VolumeReport| {
+        volume.persistent_volume.clone().unwrap_or_else(|| volume.handle.clone())
+    };
+    let row = |volume: &VolumeReport| {
+        vec![
+            name(volume),
+            volume.driver.clone(),
+            volume.device.clone().unwrap_or_else(|| "-".to_owned()),
+            volume.mounts.len().to_string(),
+            volume.holders.len().to_string(),
+            if volume.free { "yes" } else { "no" }.to_owned(),
+        ]
+    };
+    let header = ["VOLUME", "DRIVER", "DEVICE", "MOUNTS", "HOLDERS", "FREE"];
+    let mut text = table(&header, volumes.iter().map(row));
+    for volume in volumes.iter().filter(|volume| !volume.free) {
+        let mounts = volume.mounts.iter().map(|mount| format!("mounted at {mount}"));
+        let holders = volume.holders.iter().map(|holder| format!("held by {holder}"));
+        let mut lines: Vec<String> = mounts.chain(holders).collect();
+        if lines.is_empty() {
+            lines.extend(volume.reason.clone());
+        }
+        let _ = writeln!(text, "\n{}:", printable(&name(volume)));
+        for line in lines {
+            let _ = writeln!(text, "  {}", printable(&line));
+        }
+    }
+    text
 }

@@ -1,3 +1,23 @@
 //! All that speaks to the machine.
+//!
+//! Nothing here blocks the runtime's thread, and nothing that a release calls writes to the disk
+//! or runs a program from it. A reading that is missing is an error, never a blank.
 
+mod block;
+mod cgroup;
+mod files;
+mod inventory;
+mod journal;
+mod kubelet;
+mod machine;
+pub(crate) mod mountinfo;
+mod namespace;
+mod process;
+mod proof;
+mod source;
 pub mod system;
+mod takeover;
+mod threads;
+
+pub use machine::{Machine, VolumeReport};
+pub use threads::Threads;

@@ -1,0 +1,193 @@
+//! Pods' cgroups, v2 or v1, named by systemd or by cgroupfs. They need no kubelet and no runtime.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use nix::libc;
+use nix::sys::signal::Signal;
+
+use super::files::{self, about, present};
+use super::mountinfo::Mount;
+use super::process::Process;
+use crate::model::PodUid;
+use crate::release::ports::Processes;
+
+/// How far below the hierarchy's root the kubelet's `--cgroup-root` may put `kubepods`.
+const DEEPEST_ROOT: usize = 4;
+const KILL_ROUNDS: usize = 20;
+
+/// The pod that a `/proc/PID/cgroup` file places its process in. The outermost counts.
+pub fn pod_of(cgroups: &str) -> Option<PodUid> {
+    paths(cgroups).flat_map(|(_, path)| path.split('/')).find_map(pod_named)
+}
+
+/// The systemd service that a `/proc/PID/cgroup` file places its process in.
+pub fn service_of(cgroups: &str) -> Option<String> {
+    let in_hierarchy = |name: &str| paths(cgroups).find(|(controllers, _)| *controllers == name);
+    let (_, path) = in_hierarchy("name=systemd").or_else(|| in_hierarchy(""))?;
+    let unit = path.split('/').find(|name| name.ends_with(".service") || name.ends_with(".scope"));
+    unit.filter(|unit| unit.ends_with(".service")).map(str::to_owned)
+}
+
+fn paths(cgroups: &str) -> impl Iterator<Item = (&str, &str)> {
+    cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
+}
+
+fn pod_named(name: &str) -> Option<PodUid> {
+    let uid = match name.strip_suffix(".slice") {
+        Some(slice) => slice.split_once("kubepods")?.1.rsplit_once("-pod")?.1.replace('_', "-"),
+        None => name.strip_prefix("pod")?.to_owned(),
+    };
+    // A UUID, or a static pod's hash. This keeps `podman` and `podruntime` out.
+    let is_uid = uid.len() >= 32 && uid.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-');
+    is_uid.then_some(PodUid(uid))
+}
+
+/// Every pod's cgroup at one moment. A kubelet that changed its driver leaves a pod with two.
+pub struct Pods(BTreeMap<PodUid, Vec<PathBuf>>);
+
+impl Pods {
+    pub fn find(mounts: &[Mount]) -> io::Result<Self> {
+        let v1 = |controller: &str| {
+            mounts.iter().find(|mount| mount.kind == "cgroup" && mount.point.ends_with(controller))
+        };
+        let v2 = || {
+            let all = mounts.iter().filter(|mount| mount.kind == "cgroup2");
+            all.min_by_key(|mount| !mount.point.starts_with("/sys/fs/cgroup"))
+        };
+        let hierarchy = v1("freezer").or_else(|| v1("pids")).or_else(|| v1("memory")).or_else(v2);
+        let hierarchy = hierarchy.ok_or_else(|| io::Error::other("no cgroups are mounted"))?;
+        Self::under(&hierarchy.point).map_err(about("cannot read the pods' cgroups"))
+    }
+
+    pub(super) fn under(hierarchy: &Path) -> io::Result<Self> {
+        let mut level = vec![hierarchy.to_owned()];
+        let mut pending = Vec::new();
+        for _ in 0..DEEPEST_ROOT {
+            let below: io::Result<Vec<_>> = level.iter().map(|group| children(group)).collect();
+            (pending, level) =
+                below?.into_iter().flatten().partition(|group| name(group).contains("kubepods"));
+            if !pending.is_empty() {
+                break;
+            }
+        }
+        let mut pods = BTreeMap::<_, Vec<_>>::new();
+        while let Some(group) = pending.pop() {
+            match pod_named(name(&group)) {
+                Some(pod) => pods.entry(pod).or_default().push(group),
+                None => pending.extend(children(&group)?),
+            }
+        }
+        Ok(Self(pods))
+    }
+
+    pub fn is_running(&self, pod: &PodUid) -> io::Result<bool> {
+        Ok(!self.pids(pod)?.is_empty())
+    }
+
+    pub fn count(&self, pod: &PodUid) -> io::Result<Processes> {
+        let pids = self.pids(pod)?;
+        let mut writers = 0;
+        for pid in &pids {
+            let command = files::text(format!("/proc/{pid}/comm"))?;
+            writers += usize::from(!command.is_some_and(|command| is_scaffolding(&command)));
+        }
+        Ok(Processes { all: pids.len(), writers })
+    }
+
+    /// Asks each container's first process to end.
+    pub fn terminate(&self, pod: &PodUid) -> io::Result<()> {
+        let mut writers = self.members(pod)?;
+        writers.retain(|process| !is_scaffolding(&process.command));
+        let pids: BTreeSet<u32> = writers.iter().map(|process| process.pid).collect();
+        let firsts = writers.iter().filter(|process| !pids.contains(&process.parent));
+        firsts.map(|process| process.signal(Signal::SIGTERM)).fold(Ok(()), Result::and)
+    }
+
+    pub fn kill(&self, pod: &PodUid) -> io::Result<()> {
+        let mut groups = self.0.get(pod).into_iter().flatten();
+        if groups.all(|group| set(&group.join("cgroup.kill"), "1").is_ok()) {
+            return Ok(());
+        }
+        // v1, or before Linux 5.14. Each round catches the children forked during the last.
+        let mut killed = BTreeSet::new();
+        for _ in 0..KILL_ROUNDS {
+            let mut fresh = self.members(pod)?;
+            fresh.retain(|process| killed.insert(process.pid));
+            if fresh.is_empty() {
+                break;
+            }
+            fresh.iter().map(|process| process.signal(Signal::SIGKILL)).fold(Ok(()), Result::and)?;
+        }
+        // A process that v1 has frozen cannot die.
+        for group in self.groups(pod)? {
+            present(set(&group.join("freezer.state"), "THAWED"))?;
+        }
+        Ok(())
+    }
+
+    fn members(&self, pod: &PodUid) -> io::Result<Vec<Process>> {
+        let read = self.pids(pod)?.into_iter().filter_map(|pid| Process::read(pid).transpose());
+        let mut members: Vec<Process> = read.collect::<io::Result<_>>()?;
+        // An id may have been reused between the listing and the reading of its start time.
+        let still = self.pids(pod)?;
+        members.retain(|process| still.contains(&process.pid));
+        Ok(members)
+    }
+
+    fn pids(&self, pod: &PodUid) -> io::Result<BTreeSet<u32>> {
+        let mut pids = BTreeSet::new();
+        for group in self.groups(pod)? {
+            let listed = match files::text(group.join("cgroup.procs")) {
+                // A threaded cgroup's processes are listed by its parent.
+                Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => continue,
+                listed => listed.map_err(about(group.display()))?.unwrap_or_default(),
+            };
+            pids.extend(parse_pids(&listed).map_err(about(group.display()))?);
+        }
+        Ok(pids)
+    }
+
+    fn groups(&self, pod: &PodUid) -> io::Result<Vec<PathBuf>> {
+        let mut pending = self.0.get(pod).cloned().unwrap_or_default();
+        let mut groups = Vec::new();
+        while let Some(group) = pending.pop() {
+            pending.extend(children(&group)?);
+            groups.push(group);
+        }
+        Ok(groups)
+    }
+}
+
+pub(super) fn parse_pids(listed: &str) -> io::Result<Vec<u32>> {
+    listed.lines().map(|line| line.parse().map_err(io::Error::other)).collect()
+}
+
+/// The sandbox's placeholder and the runtime's monitors, which never write to a volume.
+fn is_scaffolding(command: &str) -> bool {
+    matches!(command, "pause" | "pod" | "conmon" | "conmonrs" | "containerd-shim")
+}
+
+fn name(group: &Path) -> &str {
+    group.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+fn children(group: &Path) -> io::Result<Vec<PathBuf>> {
+    let list = || {
+        let mut children = Vec::new();
+        for entry in fs::read_dir(group)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                children.push(entry.path());
+            }
+        }
+        Ok(children)
+    };
+    Ok(present(list())?.unwrap_or_default())
+}
+
+fn set(file: &Path, value: &str) -> io::Result<()> {
+    OpenOptions::new().write(true).open(file)?.write_all(value.as_bytes())
+}

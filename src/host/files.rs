@@ -1,0 +1,104 @@
+//! Reading `/proc`, `/sys` and `/run`, where an entry may vanish at any moment.
+
+use std::ffi::CString;
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use nix::libc;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::mountinfo::Dev;
+
+/// Turns "it is not there (any more)" into `None`. Every other error is a missing reading.
+pub fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) => match error.raw_os_error() {
+            Some(libc::ENOENT | libc::ENOTDIR | libc::ESRCH | libc::ENODEV | libc::ENXIO) => {
+                Ok(None)
+            }
+            _ => Err(error),
+        },
+    }
+}
+
+/// Puts what was being done in front of an error.
+pub fn about(subject: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{subject}: {error}"))
+}
+
+/// The names in a directory; none if it does not exist.
+pub fn names(directory: impl AsRef<Path>) -> io::Result<Vec<String>> {
+    let list = || {
+        fs::read_dir(&directory)?
+            .filter_map(|entry| entry.map(|entry| entry.file_name().into_string().ok()).transpose())
+            .collect()
+    };
+    Ok(present(list())?.unwrap_or_default())
+}
+
+pub fn numbered(directory: impl AsRef<Path>) -> io::Result<Vec<u32>> {
+    Ok(names(directory)?.iter().filter_map(|name| name.parse().ok()).collect())
+}
+
+/// A small file's text, without the final newline.
+pub fn text(path: impl AsRef<Path>) -> io::Result<Option<String>> {
+    let bytes = present(fs::read(path))?;
+    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).trim_end_matches('\n').to_owned()))
+}
+
+pub fn load<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+/// A reader sees the old content or the new, whenever the writer is killed.
+pub fn store(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let draft = path.with_extension(format!("{}.new", std::process::id()));
+    let write = || {
+        if let Some(directory) = path.parent() {
+            DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        }
+        fs::write(&draft, serde_json::to_vec(value)?)?;
+        fs::rename(&draft, path)
+    };
+    write().map_err(about(format!("cannot write {}", path.display())))
+}
+
+/// What the kernel already knows of a file.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cached {
+    pub filesystem: Option<Dev>,
+    /// Known from Linux 5.8.
+    pub mount_id: Option<u32>,
+    /// The block device that it stands for.
+    pub node: Option<Dev>,
+}
+
+/// A `stat` that asks no file server, which might be dead.
+pub fn stat_cached(path: &Path) -> io::Result<Cached> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut found = MaybeUninit::<libc::statx>::zeroed();
+    let flags = libc::AT_STATX_DONT_SYNC | libc::AT_NO_AUTOMOUNT;
+    let mask = libc::STATX_TYPE | libc::STATX_MNT_ID;
+    // SAFETY: the path ends in NUL, and the buffer is a whole `statx`, for which zeroes are valid.
+    let found = unsafe {
+        let buffer = found.as_mut_ptr();
+        if libc::syscall(libc::SYS_statx, libc::AT_FDCWD, path.as_ptr(), flags, mask, buffer) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        found.assume_init()
+    };
+    let is_block = u32::from(found.stx_mode) & libc::S_IFMT == libc::S_IFBLK;
+    Ok(Cached {
+        filesystem: Some(Dev(found.stx_dev_major, found.stx_dev_minor)),
+        mount_id: u32::try_from(found.stx_mnt_id)
+            .ok()
+            .filter(|_| found.stx_mask & libc::STATX_MNT_ID != 0),
+        node: is_block.then_some(Dev(found.stx_rdev_major, found.stx_rdev_minor)),
+    })
+}

@@ -1,0 +1,272 @@
+//! Which volumes this node has, from the mount table, the kubelet's directory and the journal.
+//!
+//! A mounted volume is always listed, even when the directory cannot be read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::block::{Device, Loop};
+use super::journal::{Journal, Note};
+use super::kubelet::directory::{Identity, Listing};
+use super::kubelet::layout::Slot;
+use super::mountinfo::{self, Mount};
+use super::source::{Source, bound_node};
+use crate::model::{PodUid, Volume, VolumeId};
+use crate::release::ports::Footprint;
+
+/// The driver of a mounted volume that nothing identifies.
+pub const UNKNOWN_DRIVER: &str = "unknown";
+
+pub struct Inventory {
+    pub root: PathBuf,
+    pub mounts: Vec<Mount>,
+    pub volumes: BTreeMap<VolumeId, Local>,
+    /// The kubelet's directory could be read.
+    pub listed: bool,
+}
+
+/// One volume's traces on this node.
+#[derive(Clone, Debug, Default)]
+pub struct Local {
+    pub slots: BTreeSet<Slot>,
+    /// Slots that the kubelet has removed.
+    pub past: BTreeSet<Slot>,
+    /// Its mounts under the kubelet's directory.
+    pub mounts: Vec<Mount>,
+    /// The kubelet's loop devices over those.
+    pub loops: Vec<Loop>,
+    pub sources: Vec<Source>,
+    /// It has a slot whose teardown the driver has not confirmed.
+    pub set_up: bool,
+    pub inline: bool,
+}
+
+impl Local {
+    pub fn pods(&self) -> impl Iterator<Item = &PodUid> {
+        self.slots.iter().filter_map(Slot::pod)
+    }
+
+    pub fn is_present(&self) -> bool {
+        !self.slots.is_empty() || !self.mounts.is_empty()
+    }
+
+    pub fn owns(&self, slot: &Slot) -> bool {
+        match slot {
+            Slot::SubPath { pod, name } => (self.slots.iter().chain(&self.past))
+                .any(|own| own.pod() == Some(pod) && own.volume_name() == Some(name)),
+            _ => self.slots.contains(slot) || self.past.contains(slot),
+        }
+    }
+
+    pub fn footprint(&self, id: &VolumeId) -> Footprint {
+        let name = self.slots.iter().chain(&self.past).find_map(Slot::volume_name);
+        let is_record = |slot| matches!(slot, &Slot::Stage { .. } | &Slot::BlockRecord { .. });
+        let is_pods_own = !id.is_csi() && id.handle.contains('/');
+        Footprint {
+            persistent_volume: name.filter(|_| !is_pods_own).map(str::to_owned),
+            pods: self.pods().cloned().collect(),
+            mounts: self.mounts.len() + self.loops.len(),
+            staged: self.slots.iter().any(is_record),
+        }
+    }
+}
+
+impl Inventory {
+    /// Brings the journal up to date on the way. `known` are the cluster's volumes.
+    pub fn take(
+        root: &Path,
+        listing: Option<&Listing>,
+        known: &[Volume],
+        journal: &mut Journal,
+    ) -> io::Result<Self> {
+        let mounts = mountinfo::read()?;
+        let mut mounted = BTreeMap::<Slot, Vec<Mount>>::new();
+        let mut loose = Vec::new();
+        for mount in mounts.iter().filter(|mount| mount.point.starts_with(root)) {
+            match Slot::at(root, &mount.point).or_else(|| in_tree_bind(mount, listing, journal)) {
+                Some(slot) => mounted.entry(slot).or_default().push(mount.clone()),
+                None => loose.push(mount.clone()),
+            }
+        }
+        note_slots(listing, &mounted, journal);
+        for (slot, own) in mounted.iter().filter(|(slot, _)| !matches!(slot, Slot::SubPath { .. })) {
+            note_source(slot, own, root, &mounts, journal)?;
+        }
+        identify(known, journal);
+
+        let mut volumes = group(&mounted, journal);
+        let is_raw = |local: &Local| local.slots.iter().any(Slot::is_block);
+        let loops = if volumes.values().any(is_raw) { Loop::all()? } else { Vec::new() };
+        mounted.retain(|slot, _| matches!(slot, Slot::SubPath { .. }));
+        for local in volumes.values_mut() {
+            let sub_paths = mounted.iter().filter(|(slot, _)| local.owns(slot));
+            let mut more: Vec<Mount> = sub_paths.flat_map(|(_, own)| own.clone()).collect();
+            // In-tree plugins and some drivers stage a device in a directory of their own.
+            let whole = |mount: &&Mount| {
+                local.sources.iter().any(|source| {
+                    matches!(source, Source::Filesystem(tree, _) if tree.covers(mount, &mount.point))
+                })
+            };
+            more.extend(loose.iter().filter(whole).cloned());
+            local.mounts.append(&mut more);
+            let is_own = |device: &&Loop| local.mounts.iter().any(|own| own.point == device.file);
+            local.loops = loops.iter().filter(is_own).cloned().collect();
+        }
+        Ok(Self { root: root.to_owned(), mounts, volumes, listed: listing.is_some() })
+    }
+
+    /// The volumes that are set up here and could move.
+    pub fn present(&self) -> impl Iterator<Item = (&VolumeId, &Local)> {
+        self.volumes.iter().filter(|(_, local)| local.is_present() && !local.inline)
+    }
+}
+
+/// The mounts that the node itself lives on, each with the directory that it needs.
+pub fn vital<'a>(root: &'a Path, mounts: &'a [Mount]) -> impl Iterator<Item = (&'a Mount, &'a Path)> {
+    [Path::new("/"), root]
+        .into_iter()
+        .filter_map(move |path| Some((mountinfo::containing(mounts, path)?, path)))
+}
+
+/// An in-tree plugin's bind of a device node names the pod, but not the volume.
+fn in_tree_bind(mount: &Mount, listing: Option<&Listing>, journal: &Journal) -> Option<Slot> {
+    mount.point.iter().find(|name| *name == "volumeDevices")?;
+    let node = Some(bound_node(mount)?);
+    let listed = listing.into_iter().flatten().map(|(slot, entry)| (slot, entry.node));
+    let noted = journal.notes().iter().filter(|(_, note)| !note.gone).map(|(slot, note)| {
+        (slot, note.source.as_ref().and_then(Source::device).map(|device| device.number))
+    });
+    let is_pods = |slot: &Slot| slot.pod().is_some_and(|pod| mount.point.ends_with(&pod.0));
+    let mut links = listed.chain(noted).filter(|(slot, _)| matches!(slot, Slot::BlockLink { .. }));
+    links.find(|(slot, target)| *target == node && is_pods(slot)).map(|(slot, _)| slot.clone())
+}
+
+fn note_slots(
+    listing: Option<&Listing>,
+    mounted: &BTreeMap<Slot, Vec<Mount>>,
+    journal: &mut Journal,
+) {
+    let listed = listing.into_iter().flatten().map(|(slot, entry)| (slot, entry.identity.as_ref()));
+    for (slot, identity) in listed.chain(mounted.keys().map(|slot| (slot, None))) {
+        if matches!(slot, Slot::SubPath { .. }) {
+            continue;
+        }
+        journal.edit(slot, |note| {
+            // A slot that is set up afresh may get another device.
+            if std::mem::take(&mut note.gone) {
+                note.torn_down = false;
+                note.source.take_if(|source| source.device().is_some_and(Device::has_left));
+            }
+            note.torn_down &= !mounted.contains_key(slot);
+            note.identity = identity.cloned().or(note.identity.take());
+        });
+    }
+    let Some(listing) = listing else { return };
+    let is_there = |slot: &Slot| listing.contains_key(slot) || mounted.contains_key(slot);
+    let removed: Vec<Slot> = journal.notes().keys().filter(|slot| !is_there(slot)).cloned().collect();
+    for slot in removed {
+        journal.edit(&slot, |note| note.gone = true);
+    }
+}
+
+fn note_source(
+    slot: &Slot,
+    own: &[Mount],
+    root: &Path,
+    mounts: &[Mount],
+    journal: &mut Journal,
+) -> io::Result<()> {
+    // What a pod has mounted inside its volume is not the volume.
+    let outermost = own.iter().rev().min_by_key(|mount| mount.point.as_os_str().len());
+    let Some(mount) = outermost else { return Ok(()) };
+    let source = match slot.is_block().then(|| bound_node(mount)).flatten() {
+        Some(number) => Device::numbered(number)?.map(Source::Raw),
+        None if mount.kind == "devtmpfs" => None,
+        None => Some(Source::of_filesystem(mount)?),
+    };
+    // Every process would count as a user of a volume that contains the node's own files.
+    let is_node = |source: &Source| {
+        let tree = source.tree();
+        vital(root, mounts).any(|(mount, path)| tree.is_some_and(|tree| tree.covers(mount, path)))
+    };
+    if let Some(source) = source.filter(|source| !is_node(source)) {
+        journal.edit(slot, |note| note.source = Some(source));
+    }
+    Ok(())
+}
+
+/// Names the volume of each slot that has no readable record of its own.
+fn identify(known: &[Volume], journal: &mut Journal) {
+    let open = |(slot, note): (&Slot, &Note)| {
+        (note.identity.is_none() || slot.in_tree_plugin().is_some()).then(|| slot.clone())
+    };
+    for slot in journal.notes().iter().filter_map(open).collect::<Vec<_>>() {
+        let id = match slot.in_tree_plugin() {
+            Some(plugin) => in_tree_id(&slot, plugin, known, journal),
+            None => csi_id(&slot, known, journal),
+        };
+        if let Some(id) = id {
+            journal.edit(&slot, |note| note.identity = Some(Identity { id, inline: false }));
+        }
+    }
+}
+
+/// Only the cluster can tell whether the name is a PV's or the pod's own.
+fn in_tree_id(slot: &Slot, plugin: &str, known: &[Volume], journal: &Journal) -> Option<VolumeId> {
+    let name = slot.volume_name()?;
+    let persistent = VolumeId::in_tree(plugin, name);
+    let inline = VolumeId::in_tree(plugin, format!("{}/{name}", slot.pod()?));
+    let mut certain = [&inline, &persistent].into_iter();
+    let certain = certain.find(|id| known.iter().any(|volume| volume.id == **id));
+    let noted = journal.notes().get(slot)?.identity.as_ref().map(|identity| &identity.id);
+    Some(certain.or(noted).unwrap_or(&persistent).clone())
+}
+
+fn csi_id(slot: &Slot, known: &[Volume], journal: &Journal) -> Option<VolumeId> {
+    let fits = |id: &VolumeId, name: Option<&str>| match slot {
+        _ if !id.is_csi() => false,
+        Slot::Stage { driver, name } if driver != "pv" => {
+            id.driver == *driver && id.staging_name() == *name
+        }
+        _ => name.is_some() && name == slot.volume_name(),
+    };
+    let device = journal.notes().get(slot)?.source.as_ref().and_then(Source::own_device);
+    let siblings = journal.notes().iter().filter(|(_, note)| !note.gone);
+    let mut siblings = siblings.filter_map(|(other, note)| {
+        let identity = note.identity.as_ref().filter(|identity| !identity.inline)?;
+        let same_device =
+            device.is_some() && device == note.source.as_ref().and_then(Source::own_device);
+        (same_device || fits(&identity.id, other.volume_name())).then_some(&identity.id)
+    });
+    let in_cluster = || {
+        let volume = known.iter().find(|it| fits(&it.id, it.persistent_volume.as_deref()));
+        volume.map(|volume| &volume.id)
+    };
+    siblings.next().or_else(in_cluster).cloned()
+}
+
+fn group(mounted: &BTreeMap<Slot, Vec<Mount>>, journal: &Journal) -> BTreeMap<VolumeId, Local> {
+    let mut volumes = BTreeMap::<VolumeId, Local>::new();
+    for (slot, note) in journal.notes() {
+        let own = mounted.get(slot);
+        let id = match (&note.identity, own) {
+            (Some(identity), _) => identity.id.clone(),
+            (None, Some(_)) => {
+                let name = slot.volume_name().map(str::to_owned);
+                VolumeId::new(UNKNOWN_DRIVER, name.unwrap_or(slot.path().display().to_string()))
+            }
+            (None, None) => continue,
+        };
+        let local = volumes.entry(id).or_default();
+        local.inline |= note.identity.as_ref().is_some_and(|identity| identity.inline);
+        local.mounts.extend(own.into_iter().flatten().cloned());
+        local.set_up |= !note.gone && !note.torn_down;
+        if note.gone { &mut local.past } else { &mut local.slots }.insert(slot.clone());
+        // A device that left with an earlier setup says nothing about the present one.
+        let is_history =
+            |source: &Source| note.gone && source.device().is_some_and(Device::has_left);
+        local.sources.extend(note.source.clone().filter(|source| !is_history(source)));
+    }
+    volumes
+}

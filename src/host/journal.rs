@@ -1,0 +1,111 @@
+//! Remembers what was mounted where, so that a volume can be proved free once it is unmounted.
+//!
+//! The agent and the guard share it through a file on tmpfs, which a reboot clears.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::files;
+use super::kubelet::directory::Identity;
+use super::kubelet::layout::Slot;
+use super::source::Source;
+
+const KEPT_WITHOUT_DEVICE: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note {
+    pub identity: Option<Identity>,
+    /// What was last seen mounted in the slot.
+    pub source: Option<Source>,
+    /// The driver has since confirmed a teardown.
+    pub torn_down: bool,
+    /// The kubelet has removed the slot.
+    pub gone: bool,
+    /// When it last changed, since boot.
+    changed: Duration,
+}
+
+pub struct Journal {
+    file: PathBuf,
+    notes: BTreeMap<Slot, Note>,
+    /// The file's inode and time when it was last read.
+    read: Option<(u64, i64, i64)>,
+    unsaved: bool,
+}
+
+fn since_boot() -> Duration {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
+}
+
+impl Journal {
+    pub fn new(file: PathBuf) -> Self {
+        Self { file, notes: BTreeMap::new(), read: None, unsaved: false }
+    }
+
+    pub fn notes(&self) -> &BTreeMap<Slot, Note> {
+        &self.notes
+    }
+
+    pub fn edit(&mut self, slot: &Slot, change: impl FnOnce(&mut Note)) {
+        let old = self.notes.get(slot);
+        let mut note = old.cloned().unwrap_or_default();
+        change(&mut note);
+        if old != Some(&note) {
+            self.notes.insert(slot.clone(), Note { changed: since_boot(), ..note });
+            self.unsaved = true;
+        }
+    }
+
+    /// Takes in what another process has noted. A file that makes no sense is as good as none.
+    pub fn catch_up(&mut self) {
+        let version = self.version();
+        if std::mem::replace(&mut self.read, version) == version {
+            return;
+        }
+        for (slot, theirs) in files::load::<Vec<(Slot, Note)>>(&self.file).unwrap_or_default() {
+            let ours = self.notes.entry(slot).or_default();
+            if theirs.changed > ours.changed {
+                *ours = Note { source: theirs.source.or(ours.source.take()), ..theirs };
+            } else if ours.source.is_none() {
+                ours.source = theirs.source;
+            }
+        }
+    }
+
+    pub fn save(&mut self) -> io::Result<()> {
+        if self.unsaved {
+            files::store(&self.file, &self.notes.iter().collect::<Vec<_>>())?;
+            (self.unsaved, self.read) = (false, self.version());
+        }
+        Ok(())
+    }
+
+    /// A removed slot is kept for as long as its device is attached, but once for each device.
+    pub fn prune(&mut self) {
+        let (now, before) = (since_boot(), self.notes.len());
+        let mut kept = Vec::new();
+        self.notes.retain(|_, note| {
+            let Some(source) = note.source.as_ref().filter(|_| note.gone) else {
+                return !note.gone;
+            };
+            let recent = now.saturating_sub(note.changed) < KEPT_WITHOUT_DEVICE;
+            let Some(device) = source.own_device() else { return recent };
+            let key = (note.identity.clone(), device.clone());
+            let keep = !kept.contains(&key) && !device.has_left();
+            kept.push(key);
+            keep
+        });
+        self.unsaved |= self.notes.len() != before;
+    }
+
+    fn version(&self) -> Option<(u64, i64, i64)> {
+        let file = std::fs::metadata(&self.file).ok()?;
+        Some((file.ino(), file.mtime(), file.mtime_nsec()))
+    }
+}

@@ -1,0 +1,131 @@
+//! What the agent asks of the machine between releases. Nothing here polls.
+
+use std::convert::Infallible;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+
+use super::inspection::DEVICES_AT_ONCE;
+use super::{KERNEL_LIMIT, Machine};
+use crate::host::files::about;
+use crate::host::inventory::Local;
+use crate::host::mountinfo::{self, Mount, Watch};
+use crate::host::source::Source;
+use crate::release::Failure;
+use crate::release::ports::Kubelet;
+
+/// Starting one pod changes the mount table a dozen times.
+const SETTLE: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_secs(10);
+const RESPONSE_LIMIT: Duration = Duration::from_secs(5);
+
+const RUNTIME_DIRECTORIES: [&str; 6] = [
+    "/var/lib/rancher/k3s/agent/containerd",
+    "/var/lib/rancher/rke2/agent/containerd",
+    "/var/lib/k0s/containerd",
+    "/var/snap/microk8s/common/var/lib/containerd",
+    "/var/lib/containerd",
+    "/var/lib/containers/storage",
+];
+
+impl Machine {
+    /// Notes what is behind each volume, for whoever must prove it free once it is unmounted.
+    pub async fn remember(&self) -> Result<(), Failure> {
+        self.inventory(Vec::new()).await.map_err(Failure::new)?;
+        let saved = self.with_journal(|journal| {
+            journal.prune();
+            journal.save()
+        });
+        saved.await.and(self.kubelet.remember().await).map_err(Failure::new)
+    }
+
+    /// Remembers now, and after each change to the mount table.
+    pub async fn keep_journal(&self) -> Infallible {
+        let mut last_failure = None;
+        loop {
+            let Err(failure) = self.follow_mounts().await;
+            if last_failure.replace(failure.clone()).as_ref() != Some(&failure) {
+                tracing::warn!("cannot keep the journal of volumes: {failure}");
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    async fn follow_mounts(&self) -> Result<Infallible, Failure> {
+        let watch = Watch::new().map_err(Failure::new)?;
+        loop {
+            self.remember().await?;
+            tokio::join!(watch.changed(), tokio::time::sleep(SETTLE));
+        }
+    }
+
+    /// Asks the kubelet and the runtime now. If even that cannot be done, nothing is held
+    /// against them.
+    pub async fn kubelet_state(&self) -> Kubelet {
+        self.kubelet.ask_now().await.unwrap_or_default()
+    }
+
+    pub async fn has_mounted_volumes(&self) -> Result<bool, Failure> {
+        let inventory = self.inventory(Vec::new()).await.map_err(Failure::new)?;
+        Ok(inventory.present().any(|(_, local)| !local.mounts.is_empty()))
+    }
+
+    /// Reads from each mounted volume. The failure names one that does not answer.
+    pub async fn data_volumes_respond(&self) -> Result<(), Failure> {
+        let inventory = self.inventory(Vec::new()).await.map_err(Failure::new)?;
+        let ask = async |(id, local): (_, &Local)| {
+            let name = Local::footprint(local, id).persistent_volume.unwrap_or(id.handle.clone());
+            self.respond(local).await.map_err(about(format!("volume {name}")))
+        };
+        let mut answers = stream::iter(inventory.present()).map(ask).buffer_unordered(DEVICES_AT_ONCE);
+        while let Some(answer) = answers.next().await {
+            answer.map_err(Failure::new)?;
+        }
+        Ok(())
+    }
+
+    async fn respond(&self, local: &Local) -> io::Result<()> {
+        let Some(mount) = local.mounts.first() else { return Ok(()) };
+        // A directory of a larger filesystem may be on the very disk that has failed.
+        let device = local.sources.iter().filter_map(Source::own_device).next().cloned();
+        let name = device.as_ref().map_or(&mount.source, |device| &device.path).clone();
+        let share = mount.is_remote().then(|| mount.point.clone());
+        let read = move || match (device, share) {
+            (Some(device), _) => device.respond(),
+            (None, Some(share)) => Ok(nix::sys::statvfs::statvfs(&share).map(drop)?),
+            (None, None) => Ok(()),
+        };
+        self.threads.run(&format!("read {name}"), RESPONSE_LIMIT, read).await.map_err(about(name))
+    }
+
+    /// The directories that must take writes: the kubelet's, and the runtime's if it lies on
+    /// another filesystem.
+    pub async fn write_targets(&self) -> Vec<PathBuf> {
+        let kubelet = self.directory.clone();
+        let find = move || {
+            let mounts = mountinfo::read()?;
+            let usual = RUNTIME_DIRECTORIES.iter().filter_map(|it| std::fs::canonicalize(it).ok());
+            Ok(runtime_directory(&kubelet, &mounts, usual))
+        };
+        let runtime = self.threads.run("runtime's directory", KERNEL_LIMIT, find).await;
+        [self.directory.clone()].into_iter().chain(runtime.ok().flatten()).collect()
+    }
+}
+
+fn runtime_directory(
+    kubelet: &Path,
+    mounts: &[Mount],
+    usual: impl Iterator<Item = PathBuf>,
+) -> Option<PathBuf> {
+    let is_container = |it: &&Mount| it.point.ends_with("rootfs") || it.point.ends_with("merged");
+    // The layer's own directory goes with its container.
+    let layers = |it: &Mount| Some(it.upper.as_ref()?.parent()?.parent()?.to_owned());
+    let in_use = mounts.iter().filter(is_container).filter_map(layers);
+    let mount_of = |path: &Path| mountinfo::containing(mounts, path);
+    let is_writable = |path: &PathBuf| mount_of(path).is_some_and(|mount| !mount.read_only);
+    let directory = in_use.chain(usual).find(is_writable)?;
+    let dev = |path| mount_of(path).map(|mount| mount.dev);
+    (dev(&directory) != dev(kubelet)).then(|| directory.clone())
+}

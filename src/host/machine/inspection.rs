@@ -1,0 +1,144 @@
+//! Runs the proof: one scan for all volumes, then each device's test on a thread of its own.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use serde::Serialize;
+
+use super::{KERNEL_LIMIT, Machine};
+use crate::host::block::{Device, Flush};
+use crate::host::files::about;
+use crate::host::inventory::Inventory;
+use crate::host::proof::{self, Draft, Finding};
+use crate::host::takeover::csi;
+use crate::model::{PodUid, Volume};
+use crate::release::ports::Subject;
+use crate::release::{Backing, Evidence, Holder};
+
+/// A flush that takes longer goes on, and a later call finds it done.
+const DEVICE_LIMIT: Duration = Duration::from_secs(2);
+/// Bounds the memory that the threads take.
+pub(super) const DEVICES_AT_ONCE: usize = 32;
+
+/// One volume, as `unmoor volumes` prints it.
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeReport {
+    pub driver: String,
+    pub handle: String,
+    pub persistent_volume: Option<String>,
+    /// The block device, or a share's address.
+    pub device: Option<String>,
+    pub pods: Vec<PodUid>,
+    pub mounts: Vec<String>,
+    pub holders: Vec<Holder>,
+    pub free: bool,
+    /// Why it is not free.
+    pub reason: Option<String>,
+}
+
+impl Machine {
+    /// Every volume that the kubelet has set up or that is still held. It changes nothing.
+    pub async fn report(
+        kubelet_dir: Option<PathBuf>,
+        state_dir: &Path,
+    ) -> anyhow::Result<Vec<VolumeReport>> {
+        let machine = Self { saves: false, ..Self::discover(kubelet_dir, None, state_dir).await? };
+        let inventory = machine.inventory(Vec::new()).await?;
+        if !inventory.listed {
+            let directory = machine.directory.display();
+            anyhow::ensure!(
+                inventory.present().next().is_some(),
+                "cannot read {directory}; run as root, and check its disk"
+            );
+        }
+        let (mut subjects, mut rows) = (Vec::new(), Vec::new());
+        for (id, local) in inventory.volumes.iter().filter(|(_, local)| !local.inline) {
+            let footprint = local.footprint(id);
+            let device = local.sources.first().map(|source| source.name().to_owned());
+            subjects.push(Subject { volume: Volume::bare(id.clone()), pods: footprint.pods });
+            rows.push((footprint.persistent_volume, device, local.is_present()));
+        }
+        let evidence = machine.evidence(inventory, &subjects, Flush::No).await?;
+        let all = subjects.into_iter().zip(rows).zip(evidence);
+        let reports = all.filter_map(|((subject, (persistent_volume, device, present)), evidence)| {
+            let reason = evidence.obstacle().map(|obstacle| obstacle.to_string());
+            (present || reason.is_some()).then(|| VolumeReport {
+                driver: subject.volume.id.driver,
+                handle: subject.volume.id.handle,
+                persistent_volume,
+                device,
+                pods: subject.pods.into_iter().collect(),
+                mounts: evidence.mounts,
+                holders: evidence.holders,
+                free: reason.is_none(),
+                reason,
+            })
+        });
+        Ok(reports.collect())
+    }
+
+    pub(super) async fn evidence(
+        &self,
+        inventory: Inventory,
+        of: &[Subject],
+        flush: Flush,
+    ) -> io::Result<Vec<Evidence>> {
+        let drafts = self.scan(inventory, of, proof::draft).await?;
+        let finish = async |(at, Draft { mut evidence, devices })| {
+            for device in devices {
+                // An exclusive open would fail anyway, and could get in the driver's way.
+                let tested = match evidence.obstacle() {
+                    None => self.test(device, flush).await,
+                    Some(_) if evidence.backing != Backing::Idle => break,
+                    Some(_) => Err(io::Error::other(format!("{} is in use", device.path))),
+                };
+                if let Err(error) = tested {
+                    evidence.backing = Backing::Busy(error.to_string());
+                }
+            }
+            (at, evidence)
+        };
+        let tests = stream::iter(drafts.into_iter().enumerate()).map(finish);
+        let mut all: Vec<(usize, Evidence)> = tests.buffer_unordered(DEVICES_AT_ONCE).collect().await;
+        all.sort_by_key(|(at, _)| *at);
+        Ok(all.into_iter().map(|(_, evidence)| evidence).collect())
+    }
+
+    pub(super) async fn test(&self, device: Device, flush: Flush) -> io::Result<()> {
+        let path = device.path.clone();
+        self.threads.run(&path, DEVICE_LIMIT, move || device.test(flush)).await.map_err(about(&path))
+    }
+
+    pub(super) async fn scan<T: Send + 'static>(
+        &self,
+        inventory: Inventory,
+        of: &[Subject],
+        read: fn(&Inventory, &[Subject]) -> io::Result<Vec<T>>,
+    ) -> io::Result<Vec<T>> {
+        if of.is_empty() {
+            return Ok(Vec::new());
+        }
+        let subjects = of.to_vec();
+        let scan = self.threads.run("scan", KERNEL_LIMIT, move || read(&inventory, &subjects));
+        scan.await.map_err(about("cannot scan the processes"))
+    }
+
+    /// The holds on each volume that neither its pods nor the storage stack account for.
+    pub(super) async fn unexpected(&self, of: &[Subject]) -> io::Result<Vec<Vec<Finding>>> {
+        let mut found = self.scan(self.inventory_of(of).await?, of, proof::find).await?;
+        found.iter_mut().for_each(|all| all.retain(|finding| !finding.expected));
+        if found.iter().flatten().any(|finding| finding.holder.pid.is_some()) {
+            let plugins = csi::plugins(&self.threads, &self.directory).await;
+            let is_plugins = |finding: &Finding| {
+                plugins.iter().any(|(pid, pod)| {
+                    finding.holder.pid == Some(*pid) || (pod.is_some() && *pod == finding.pod)
+                })
+            };
+            found.iter_mut().for_each(|all| all.retain(|finding| !is_plugins(finding)));
+        }
+        Ok(found)
+    }
+}

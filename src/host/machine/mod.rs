@@ -1,0 +1,213 @@
+//! The node that this process runs on, as a release and the agent at rest see it.
+
+mod at_rest;
+mod inspection;
+mod presence;
+mod teardown;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+pub use inspection::VolumeReport;
+
+use self::presence::Presence;
+use super::block::Flush;
+use super::cgroup::Pods;
+use super::files::{self, about};
+use super::inventory::Inventory;
+use super::journal::Journal;
+use super::kubelet::directory;
+use super::kubelet::install::Clues;
+use super::kubelet::running::Running;
+use super::mountinfo::{self, Watch};
+use super::takeover::cri;
+use super::threads::{Threads, lock};
+use crate::model::{PodUid, Volume, VolumeId};
+use crate::release::ports::{Force, Glance, Stop, Subject, Teardown};
+use crate::release::{Evidence, Failure, Holder, Host};
+
+/// After this long, the disk is taken to hang and the journal stands in for it.
+const DISK_LIMIT: Duration = Duration::from_secs(2);
+/// For reading what the kernel has in memory. It is slow only on a starved machine.
+const KERNEL_LIMIT: Duration = Duration::from_secs(20);
+
+const JOURNAL_FILE: &str = "volumes.json";
+const INSTALL_FILE: &str = "kubelet.json";
+
+pub struct Machine {
+    threads: Threads,
+    directory: PathBuf,
+    kubelet: Arc<Presence>,
+    journal: Arc<Mutex<Journal>>,
+    /// Whether the state directory may be written to.
+    saves: bool,
+    watch: Watch,
+}
+
+impl Machine {
+    /// Finds the kubelet, alive or not. `state_dir` is on tmpfs, and shared with the guard.
+    pub async fn discover(
+        kubelet_dir: Option<PathBuf>,
+        runtime_socket: Option<PathBuf>,
+        state_dir: &Path,
+    ) -> anyhow::Result<Self> {
+        let threads = Threads::default();
+        let install_file = state_dir.join(INSTALL_FILE);
+        let file = install_file.clone();
+        let gather = move || {
+            let running = Running::find().map_err(about("cannot list the processes"))?;
+            let clues = Clues {
+                configured: kubelet_dir,
+                running: running.as_ref().map(|running| running.flags.clone()),
+                remembered: files::load(&file),
+                mounts: mountinfo::read()?,
+                root: "/".into(),
+            };
+            Ok((clues, running))
+        };
+        let (clues, running) = threads.run("clues", KERNEL_LIMIT, gather).await?;
+        let remembered = clues.remembered();
+        let limit = if remembered.is_some() { DISK_LIMIT } else { KERNEL_LIMIT };
+        let mut install = match threads.run("discovery", limit, move || clues.resolve()).await {
+            Err(error) if error.kind() != ErrorKind::InvalidInput => {
+                remembered.ok_or(error).map_err(about("cannot find the kubelet's directory"))?
+            }
+            install => install?,
+        };
+        install.runtime_socket = runtime_socket.or(install.runtime_socket);
+        Ok(Self {
+            directory: install.directory.clone(),
+            kubelet: Arc::new(Presence::new(threads.clone(), install, install_file, running)),
+            journal: Arc::new(Mutex::new(Journal::new(state_dir.join(JOURNAL_FILE)))),
+            saves: true,
+            watch: Watch::new()?,
+            threads,
+        })
+    }
+
+    pub fn kubelet_dir(&self) -> &Path {
+        &self.directory
+    }
+
+    /// The systemd unit that the kubelet was last seen in.
+    pub fn kubelet_unit(&self) -> Option<String> {
+        self.kubelet.install().unit
+    }
+
+    pub fn kubelet_hosts_api(&self) -> bool {
+        self.kubelet.install().hosts_api
+    }
+
+    async fn inventory(&self, known: Vec<Volume>) -> io::Result<Inventory> {
+        let root = self.directory.clone();
+        let limit = if self.saves { DISK_LIMIT } else { KERNEL_LIMIT };
+        let listing = self.threads.run("directory", limit, move || directory::read(&root)).await;
+        let listing = listing.inspect_err(|error| {
+            tracing::debug!(%error, "cannot read the kubelet's directory; using the journal");
+        });
+        let (root, listing) = (self.directory.clone(), listing.ok());
+        let saves = self.saves;
+        self.with_journal(move |journal| {
+            journal.catch_up();
+            let inventory = Inventory::take(&root, listing.as_ref(), &known, journal)?;
+            if saves {
+                // A full /run must not stop a release. `remember` reports it.
+                let _ = journal.save();
+            }
+            Ok(inventory)
+        })
+        .await
+    }
+
+    async fn inventory_of(&self, subjects: &[Subject]) -> io::Result<Inventory> {
+        self.inventory(subjects.iter().map(|subject| subject.volume.clone()).collect()).await
+    }
+
+    async fn with_journal<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Journal) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let journal = self.journal.clone();
+        self.threads.run("journal", KERNEL_LIMIT, move || work(&mut lock(&journal))).await
+    }
+
+    async fn with_cgroups<T: Send + 'static>(
+        &self,
+        name: &str,
+        work: impl FnOnce(Pods) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        self.threads.run(name, KERNEL_LIMIT, || work(Pods::find(&mountinfo::read()?)?)).await
+    }
+
+    async fn look(&self, pods: &[PodUid], volumes: &[Volume]) -> io::Result<Glance> {
+        // Read first: what a kubelet that is absent now has started shows in the readings below.
+        let kubelet = self.kubelet.last_known().await?;
+        let inventory = self.inventory(volumes.to_vec()).await?;
+        let volumes: BTreeMap<_, _> =
+            inventory.present().map(|(id, local)| (id.clone(), local.footprint(id))).collect();
+        let users = volumes.values().flat_map(|footprint| &footprint.pods);
+        let wanted: BTreeSet<PodUid> = pods.iter().chain(users).cloned().collect();
+        let count = move || {
+            let cgroups = Pods::find(&inventory.mounts)?;
+            wanted.into_iter().map(|pod| cgroups.count(&pod).map(|count| (pod, count))).collect()
+        };
+        let pods = self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
+        Ok(Glance { kubelet, kubelet_hosts_api: self.kubelet_hosts_api(), pods, volumes })
+    }
+}
+
+impl Host for Machine {
+    async fn changed(&self) {
+        self.watch.changed().await;
+    }
+
+    async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<Glance, Failure> {
+        self.look(pods, volumes).await.map_err(Failure::new)
+    }
+
+    async fn outsiders(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure> {
+        let found = self.unexpected(of).await.map_err(Failure::new)?;
+        let holders = found.into_iter().map(|all| all.into_iter().map(|it| it.holder).collect());
+        Ok(of.iter().map(|subject| subject.volume.id.clone()).zip(holders).collect())
+    }
+
+    async fn inspect(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Evidence>, Failure> {
+        let inventory = self.inventory_of(of).await.map_err(Failure::new)?;
+        let evidence = self.evidence(inventory, of, Flush::Yes).await.map_err(Failure::new)?;
+        Ok(of.iter().map(|subject| subject.volume.id.clone()).zip(evidence).collect())
+    }
+
+    async fn end_outsiders(&self, of: &Subject, force: Force) -> Result<(), Failure> {
+        self.evict(of, force).await.map_err(Failure::new)
+    }
+
+    async fn stop_kubelet(&self) -> Result<(), Failure> {
+        self.kubelet.stop().await.map_err(Failure::new)
+    }
+
+    async fn stop_pod(&self, pod: &PodUid, how: Stop) -> Result<(), Failure> {
+        let (name, uid) = (format!("signal pod {pod}"), pod.clone());
+        let signalled = match how {
+            Stop::Terminate => self.with_cgroups(&name, move |pods| pods.terminate(&uid)).await,
+            Stop::Kill => self.with_cgroups(&name, move |pods| pods.kill(&uid)).await,
+            Stop::Runtime(grace) => {
+                let unknown = "found no container runtime; set runtimeSocket";
+                let socket = self.kubelet.install().runtime_socket.ok_or(Failure::new(unknown))?;
+                return cri::stop_pod(&self.threads, &socket, pod, grace).await.map_err(Failure::new);
+            }
+        };
+        signalled.map_err(Failure::new)
+    }
+
+    async fn tear_down(&self, of: &Subject, how: Teardown) -> Result<(), Failure> {
+        match how {
+            // An in-tree plugin is part of the kubelet.
+            Teardown::Driver if of.volume.id.is_csi() => self.tear_down_by_driver(of).await,
+            _ => self.unmount(of).await.map_err(anyhow::Error::from),
+        }
+        .map_err(Failure::new)
+    }
+}

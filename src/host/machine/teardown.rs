@@ -1,0 +1,152 @@
+//! Takes a volume's mounts down in the kubelet's order, and clears outsiders out of the way.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::slice::from_ref;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use super::{KERNEL_LIMIT, Machine};
+use crate::host::block::{Flush, Loop};
+use crate::host::inventory::Local;
+use crate::host::kubelet::layout::{self, Slot};
+use crate::host::mountinfo::Mount;
+use crate::host::namespace::Namespace;
+use crate::host::proof::{self, Hold};
+use crate::host::source::Source;
+use crate::host::takeover::csi::Driver;
+use crate::host::takeover::unmount;
+use crate::release::ports::{Force, Subject};
+
+/// The last unmount writes back all that is cached. The caller may give up sooner.
+const UNMOUNT_LIMIT: Duration = Duration::from_secs(120);
+
+impl Machine {
+    async fn local(&self, of: &Subject) -> io::Result<Local> {
+        let mut inventory = self.inventory_of(from_ref(of)).await?;
+        Ok(inventory.volumes.remove(&of.volume.id).unwrap_or_default())
+    }
+
+    async fn unmounting(
+        &self,
+        of: &Subject,
+        work: impl FnOnce() -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let name = format!("unmount {}", of.volume.id.unique_name());
+        self.threads.run(&name, UNMOUNT_LIMIT, work).await
+    }
+
+    async fn unmount_here(
+        &self,
+        of: &Subject,
+        loops: Vec<Loop>,
+        mounts: Vec<Mount>,
+    ) -> io::Result<()> {
+        self.unmounting(of, move || {
+            loops.iter().try_for_each(Loop::detach)?;
+            unmount::all(&Namespace::own()?, mounts)
+        })
+        .await
+    }
+
+    pub(super) async fn tear_down_by_driver(&self, of: &Subject) -> anyhow::Result<()> {
+        let Local { slots, mut mounts, loops, .. } = self.local(of).await?;
+        if slots.is_empty() {
+            return Ok(());
+        }
+        let slot_of = |mount: &Mount| Slot::at(&self.directory, &mount.point);
+        mounts.retain(|it| matches!(slot_of(it), Some(Slot::SubPath { .. } | Slot::BlockBind { .. })));
+        self.unmount_here(of, loops, mounts).await?;
+
+        let (id, named) = (&of.volume.id, self.kubelet.install().named);
+        let driver = Driver::find(&self.threads, &self.directory, &id.driver).await?;
+        let is_publish = |slot: &Slot| matches!(slot, Slot::Publish { .. } | Slot::BlockPublish { .. });
+        let mut unpublished = Ok(());
+        for slot in slots.iter().filter(|slot| is_publish(slot)) {
+            let answer = driver.unpublish(&id.handle, &named.join(slot.path())).await;
+            unpublished = unpublished.and(answer);
+        }
+        // On a read-only disk a driver unmounts, and then fails to remove the directory.
+        if self.local(of).await?.mounts.iter().filter_map(slot_of).any(|slot| is_publish(&slot)) {
+            unpublished?;
+            anyhow::bail!("driver {} left it published", id.driver);
+        }
+        let is_stage = |slot: &&Slot| matches!(slot, Slot::Stage { .. } | Slot::BlockStage { .. });
+        if slots.iter().any(|slot| is_stage(&slot)) && driver.stages().await? {
+            for slot in slots.iter().filter(is_stage) {
+                driver.unstage(&id.handle, &named.join(slot.path())).await?;
+            }
+        } else {
+            unpublished?;
+        }
+        let confirm = self.with_journal(move |journal| {
+            slots.iter().for_each(|slot| journal.edit(slot, |note| note.torn_down = true));
+            // This process knows it either way.
+            let _ = journal.save();
+            Ok(())
+        });
+        Ok(confirm.await?)
+    }
+
+    pub(super) async fn unmount(&self, of: &Subject) -> io::Result<()> {
+        let Local { mounts, loops, sources, .. } = self.local(of).await?;
+        self.unmount_here(of, loops, mounts).await?;
+        if self.is_unclaimed(&sources).await {
+            return Ok(());
+        }
+        let found = self.scan(self.inventory_of(from_ref(of)).await?, from_ref(of), proof::find).await?;
+        let copies = found.into_iter().flatten().map(|finding| finding.hold).filter(
+            |hold| matches!(hold, Hold::Mount { mount, .. } if layout::is_kubelets(&mount.point)),
+        );
+        self.unmount_anywhere(of, copies.collect()).await
+    }
+
+    /// If so, no namespace has a copy, and the scan for one can be saved.
+    async fn is_unclaimed(&self, sources: &[Source]) -> bool {
+        for source in sources {
+            match source.own_device() {
+                Some(device) if !device.has_left() => {
+                    if self.test(device.clone(), Flush::No).await.is_err() {
+                        return false;
+                    }
+                }
+                _ => return false,
+            }
+        }
+        !sources.is_empty()
+    }
+
+    async fn unmount_anywhere(&self, of: &Subject, holds: Vec<Hold>) -> io::Result<()> {
+        let mut by_namespace = BTreeMap::<u64, (Namespace, Vec<Mount>)>::new();
+        for hold in holds {
+            if let Hold::Mount { namespace, mount } = hold {
+                by_namespace.entry(namespace.inode).or_insert((namespace, Vec::new())).1.push(mount);
+            }
+        }
+        self.unmounting(of, move || {
+            let each = by_namespace.into_values();
+            each.map(|(namespace, mounts)| unmount::all(&namespace, mounts)).fold(Ok(()), Result::and)
+        })
+        .await
+    }
+
+    /// A process is ended only for having the volume open, never for the namespace that it is in.
+    pub(super) async fn evict(&self, of: &Subject, force: Force) -> io::Result<()> {
+        let (mut processes, mut mounts) = (Vec::new(), Vec::new());
+        for finding in self.unexpected(from_ref(of)).await?.into_iter().flatten() {
+            match finding.hold {
+                Hold::Process(process) => processes.push(process),
+                hold => mounts.push(hold),
+            }
+        }
+        let signal = match force {
+            Force::Terminate => Signal::SIGTERM,
+            Force::Kill => Signal::SIGKILL,
+        };
+        let name = format!("signal outsiders of {}", of.volume.id.unique_name());
+        let send = move || processes.iter().map(|it| it.signal(signal)).fold(Ok(()), Result::and);
+        let signalled = self.threads.run(&name, KERNEL_LIMIT, send).await;
+        signalled.and(self.unmount_anywhere(of, mounts).await)
+    }
+}

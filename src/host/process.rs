@@ -1,0 +1,120 @@
+//! Processes, told apart by their start time so that a reused id is never mistaken or signalled.
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{cgroup, files};
+use crate::model::PodUid;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Process {
+    pub pid: u32,
+    pub parent: u32,
+    pub command: String,
+    /// Its first thread has ended. Others may go on.
+    pub zombie: bool,
+    pub in_kernel: bool,
+    threads: u32,
+    started: u64,
+}
+
+impl Process {
+    pub fn read(pid: u32) -> io::Result<Option<Self>> {
+        let Some(stat) = files::text(format!("/proc/{pid}/stat"))? else { return Ok(None) };
+        let malformed = || io::Error::other(format!("/proc/{pid}/stat is malformed"));
+        Self::parse(pid, &stat).map(Some).ok_or_else(malformed)
+    }
+
+    fn parse(pid: u32, stat: &str) -> Option<Self> {
+        const PF_KTHREAD: u64 = 0x0020_0000;
+        let (command, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| rest.split(' ').nth(number - 3);
+        Some(Self {
+            pid,
+            // A process that is being reaped has none.
+            parent: field(4)?.parse().unwrap_or(0),
+            command: command.to_owned(),
+            zombie: matches!(field(3)?, "Z" | "X"),
+            in_kernel: field(9)?.parse::<u64>().ok()? & PF_KTHREAD != 0,
+            threads: field(20)?.parse().ok()?,
+            started: field(22)?.parse().ok()?,
+        })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.zombie && self.threads <= 1
+    }
+
+    pub fn is_alive(&self) -> io::Result<bool> {
+        Ok(Self::read(self.pid)?.is_some_and(|now| now.started == self.started && !now.has_ended()))
+    }
+
+    pub fn cgroups(&self) -> io::Result<String> {
+        Ok(files::text(format!("/proc/{}/cgroup", self.pid))?.unwrap_or_default())
+    }
+
+    pub fn pod(&self) -> io::Result<Option<PodUid>> {
+        Ok(cgroup::pod_of(&self.cgroups()?))
+    }
+
+    /// A process that has ended is a success.
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        let pid = match i32::try_from(self.pid) {
+            Ok(pid) if pid > 1 && self.pid != std::process::id() => pid,
+            _ => return Err(io::Error::other(format!("{} must not be ended", self.command))),
+        };
+        // SAFETY: the call takes two numbers and touches no memory.
+        let opened = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) });
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let pidfd = opened.ok().map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) });
+        if !self.is_alive()? {
+            return Ok(());
+        }
+        let sent = match pidfd {
+            Some(pidfd) => {
+                let (fd, no_info) = (pidfd.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
+                // SAFETY: the descriptor is open, and the only pointer may be null.
+                Errno::result(unsafe {
+                    libc::syscall(libc::SYS_pidfd_send_signal, fd, signal as i32, no_info, 0)
+                })
+                .map(drop)
+            }
+            // Before Linux 5.3.
+            None => kill(Pid::from_raw(pid), signal),
+        };
+        files::present(sent.map_err(io::Error::from))
+            .map(drop)
+            .map_err(files::about(format!("cannot signal {} (pid {pid})", self.command)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[test]
+    fn a_command_may_look_like_the_fields_after_it() {
+        let stat = "7 (a) Z 9 (b) S 3 7 7 0 -1 4194560 1 0 0 0 0 0 0 0 20 0 2 0 555 1 1";
+        let process = Process::parse(7, stat).unwrap();
+        assert_eq!((process.command.as_str(), process.parent), ("a) Z 9 (b", 3));
+        assert_eq!((process.zombie, process.threads, process.started), (false, 2, 555));
+    }
+
+    #[test]
+    fn a_reused_id_is_not_signalled() {
+        let mut child = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+        let process = Process::read(child.id()).unwrap().unwrap();
+        let earlier = Process { started: process.started - 1, ..process.clone() };
+        earlier.signal(Signal::SIGKILL).unwrap();
+        process.signal(Signal::SIGTERM).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGTERM));
+    }
+}

@@ -1,0 +1,116 @@
+//! What is behind a volume, in terms that still identify it after it has been unmounted.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::block::Device;
+use super::files;
+use super::mountinfo::{Dev, Mount};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    Raw(Device),
+    /// A device's whole filesystem.
+    Filesystem(Tree, Device),
+    /// One directory of a device's filesystem.
+    Directory(Tree, Device),
+    /// A filesystem with no device. Other volumes may share its superblock.
+    Share(Tree),
+}
+
+/// A directory of a filesystem, with all that is below it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tree {
+    pub dev: Dev,
+    pub kind: String,
+    pub mount_id: u32,
+    place: String,
+}
+
+/// Where a mount's root lies in its filesystem. NFS shows that in the source, others in the root.
+fn place(mount: &Mount) -> PathBuf {
+    let source = if mount.dev.is_anonymous() { mount.source.as_str() } else { "" };
+    format!("{source}/{}", mount.root.to_string_lossy()).into()
+}
+
+impl Tree {
+    fn of(mount: &Mount) -> Self {
+        let place = place(mount).components().collect::<PathBuf>().to_string_lossy().into_owned();
+        Self { dev: mount.dev, kind: mount.kind.clone(), mount_id: mount.id, place }
+    }
+
+    /// Whether `path`, reached through `mount`, is in the tree.
+    pub fn covers(&self, mount: &Mount, path: &Path) -> bool {
+        let below = || path.strip_prefix(&mount.point).unwrap_or(Path::new(""));
+        mount.dev == self.dev
+            && mount.kind == self.kind
+            && place(mount).join(below()).starts_with(&self.place)
+    }
+
+    /// Whether its name tells it from a later filesystem that is given the same number.
+    pub fn is_distinct(&self) -> bool {
+        self.dev.is_anonymous() && self.place.contains([':', '/'])
+    }
+
+    pub fn is_fuse(&self) -> bool {
+        self.kind.starts_with("fuse")
+    }
+}
+
+impl Source {
+    pub fn of_filesystem(mount: &Mount) -> io::Result<Self> {
+        let number = match mount.kind.as_str() {
+            "btrfs" => files::stat_cached(Path::new(&mount.source)).ok().and_then(|it| it.node),
+            _ => Some(mount.dev).filter(|dev| !dev.is_anonymous()),
+        };
+        let tree = Tree::of(mount);
+        Ok(match number.map(Device::numbered).transpose()?.flatten() {
+            Some(device) if mount.root == Path::new("/") => Self::Filesystem(tree, device),
+            Some(device) => Self::Directory(tree, device),
+            None => Self::Share(tree),
+        })
+    }
+
+    pub fn device(&self) -> Option<&Device> {
+        match self {
+            Self::Raw(device) | Self::Filesystem(_, device) | Self::Directory(_, device) => {
+                Some(device)
+            }
+            Self::Share(_) => None,
+        }
+    }
+
+    /// The device, if all of it is the volume's.
+    pub fn own_device(&self) -> Option<&Device> {
+        self.device().filter(|_| !matches!(self, Self::Directory(..)))
+    }
+
+    pub fn tree(&self) -> Option<&Tree> {
+        match self {
+            Self::Filesystem(tree, _) | Self::Directory(tree, _) | Self::Share(tree) => Some(tree),
+            Self::Raw(_) => None,
+        }
+    }
+
+    /// The device's node, or the share's address.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Raw(device) | Self::Filesystem(_, device) | Self::Directory(_, device) => {
+                &device.path
+            }
+            Self::Share(tree) => &tree.place,
+        }
+    }
+}
+
+/// The block device whose node is bound at this mount, if that is what it is.
+pub fn bound_node(mount: &Mount) -> Option<Dev> {
+    if mount.is_remote() {
+        return None;
+    }
+    // The way to the mount point leads over a disk that may have failed.
+    let original = || Path::new("/dev").join(mount.root.strip_prefix("/").unwrap_or(&mount.root));
+    files::stat_cached(&mount.point).or_else(|_| files::stat_cached(&original())).ok()?.node
+}

@@ -1,0 +1,117 @@
+//! A CSI driver's node service, found as the kubelet finds it.
+//!
+//! The registry is only asked. A registration status is never sent: it can end the registrar.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use tonic::Code;
+
+use super::grpc::{self, Client, Nothing, PROMPT};
+use crate::host::kubelet::running::socket_path;
+use crate::host::process::Process;
+use crate::host::{Threads, files};
+use crate::model::PodUid;
+
+const REGISTRY: &str = "plugins_registry";
+const STAGE_UNSTAGE_VOLUME: i32 = 1;
+
+pub struct Driver(Client);
+
+impl Driver {
+    pub async fn find(threads: &Threads, kubelet_dir: &Path, name: &str) -> anyhow::Result<Self> {
+        let mut sockets = registered(threads, kubelet_dir).await;
+        if sockets.is_empty() {
+            // A failed disk may refuse the listing, and yet lead to a socket that is in use.
+            sockets.push(kubelet_dir.join(REGISTRY).join(format!("{name}-reg.sock")));
+        }
+        let ask = async |socket: PathBuf| {
+            let registrar = Client::connect(threads, &socket).await.ok()?;
+            let method = "/pluginregistration.Registration/GetInfo";
+            let info: PluginInfo = registrar.ask(method, Nothing {}).await.ok()?;
+            (info.kind == "CSIPlugin" && info.name == name)
+                .then(|| if info.endpoint.is_empty() { socket } else { socket_path(&info.endpoint) })
+        };
+        let answers: FuturesUnordered<_> = sockets.into_iter().map(ask).collect();
+        let endpoint = answers.filter_map(std::future::ready).next().await;
+        let endpoint = endpoint.with_context(|| format!("driver {name} is not running here"))?;
+        Client::connect(threads, &endpoint).await.map(Self)
+    }
+
+    pub async fn stages(&self) -> anyhow::Result<bool> {
+        let all: Capabilities = self.0.ask("/csi.v1.Node/NodeGetCapabilities", Nothing {}).await?;
+        let mut calls = all.capabilities.iter().filter_map(|capability| capability.rpc.as_ref());
+        Ok(calls.any(|rpc| rpc.kind == STAGE_UNSTAGE_VOLUME))
+    }
+
+    pub async fn unpublish(&self, handle: &str, path: &Path) -> anyhow::Result<()> {
+        self.undo("/csi.v1.Node/NodeUnpublishVolume", handle, path).await
+    }
+
+    pub async fn unstage(&self, handle: &str, path: &Path) -> anyhow::Result<()> {
+        self.undo("/csi.v1.Node/NodeUnstageVolume", handle, path).await
+    }
+
+    async fn undo(&self, method: &'static str, handle: &str, path: &Path) -> anyhow::Result<()> {
+        let request = Undo { volume_id: handle.to_owned(), path: path.display().to_string() };
+        self.0.order(method, request, Code::Ok).await
+    }
+}
+
+/// The process behind each registered plugin, with its pod.
+pub async fn plugins(threads: &Threads, kubelet_dir: &Path) -> Vec<(u32, Option<PodUid>)> {
+    let listener = async |socket: PathBuf| {
+        let peer = grpc::connect(threads, &socket).await.ok()?.peer_cred().ok()?;
+        u32::try_from(peer.pid()?).ok()
+    };
+    let pids = join_all(registered(threads, kubelet_dir).await.into_iter().map(listener)).await;
+    let with_pod = |pid| Some((pid, Process::read(pid).ok()??.pod().ok()?));
+    let read = move || Ok(pids.into_iter().flatten().filter_map(with_pod).collect());
+    threads.run("plugins' pods", PROMPT, read).await.unwrap_or_default()
+}
+
+async fn registered(threads: &Threads, kubelet_dir: &Path) -> Vec<PathBuf> {
+    let registry = kubelet_dir.join(REGISTRY);
+    let list = move || Ok(files::names(&registry)?.iter().map(|name| registry.join(name)).collect());
+    threads.run(REGISTRY, PROMPT, list).await.unwrap_or_default()
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct PluginInfo {
+    #[prost(string, tag = "1")]
+    kind: String,
+    #[prost(string, tag = "2")]
+    name: String,
+    #[prost(string, tag = "3")]
+    endpoint: String,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Capabilities {
+    #[prost(message, repeated, tag = "1")]
+    capabilities: Vec<Capability>,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Capability {
+    #[prost(message, optional, tag = "1")]
+    rpc: Option<Rpc>,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Rpc {
+    #[prost(int32, tag = "1")]
+    kind: i32,
+}
+
+/// `NodeUnpublishVolumeRequest` and `NodeUnstageVolumeRequest` have the same shape.
+#[derive(Clone, PartialEq, prost::Message)]
+struct Undo {
+    #[prost(string, tag = "1")]
+    volume_id: String,
+    #[prost(string, tag = "2")]
+    path: String,
+}

@@ -1,0 +1,105 @@
+//! Unary gRPC calls over a unix socket.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use http::uri::PathAndQuery;
+use hyper_util::rt::TokioIo;
+use nix::errno::Errno;
+use nix::libc;
+use tokio::net::UnixStream;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Request, Status};
+
+use crate::host::Threads;
+
+/// How long a live server may take over a call that does no work.
+pub const PROMPT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Nothing {}
+
+#[derive(Clone)]
+pub struct Client(Channel);
+
+impl Client {
+    pub async fn connect(threads: &Threads, socket: &Path) -> anyhow::Result<Self> {
+        let unreachable = || format!("cannot connect to {}", socket.display());
+        let mut stream = Some(connect(threads, socket).await.with_context(unreachable)?);
+        let once = tower::service_fn(move |_| {
+            let stream = stream.take().map(TokioIo::new);
+            std::future::ready(stream.ok_or_else(|| io::Error::other("the server hung up")))
+        });
+        let channel = Endpoint::from_static("http://localhost").connect_with_connector(once).await;
+        channel.map(Self).with_context(unreachable)
+    }
+
+    pub async fn call<Reply: prost::Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        request: impl prost::Message + 'static,
+    ) -> Result<Reply, Status> {
+        let mut grpc = tonic::client::Grpc::new(self.0.clone());
+        grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
+        let (path, codec) = (PathAndQuery::from_static(method), tonic_prost::ProstCodec::default());
+        Ok(grpc.unary(Request::new(request), path, codec).await?.into_inner())
+    }
+
+    /// A call that only reads.
+    pub async fn ask<Reply: prost::Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        request: impl prost::Message + 'static,
+    ) -> anyhow::Result<Reply> {
+        let reply = tokio::time::timeout(PROMPT, self.call(method, request)).await;
+        let reply = reply.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
+        reply.map_err(|status| failure(method, &status))
+    }
+
+    /// A call whose only result is success. `fine` is the error that is as good.
+    pub async fn order(
+        &self,
+        method: &'static str,
+        request: impl prost::Message + 'static,
+        fine: Code,
+    ) -> anyhow::Result<()> {
+        match self.call::<Nothing>(method, request).await {
+            Err(status) if status.code() != fine => Err(failure(method, &status)),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn failure(method: &str, status: &Status) -> anyhow::Error {
+    let name = method.rsplit('/').next().unwrap_or(method);
+    anyhow::anyhow!("{name} failed ({:?}): {}", status.code(), status.message())
+}
+
+/// The socket's path lies on a disk that may hang, so it is looked up on another thread.
+pub async fn connect(threads: &Threads, socket: &Path) -> io::Result<UnixStream> {
+    let kind = libc::SOCK_STREAM | libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
+    // SAFETY: the call takes only numbers, and nothing else owns the descriptor that it makes.
+    let fd = unsafe { OwnedFd::from_raw_fd(Errno::result(libc::socket(libc::AF_UNIX, kind, 0))?) };
+    let (name, path) = (format!("connect {}", socket.display()), socket.to_owned());
+    threads.run_on(&name, PROMPT, fd.try_clone()?, move |fd| connect_to(fd, &path)).await?;
+    UnixStream::from_std(fd.into())
+}
+
+fn connect_to(fd: BorrowedFd, socket: &Path) -> io::Result<()> {
+    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
+    let bytes = socket.as_os_str().as_bytes();
+    if bytes.len() >= address.sun_path.len() {
+        return Err(Errno::ENAMETOOLONG.into());
+    }
+    for (to, from) in address.sun_path.iter_mut().zip(bytes) {
+        *to = libc::c_char::from_ne_bytes([*from]);
+    }
+    let length = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: the descriptor is open, and the address is whole and has the given length.
+    Errno::result(unsafe { libc::connect(fd.as_raw_fd(), (&raw const address).cast(), length) })?;
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! Does the kubelet's work when it cannot. It leaves all of the kubelet's files where they are,
+//! so that a kubelet which comes back finds its volumes and cleans up as usual.
+
+pub mod cri;
+pub mod csi;
+mod grpc;
+pub mod unmount;

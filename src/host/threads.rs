@@ -1,0 +1,216 @@
+//! Runs syscalls that may hang for good, so that they hold up neither the runtime nor our exit.
+//!
+//! Each piece of work gets a thread with a descriptor table of its own. A thread that never comes
+//! back thus keeps no lock of the process alive. The work must neither capture nor return a
+//! descriptor, and must not wake a task: in its table, those numbers mean something else.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use nix::libc;
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::SigSet;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, timeout_at};
+
+pub(super) const STACK_BYTES: usize = 256 * 1024;
+const FIRST_PRIVATE_FD: RawFd = 3;
+
+#[derive(Clone, Default)]
+pub struct Threads(Arc<Running>);
+
+#[derive(Default)]
+struct Running {
+    since: Mutex<HashMap<String, Instant>>,
+    finished: Notify,
+}
+
+/// The right to do the work of one name.
+struct Turn {
+    running: Arc<Running>,
+    name: String,
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        lock(&self.running.since).remove(&self.name);
+        self.running.finished.notify_waiters();
+    }
+}
+
+impl Threads {
+    /// Does `work`, or gives up on it after `limit` with [`io::ErrorKind::TimedOut`].
+    ///
+    /// Work of one name never runs twice at once, and an answer always stems from work that began
+    /// after the call. While earlier work of that name is overdue, the call fails at once.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        name: &str,
+        limit: Duration,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        self.start(name, limit, None, work).await
+    }
+
+    /// Like [`Self::run`], for work on one descriptor of the caller's.
+    pub(super) async fn run_on<T: Send + 'static>(
+        &self,
+        name: &str,
+        limit: Duration,
+        fd: OwnedFd,
+        work: impl FnOnce(BorrowedFd) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let number = fd.as_raw_fd();
+        // SAFETY: `start` keeps the descriptor open in both tables until the work has returned.
+        self.start(name, limit, Some(fd), move || work(unsafe { BorrowedFd::borrow_raw(number) }))
+            .await
+    }
+
+    async fn start<T: Send + 'static>(
+        &self,
+        name: &str,
+        limit: Duration,
+        keep: Option<OwnedFd>,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let turn = self.turn(name, limit).await?;
+        let relay = relay()?;
+        let (answer, answered) = oneshot::channel();
+        thread::Builder::new().name("unmoor-syscall".into()).stack_size(STACK_BYTES).spawn(
+            move || {
+                isolate(keep.as_ref().map(AsRawFd::as_raw_fd));
+                let result = work();
+                let _ = relay.send(Box::new(move || {
+                    drop((turn, keep));
+                    let _ = answer.send(result);
+                }));
+            },
+        )?;
+        match tokio::time::timeout(limit, answered).await {
+            Ok(result) => result.map_err(io::Error::other)?,
+            Err(_) => Err(overdue(limit)),
+        }
+    }
+
+    async fn turn(&self, name: &str, limit: Duration) -> io::Result<Turn> {
+        loop {
+            let finished = self.0.finished.notified();
+            let began = {
+                let mut since = lock(&self.0.since);
+                let Some(began) = since.get(name) else {
+                    since.insert(name.to_owned(), Instant::now());
+                    return Ok(Turn { running: self.0.clone(), name: name.to_owned() });
+                };
+                *began
+            };
+            match began.checked_add(limit) {
+                Some(due) => {
+                    timeout_at(due, finished).await.map_err(|_| overdue(began.elapsed()))?;
+                }
+                None => finished.await,
+            }
+        }
+    }
+}
+
+fn overdue(waited: Duration) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, format!("no answer for {} s", waited.as_secs()))
+}
+
+/// The data behind these locks is valid at every step, so poison means nothing.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+type Delivery = Box<dyn FnOnce() + Send>;
+
+/// Waking the runtime writes to one of its descriptors, so a thread that has them does it.
+fn relay() -> io::Result<mpsc::Sender<Delivery>> {
+    static RELAY: Mutex<Option<mpsc::Sender<Delivery>>> = Mutex::new(None);
+    let mut relay = lock(&RELAY);
+    if let Some(sender) = &*relay {
+        return Ok(sender.clone());
+    }
+    let (sender, deliveries) = mpsc::channel::<Delivery>();
+    thread::Builder::new()
+        .name("unmoor-relay".into())
+        .stack_size(STACK_BYTES)
+        .spawn(move || deliveries.into_iter().for_each(|deliver| deliver()))?;
+    Ok(relay.insert(sender).clone())
+}
+
+/// Where a sandbox forbids this, the thread goes on with the shared table.
+fn isolate(keep: Option<RawFd>) {
+    // A signal handler would write to its pipe by number.
+    if SigSet::all().thread_block().is_err() || unshare(CloneFlags::CLONE_FILES).is_err() {
+        return;
+    }
+    match keep.filter(|fd| *fd >= FIRST_PRIVATE_FD) {
+        Some(fd) => {
+            close_range(FIRST_PRIVATE_FD, fd - 1);
+            close_range(fd.saturating_add(1), RawFd::MAX);
+        }
+        None => close_range(FIRST_PRIVATE_FD, RawFd::MAX),
+    }
+}
+
+fn close_range(first: RawFd, last: RawFd) {
+    // SAFETY: the table is this thread's own copy, and nothing on the thread uses these entries.
+    if first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0 {
+        return;
+    }
+    // Before Linux 5.9.
+    for fd in super::files::numbered("/proc/thread-self/fd").unwrap_or_default() {
+        if (first..=last).contains(&fd.cast_signed()) {
+            // SAFETY: as above.
+            unsafe { libc::close(fd.cast_signed()) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(60);
+    const SHORT: Duration = Duration::from_millis(20);
+
+    #[tokio::test]
+    async fn hung_work_is_not_repeated_and_holds_up_no_other() {
+        let threads = Threads::default();
+        let (release, released) = mpsc::channel::<()>();
+        let hung = threads.run("a", SHORT, move || Ok(released.recv())).await;
+        assert_eq!(hung.unwrap_err().kind(), io::ErrorKind::TimedOut);
+
+        let again = threads.run("a", SHORT, || Ok("ran twice")).await;
+        assert_eq!(again.unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert_eq!(threads.run("b", LONG, || Ok(1)).await.unwrap(), 1);
+
+        drop(release);
+        assert_eq!(threads.run("a", LONG, || Ok(2)).await.unwrap(), 2);
+    }
+
+    #[tokio::test]
+    async fn hung_work_has_none_of_our_descriptors() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let (release, released) = mpsc::channel::<()>();
+        let (began, has_begun) = mpsc::channel();
+        let link = format!("/proc/thread-self/fd/{}", writer.as_raw_fd());
+        let work = move || {
+            began.send(std::fs::read_link(link).is_ok()).unwrap();
+            Ok(released.recv())
+        };
+        assert!(Threads::default().run("a", SHORT, work).await.is_err());
+        assert!(!has_begun.recv().unwrap());
+
+        drop(writer);
+        assert_eq!(reader.read(&mut [0]).unwrap(), 0);
+        drop(release);
+    }
+}
