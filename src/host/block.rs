@@ -206,7 +206,8 @@ impl Loop {
     /// Where its file lies. The path alone may be another mount namespace's.
     pub fn backing(&self, mounts: &[Mount]) -> io::Result<files::Cached> {
         let mount = mountinfo::containing(mounts, &self.file);
-        let by_path = files::Cached { filesystem: mount.map(|mount| mount.dev), ..Default::default() };
+        let by_path =
+            files::Cached { filesystem: mount.map(|mount| mount.dev), ..Default::default() };
         // The kernel would ask the file's server.
         if mount.is_some_and(Mount::is_remote) {
             return Ok(by_path);

@@ -119,7 +119,10 @@ impl Pods {
             if fresh.is_empty() {
                 break;
             }
-            fresh.iter().map(|process| process.signal(Signal::SIGKILL)).fold(Ok(()), Result::and)?;
+            fresh
+                .iter()
+                .map(|process| process.signal(Signal::SIGKILL))
+                .fold(Ok(()), Result::and)?;
         }
         // A process that v1 has frozen cannot die.
         for group in self.groups(pod)? {

@@ -90,7 +90,8 @@ impl Inventory {
             }
         }
         note_slots(listing, &mounted, journal);
-        for (slot, own) in mounted.iter().filter(|(slot, _)| !matches!(slot, Slot::SubPath { .. })) {
+        for (slot, own) in mounted.iter().filter(|(slot, _)| !matches!(slot, Slot::SubPath { .. }))
+        {
             note_source(slot, own, root, &mounts, journal)?;
         }
         identify(known, journal);
@@ -123,7 +124,10 @@ impl Inventory {
 }
 
 /// The mounts that the node itself lives on, each with the directory that it needs.
-pub fn vital<'a>(root: &'a Path, mounts: &'a [Mount]) -> impl Iterator<Item = (&'a Mount, &'a Path)> {
+pub fn vital<'a>(
+    root: &'a Path,
+    mounts: &'a [Mount],
+) -> impl Iterator<Item = (&'a Mount, &'a Path)> {
     [Path::new("/"), root]
         .into_iter()
         .filter_map(move |path| Some((mountinfo::containing(mounts, path)?, path)))
@@ -164,7 +168,8 @@ fn note_slots(
     }
     let Some(listing) = listing else { return };
     let is_there = |slot: &Slot| listing.contains_key(slot) || mounted.contains_key(slot);
-    let removed: Vec<Slot> = journal.notes().keys().filter(|slot| !is_there(slot)).cloned().collect();
+    let removed: Vec<Slot> =
+        journal.notes().keys().filter(|slot| !is_there(slot)).cloned().collect();
     for slot in removed {
         journal.edit(&slot, |note| note.gone = true);
     }

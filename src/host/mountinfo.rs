@@ -149,8 +149,11 @@ pub struct Watch(AsyncFd<File>);
 
 impl Watch {
     pub fn new() -> io::Result<Self> {
+        // SAFETY: a `File` keeps its one descriptor open, and nothing else gets at this one.
+        let register =
+            |file| Ok(unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }?);
         File::open(OWN_TABLE)
-            .and_then(|file| AsyncFd::with_interest(file, Interest::PRIORITY))
+            .and_then(register)
             .map(Self)
             .map_err(about("cannot watch the mount table"))
     }

@@ -39,7 +39,10 @@ impl Namespace {
     }
 
     /// Fails with `ENOENT` when the way no longer leads to it.
-    pub fn visit<T: Send>(&self, work: impl FnOnce(Table) -> io::Result<T> + Send) -> io::Result<T> {
+    pub fn visit<T: Send>(
+        &self,
+        work: impl FnOnce(Table) -> io::Result<T> + Send,
+    ) -> io::Result<T> {
         if self.is_own() {
             return work(&mountinfo::read);
         }
@@ -65,7 +68,8 @@ impl Namespace {
             })
         };
         thread::scope(|scope| {
-            let visitor = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, visit)?;
+            let visitor =
+                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, visit)?;
             visitor.join().unwrap_or_else(|_| Err(io::Error::other("the visit failed")))
         })
     }

@@ -142,7 +142,8 @@ impl Clues {
 fn endpoint_in(config: &str) -> Option<PathBuf> {
     let mut lines = config.lines().filter(|line| !line.trim_start().starts_with('#'));
     let (_, rest) = lines.find_map(|line| line.split_once("containerRuntimeEndpoint"))?;
-    let value = rest.trim_start_matches(['"', '\'', ':', ' ']).split(['"', '\'', ' ', ',']).next()?;
+    let value =
+        rest.trim_start_matches(['"', '\'', ':', ' ']).split(['"', '\'', ' ', ',']).next()?;
     (!value.is_empty()).then(|| socket_path(value))
 }
 

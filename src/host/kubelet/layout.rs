@@ -27,15 +27,39 @@ const LOCAL_PLUGINS: [&str; 9] = [
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Slot {
     /// `name` is the handle's hash. Before Kubernetes 1.24, `driver` is `pv` and it is the PV's.
-    Stage { driver: String, name: String },
-    Publish { pod: PodUid, plugin: String, name: String },
-    SubPath { pod: PodUid, name: String },
-    BlockRecord { name: String },
-    BlockStage { name: String },
-    BlockPublish { pod: PodUid, name: String },
+    Stage {
+        driver: String,
+        name: String,
+    },
+    Publish {
+        pod: PodUid,
+        plugin: String,
+        name: String,
+    },
+    SubPath {
+        pod: PodUid,
+        name: String,
+    },
+    BlockRecord {
+        name: String,
+    },
+    BlockStage {
+        name: String,
+    },
+    BlockPublish {
+        pod: PodUid,
+        name: String,
+    },
     /// The bind mount that the kubelet's loop device holds.
-    BlockBind { pod: PodUid, name: String },
-    BlockLink { pod: PodUid, plugin: String, name: String },
+    BlockBind {
+        pod: PodUid,
+        name: String,
+    },
+    BlockLink {
+        pod: PodUid,
+        plugin: String,
+        name: String,
+    },
 }
 
 /// The plugin behind a directory such as `kubernetes.io~nfs`, if its volumes can move.

@@ -79,7 +79,8 @@ impl Machine {
             let name = Local::footprint(local, id).persistent_volume.unwrap_or(id.handle.clone());
             self.respond(local).await.map_err(about(format!("volume {name}")))
         };
-        let mut answers = stream::iter(inventory.present()).map(ask).buffer_unordered(DEVICES_AT_ONCE);
+        let mut answers =
+            stream::iter(inventory.present()).map(ask).buffer_unordered(DEVICES_AT_ONCE);
         while let Some(answer) = answers.next().await {
             answer.map_err(Failure::new)?;
         }

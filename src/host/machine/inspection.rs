@@ -63,20 +63,21 @@ impl Machine {
         }
         let evidence = machine.evidence(inventory, &subjects, Flush::No).await?;
         let all = subjects.into_iter().zip(rows).zip(evidence);
-        let reports = all.filter_map(|((subject, (persistent_volume, device, present)), evidence)| {
-            let reason = evidence.obstacle().map(|obstacle| obstacle.to_string());
-            (present || reason.is_some()).then(|| VolumeReport {
-                driver: subject.volume.id.driver,
-                handle: subject.volume.id.handle,
-                persistent_volume,
-                device,
-                pods: subject.pods.into_iter().collect(),
-                mounts: evidence.mounts,
-                holders: evidence.holders,
-                free: reason.is_none(),
-                reason,
-            })
-        });
+        let reports =
+            all.filter_map(|((subject, (persistent_volume, device, present)), evidence)| {
+                let reason = evidence.obstacle().map(|obstacle| obstacle.to_string());
+                (present || reason.is_some()).then(|| VolumeReport {
+                    driver: subject.volume.id.driver,
+                    handle: subject.volume.id.handle,
+                    persistent_volume,
+                    device,
+                    pods: subject.pods.into_iter().collect(),
+                    mounts: evidence.mounts,
+                    holders: evidence.holders,
+                    free: reason.is_none(),
+                    reason,
+                })
+            });
         Ok(reports.collect())
     }
 
@@ -102,14 +103,18 @@ impl Machine {
             (at, evidence)
         };
         let tests = stream::iter(drafts.into_iter().enumerate()).map(finish);
-        let mut all: Vec<(usize, Evidence)> = tests.buffer_unordered(DEVICES_AT_ONCE).collect().await;
+        let mut all: Vec<(usize, Evidence)> =
+            tests.buffer_unordered(DEVICES_AT_ONCE).collect().await;
         all.sort_by_key(|(at, _)| *at);
         Ok(all.into_iter().map(|(_, evidence)| evidence).collect())
     }
 
     pub(super) async fn test(&self, device: Device, flush: Flush) -> io::Result<()> {
         let path = device.path.clone();
-        self.threads.run(&path, DEVICE_LIMIT, move || device.test(flush)).await.map_err(about(&path))
+        self.threads
+            .run(&path, DEVICE_LIMIT, move || device.test(flush))
+            .await
+            .map_err(about(&path))
     }
 
     pub(super) async fn scan<T: Send + 'static>(

@@ -196,7 +196,9 @@ impl Host for Machine {
             Stop::Runtime(grace) => {
                 let unknown = "found no container runtime; set runtimeSocket";
                 let socket = self.kubelet.install().runtime_socket.ok_or(Failure::new(unknown))?;
-                return cri::stop_pod(&self.threads, &socket, pod, grace).await.map_err(Failure::new);
+                return cri::stop_pod(&self.threads, &socket, pod, grace)
+                    .await
+                    .map_err(Failure::new);
             }
         };
         signalled.map_err(Failure::new)

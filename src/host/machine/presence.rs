@@ -46,7 +46,12 @@ impl Known {
 }
 
 impl Presence {
-    pub fn new(threads: Threads, install: Install, file: PathBuf, running: Option<Running>) -> Self {
+    pub fn new(
+        threads: Threads,
+        install: Install,
+        file: PathBuf,
+        running: Option<Running>,
+    ) -> Self {
         let mut known = Known { install, saved: None, running: None, answer: None, asking: false };
         known.saw(running);
         Self { threads, file, known: Mutex::new(known) }

@@ -56,12 +56,15 @@ impl Machine {
             return Ok(());
         }
         let slot_of = |mount: &Mount| Slot::at(&self.directory, &mount.point);
-        mounts.retain(|it| matches!(slot_of(it), Some(Slot::SubPath { .. } | Slot::BlockBind { .. })));
+        mounts.retain(|it| {
+            matches!(slot_of(it), Some(Slot::SubPath { .. } | Slot::BlockBind { .. }))
+        });
         self.unmount_here(of, loops, mounts).await?;
 
         let (id, named) = (&of.volume.id, self.kubelet.install().named);
         let driver = Driver::find(&self.threads, &self.directory, &id.driver).await?;
-        let is_publish = |slot: &Slot| matches!(slot, Slot::Publish { .. } | Slot::BlockPublish { .. });
+        let is_publish =
+            |slot: &Slot| matches!(slot, Slot::Publish { .. } | Slot::BlockPublish { .. });
         let mut unpublished = Ok(());
         for slot in slots.iter().filter(|slot| is_publish(slot)) {
             let answer = driver.unpublish(&id.handle, &named.join(slot.path())).await;
@@ -95,7 +98,8 @@ impl Machine {
         if self.is_unclaimed(&sources).await {
             return Ok(());
         }
-        let found = self.scan(self.inventory_of(from_ref(of)).await?, from_ref(of), proof::find).await?;
+        let found =
+            self.scan(self.inventory_of(from_ref(of)).await?, from_ref(of), proof::find).await?;
         let copies = found.into_iter().flatten().map(|finding| finding.hold).filter(
             |hold| matches!(hold, Hold::Mount { mount, .. } if layout::is_kubelets(&mount.point)),
         );
@@ -121,12 +125,17 @@ impl Machine {
         let mut by_namespace = BTreeMap::<u64, (Namespace, Vec<Mount>)>::new();
         for hold in holds {
             if let Hold::Mount { namespace, mount } = hold {
-                by_namespace.entry(namespace.inode).or_insert((namespace, Vec::new())).1.push(mount);
+                by_namespace
+                    .entry(namespace.inode)
+                    .or_insert((namespace, Vec::new()))
+                    .1
+                    .push(mount);
             }
         }
         self.unmounting(of, move || {
             let each = by_namespace.into_values();
-            each.map(|(namespace, mounts)| unmount::all(&namespace, mounts)).fold(Ok(()), Result::and)
+            each.map(|(namespace, mounts)| unmount::all(&namespace, mounts))
+                .fold(Ok(()), Result::and)
         })
         .await
     }

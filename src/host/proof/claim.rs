@@ -161,7 +161,11 @@ impl<'a> Claim<'a> {
                 continue;
             }
             let how = format!("mounted at {} in another namespace", mount.point.display());
-            let how = if namespace.is_own() { format!("mounted at {}", mount.point.display()) } else { how };
+            let how = if namespace.is_own() {
+                format!("mounted at {}", mount.point.display())
+            } else {
+                how
+            };
             let expected = layout::is_kubelets(&mount.point)
                 || (namespace.is_own() && mount.point.starts_with(&self.inventory.root))
                 || keeper.is_some_and(|user| self.expects(user))

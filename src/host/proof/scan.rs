@@ -91,13 +91,18 @@ impl Scan {
     }
 
     /// A process that is ending answers with all kinds of errors, so it is asked twice.
-    fn of_process(&mut self, pid: u32, read: fn(&mut Self, u32) -> io::Result<()>) -> io::Result<()> {
+    fn of_process(
+        &mut self,
+        pid: u32,
+        read: fn(&mut Self, u32) -> io::Result<()>,
+    ) -> io::Result<()> {
         let again = |scan: &mut Self| match Process::read(pid)? {
             Some(process) if !process.has_ended() => present(read(scan, pid)),
             _ => Ok(None),
         };
         present(read(self, pid)).or_else(|_| again(self)).map(drop).map_err(|error| {
-            let remedy = if error.kind() == ErrorKind::PermissionDenied { " (run as root)" } else { "" };
+            let remedy =
+                if error.kind() == ErrorKind::PermissionDenied { " (run as root)" } else { "" };
             about(format!("cannot see what process {pid} has open{remedy}"))(error)
         })
     }
@@ -218,7 +223,8 @@ impl Scan {
             let Some(start) = line.iter().position(|byte| *byte == b'/') else { continue };
             let (fields, path) = line.split_at(start);
             let mut fields = str::from_utf8(fields).unwrap_or_default().split(' ');
-            let (Some(range), Some(access), Some(dev)) = (fields.next(), fields.next(), fields.nth(1))
+            let (Some(range), Some(access), Some(dev)) =
+                (fields.next(), fields.next(), fields.nth(1))
             else {
                 continue;
             };
@@ -230,12 +236,19 @@ impl Scan {
             let mut file = Cached { filesystem: Dev::parse(dev, 16), ..Cached::default() };
             let matters = file.filesystem.is_some_and(|it| self.interest.filesystems.contains(&it));
             if matters || (shared && !self.interest.devices.is_empty()) {
-                let ends: Vec<&str> = range.split('-').map(|end| end.trim_start_matches('0')).collect();
+                let ends: Vec<&str> =
+                    range.split('-').map(|end| end.trim_start_matches('0')).collect();
                 let link = format!("/proc/{pid}/map_files/{}", ends.join("-"));
                 let found = files::stat_cached(Path::new(&link)).unwrap_or_default();
                 file = Cached { filesystem: file.filesystem, ..found };
             }
-            self.keep(Open { pid, how: "mapped file", path: OsStr::from_bytes(path).into(), file, mount: None });
+            self.keep(Open {
+                pid,
+                how: "mapped file",
+                path: OsStr::from_bytes(path).into(),
+                file,
+                mount: None,
+            });
         }
         Ok(())
     }

@@ -32,8 +32,9 @@ impl Driver {
             let registrar = Client::connect(threads, &socket).await.ok()?;
             let method = "/pluginregistration.Registration/GetInfo";
             let info: PluginInfo = registrar.ask(method, Nothing {}).await.ok()?;
-            (info.kind == "CSIPlugin" && info.name == name)
-                .then(|| if info.endpoint.is_empty() { socket } else { socket_path(&info.endpoint) })
+            (info.kind == "CSIPlugin" && info.name == name).then(|| {
+                if info.endpoint.is_empty() { socket } else { socket_path(&info.endpoint) }
+            })
         };
         let answers: FuturesUnordered<_> = sockets.into_iter().map(ask).collect();
         let endpoint = answers.filter_map(std::future::ready).next().await;
@@ -75,7 +76,8 @@ pub async fn plugins(threads: &Threads, kubelet_dir: &Path) -> Vec<(u32, Option<
 
 async fn registered(threads: &Threads, kubelet_dir: &Path) -> Vec<PathBuf> {
     let registry = kubelet_dir.join(REGISTRY);
-    let list = move || Ok(files::names(&registry)?.iter().map(|name| registry.join(name)).collect());
+    let list =
+        move || Ok(files::names(&registry)?.iter().map(|name| registry.join(name)).collect());
     threads.run(REGISTRY, PROMPT, list).await.unwrap_or_default()
 }
 
