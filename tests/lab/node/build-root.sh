@@ -19,6 +19,17 @@ if [ "$1" = unpack ]; then
     chroot "$root" depmod "${kernel#linux-image-}"
     chroot "$root" ldconfig
     chroot "$root" passwd --delete root
+
+    # Under emulation, each program that runs at boot costs about half a second.
+    find "$root/usr/lib/systemd/system-generators" -type f ! -name '*fstab*' -delete
+    for unit in getty.target timers.target e2scrub_reap.service modprobe@.service \
+        kmod-static-nodes.service dev-hugepages.mount dev-mqueue.mount sys-kernel-config.mount \
+        sys-kernel-debug.mount sys-kernel-tracing.mount proc-sys-fs-binfmt_misc.automount \
+        systemd-binfmt.service systemd-journal-flush.service systemd-pstore.service \
+        systemd-random-seed.service systemd-sysusers.service systemd-tmpfiles-setup-dev.service \
+        systemd-update-utmp.service systemd-update-utmp-runlevel.service; do
+        ln -sf /dev/null "$root/etc/systemd/system/$unit"
+    done
     exit
 fi
 

@@ -21,8 +21,7 @@ use crate::worker::Worker;
 
 const KERNEL_OPTIONS: &str = "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 \
     mitigations=off init_on_alloc=0 audit=0 apparmor=0 tsc=reliable no_timer_check nowatchdog \
-    cryptomgr.notests net.ifnames=0 ipv6.disable=1 nvme_core.io_timeout=3600 \
-    systemd.mask=getty.target systemd.mask=timers.target systemd.mask=e2scrub_reap.service";
+    cryptomgr.notests net.ifnames=0 ipv6.disable=1 nvme_core.io_timeout=3600";
 
 pub struct Machines {
     kernel: PathBuf,
