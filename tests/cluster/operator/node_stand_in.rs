@@ -42,7 +42,11 @@ impl Worker {
             world.api.create_all(&objects).await;
         }
         for pod in pods {
-            world.api.create_all(&[volume(name(pod)), claim(name(pod))]).await;
+            let claim = claim(name(pod));
+            world.api.create(&claim).await;
+            let uid = &world.api.get(&path(&claim)).await["metadata"]["uid"];
+            let bound = json!({"spec": {"claimRef": {"uid": uid}}});
+            world.api.create(&volume(name(pod)).with(bound)).await;
             world.api.create(pod).await;
         }
         let faults = Arc::<Mutex<Faults>>::default();

@@ -31,7 +31,7 @@ pub fn node(name: &str) -> Value {
         "apiVersion": "v1", "kind": "Node",
         "metadata": {
             "name": name,
-            "labels": {"kubernetes.io/hostname": name, "zone": "a"},
+            "labels": {"kubernetes.io/hostname": name, "zone": "east"},
             "annotations": {"volumes.kubernetes.io/controller-managed-attach-detach": "true"},
         },
         "status": {
@@ -92,7 +92,7 @@ pub fn volume(name: &str) -> Value {
             "capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"],
             "csi": {"driver": DRIVER, "volumeHandle": name},
             "claimRef": {"namespace": "default", "name": name},
-            "nodeAffinity": only_in("zone", "a"),
+            "nodeAffinity": only_in("zone", "east"),
         },
         "status": {"phase": "Bound"},
     })
