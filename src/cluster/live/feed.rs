@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
 use std::time::Duration;
 
-use futures::TryStreamExt;
+use futures::StreamExt;
 use kube::api::{WatchEvent, WatchParams};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -120,15 +120,19 @@ async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
         let error = match listed {
             Err(error) => error,
             Ok(mut version) => loop {
-                let earliest = Instant::now() + source.pace().last_retry;
-                match watch_once(source, &mut version).await {
-                    Ok(()) if Instant::now() >= earliest => failures = 0,
-                    // A proxy that ends each watch at once must not cause a flood of them.
-                    Ok(()) => {
-                        sleep(source.pace().retry_after(failures)).await;
-                        failures = failures.saturating_add(1);
-                    }
-                    Err(error) => break error,
+                let (pace, began) = (source.pace(), Instant::now());
+                let ended = watch_once(source, &mut version).await;
+                let lasted = began.elapsed() >= pace.last_retry;
+                if lasted {
+                    failures = 0;
+                }
+                if let Err(error) = ended {
+                    break error;
+                }
+                // A proxy that ends each watch at once must not cause a flood of them.
+                if !lasted {
+                    sleep(pace.retry_after(failures)).await;
+                    failures = failures.saturating_add(1);
                 }
             },
         };
@@ -150,8 +154,12 @@ async fn watch_once<S: Source>(source: &S, version: &mut String) -> Result<(), A
     let from = version.clone();
     let apply_all = async {
         let mut events = pin!(call(&doing, api.watch(&params, &from)).await?);
-        while let Some(event) = events.try_next().await.map_err(failed)? {
-            match event {
+        while let Some(event) = events.next().await {
+            // Load balancers reset quiet connections. If it is more than that, the next watch says so.
+            if matches!(event, Err(kube::Error::ReadEvents(_))) {
+                break;
+            }
+            match event.map_err(failed)? {
                 WatchEvent::Added(object) | WatchEvent::Modified(object) => {
                     *version = object.resource_version().unwrap_or_default();
                     source.apply(object);

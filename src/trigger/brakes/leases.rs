@@ -7,13 +7,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 
 use super::rules::some_of;
-use crate::cluster::{ApiError, call, collect, optional};
+use crate::cluster::{ApiError, call, collect, node, optional};
 
 /// How long a report or a concurrent slot lasts unless it is renewed.
 pub const SHORT_LIFE: Duration = Duration::from_secs(90);
@@ -131,12 +131,17 @@ impl Leases {
         Ok(Board { node: self.node.clone(), entries: entries.into_iter().collect() })
     }
 
-    /// Reports this node's fault, or renews the report.
+    /// Reports this node's fault, or renews the report. The Node owns it, so that a machine which
+    /// is replaced leaves no Lease behind.
     pub async fn report(&self) -> Result<(), ApiError> {
         let name = format!("{REPORT}{}", self.node);
-        let old = optional(call(format!("read lease {name}"), self.api.get(&name)).await)?;
-        self.write(&name, old.map(|old| Entry::of(old, Timestamp::now())).as_ref(), SHORT_LIFE)
-            .await
+        let mut old = optional(call(format!("read lease {name}"), self.api.get(&name)).await)?;
+        let owner = match old.as_mut().and_then(|old| old.owner_references_mut().pop()) {
+            Some(owner) => Some(owner),
+            None => node::get(&self.api.clone().into_client(), &self.node).await?.owner_ref(&()),
+        };
+        let old = old.map(|old| Entry::of(old, Timestamp::now()));
+        self.write(&name, old.as_ref(), SHORT_LIFE, owner).await
     }
 
     pub async fn withdraw_report(&self) -> Result<(), ApiError> {
@@ -145,12 +150,12 @@ impl Leases {
 
     /// Fails with a conflict if the Lease has changed since `board` was read.
     pub async fn take(&self, board: &Board, slot: Slot, name: &str) -> Result<(), ApiError> {
-        self.write(name, board.entries.get(name), slot.life()).await
+        self.write(name, board.entries.get(name), slot.life(), None).await
     }
 
     pub async fn renew_slot(&self) -> Result<(), ApiError> {
         for (name, entry) in self.held_slots().await? {
-            self.write(&name, Some(&entry), SHORT_LIFE).await?;
+            self.write(&name, Some(&entry), SHORT_LIFE, None).await?;
         }
         Ok(())
     }
@@ -170,13 +175,20 @@ impl Leases {
         Ok(entries)
     }
 
-    async fn write(&self, name: &str, old: Option<&Entry>, life: Duration) -> Result<(), ApiError> {
+    async fn write(
+        &self,
+        name: &str,
+        old: Option<&Entry>,
+        life: Duration,
+        owner: Option<OwnerReference>,
+    ) -> Result<(), ApiError> {
         let now = Timestamp::now();
         let renewed = old.filter(|old| old.holder == self.node && !old.expired);
         let lease = Lease {
             metadata: ObjectMeta {
                 name: Some(name.to_owned()),
                 resource_version: old.and_then(|old| old.version.clone()),
+                owner_references: owner.map(|owner| vec![owner]),
                 ..ObjectMeta::default()
             },
             spec: Some(LeaseSpec {

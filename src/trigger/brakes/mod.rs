@@ -13,7 +13,7 @@ use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
 use self::leases::{Board, Leases, Slot};
-use crate::cluster::{ApiError, budgets, for_each, landing, node};
+use crate::cluster::{ApiError, ErrorKind, budgets, for_each, landing, node};
 use crate::config::Faults;
 use crate::model::{Pod, PodRules, PodUid, Snapshot, Trigger};
 
@@ -290,8 +290,10 @@ impl Brakes {
         let reason = match refusal {
             Refusal::Held(reason) => reason,
             Refusal::Unknown(error) => {
-                // Other nodes' reports may have lapsed meanwhile, so they get their time again.
-                (self.fault.reported_at, self.fault.steady_since) = (None, None);
+                if error.kind() == ErrorKind::Unreachable {
+                    // Other nodes' reports may lapse meanwhile, so they get their time again.
+                    (self.fault.reported_at, self.fault.steady_since) = (None, None);
+                }
                 error.to_string()
             }
         };

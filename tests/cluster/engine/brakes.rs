@@ -1,19 +1,22 @@
 //! The brakes of several nodes, each with its own credential.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use http::Method;
+use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use serde_json::json;
 use unmoor::cluster::snapshot;
 use unmoor::model::{PodRules, Trigger};
 use unmoor::trigger::brakes::{Answer, Brakes, Limits, Question};
 
-use super::stage::{LEASES, Stage, run, skip};
-use super::wire::preempted;
+use super::stage::{LEASES, Stage, ensure, run, skip};
+use super::wire::{preempted, with_outage};
 use crate::operator::objects::{self, With};
 use crate::operator::world::{NODES, name, text};
+use crate::support::eventually;
 
 const LIMITS: Limits = Limits {
     budget_wait: Duration::from_secs(600),
@@ -150,10 +153,10 @@ fn slots_limit_releases_at_once_and_in_an_hour() {
         let slot = format!("{LEASES}/unmoor-slot-0");
         let lapsed = json!({"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}});
         stage.api.patch(&slot, lapsed.clone()).await;
-        let renewed = crate::support::eventually(async || {
+        let renewed = eventually(async || {
             let spec = stage.api.get(&slot).await["spec"].take();
             skip(Duration::from_secs(5)).await;
-            super::stage::ensure(spec["renewTime"] != lapsed["spec"]["renewTime"], spec)
+            ensure(spec["renewTime"] != lapsed["spec"]["renewTime"], spec)
         });
         tokio::select! {
             () = a.brakes.keep_slot() => unreachable!(),
@@ -178,7 +181,7 @@ fn of_two_nodes_that_reach_for_one_slot_only_one_gets_it() {
         add_healthy(&stage, "race", 1).await;
         let mut node = Faulty::add(&stage, "race-a").await;
         node.report().await;
-        let theirs = objects::lease("unmoor-slot-0", k8s_openapi::jiff::Timestamp::now()).with(
+        let theirs = objects::lease("unmoor-slot-0", Timestamp::now()).with(
             json!({"metadata": {"namespace": "unmoor"}, "spec": {"holderIdentity": "race-b"}}),
         );
         let api = stage.api.clone();
@@ -224,7 +227,29 @@ fn pods_are_kept_or_waited_for_while_moving_them_would_hurt() {
 
         skip(LIMITS.budget_wait).await;
         node.report().await;
+        let report = stage.api.get(&format!("{LEASES}/unmoor-fault-hurt")).await;
+        let owner = &report["metadata"]["ownerReferences"][0];
+        assert_eq!(owner["uid"], stage.node("hurt").await["metadata"]["uid"]);
         let holds = node.ask_later().await.unwrap();
         assert_eq!(holds.keys().collect::<Vec<_>>(), ["hurt-once", "hurt-pinned"], "{holds:?}");
+    });
+}
+
+#[test]
+fn without_the_api_server_there_is_no_permit_and_a_dry_run_takes_no_slot() {
+    run(async {
+        let stage = Stage::alone().await;
+        add_healthy(&stage, "doubt", 1).await;
+        let mut node = Faulty::add(&stage, "doubt").await;
+        let (client, outage) = with_outage(node.client.clone());
+        node.brakes = Brakes::new(client, "unmoor", "doubt", LIMITS).dry_run(true);
+        node.report().await;
+
+        outage.store(true, Ordering::Relaxed);
+        assert_waits(node.ask_later().await, "check that the API server is up");
+        outage.store(false, Ordering::Relaxed);
+        assert_waits(node.ask_later().await, "given time to report");
+        node.ask_later().await.unwrap();
+        assert_eq!(leases(&stage).await, ["unmoor-fault-doubt=doubt"]);
     });
 }

@@ -13,8 +13,8 @@ use unmoor::release::Cluster;
 use super::machine::id;
 use super::stage::{Stage, ensure, run};
 use super::wire::Relay;
-use crate::operator::objects;
-use crate::operator::world::{NODES, text};
+use crate::operator::objects::{self, With};
+use crate::operator::world::{NODES, path, text};
 use crate::support::eventually;
 
 async fn until_seen(live: &Live, claim: &str) {
@@ -117,12 +117,9 @@ fn attachments_are_followed_only_during_a_release() {
         let releasing = live.releasing();
         until(Attachment::Gone).await;
         let attachment = objects::attachment("follow-0", "follow");
-        stage
-            .api
-            .create(&objects::With::with(attachment.clone(), objects::detach_fails("busy")))
-            .await;
+        stage.api.create(&attachment.clone().with(objects::detach_fails("busy"))).await;
         until(Attachment::Attached).await;
-        stage.api.delete(&crate::operator::world::path(&attachment)).await;
+        stage.api.delete(&path(&attachment)).await;
         until(Attachment::Detaching { error: Some("busy".into()) }).await;
 
         drop(releasing);

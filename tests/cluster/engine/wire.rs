@@ -1,5 +1,6 @@
 //! Faults between the agent and the real API server.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
@@ -31,6 +32,22 @@ pub fn preempted(
         }
     });
     Client::new(service, "default")
+}
+
+/// While the flag is set, each new request fails as if the connection were refused.
+pub fn with_outage(client: Client) -> (Client, Arc<AtomicBool>) {
+    let outage = Arc::new(AtomicBool::new(false));
+    let flag = outage.clone();
+    let service = tower::service_fn(move |request: http::Request<Body>| {
+        let (client, is_down) = (client.clone(), outage.load(Ordering::Relaxed));
+        async move {
+            if is_down {
+                return Err(kube::Error::Service("connection refused".into()));
+            }
+            client.send(request).await
+        }
+    });
+    (Client::new(service, "default"), flag)
 }
 
 /// A TCP relay to the API server.
