@@ -10,6 +10,8 @@ use kube::{Api, Client};
 
 use super::{ApiError, ErrorKind, call};
 
+const FIRST_MINOR_VERSION: u32 = 31;
+
 #[derive(Clone)]
 pub struct Token {
     pub value: String,
@@ -64,9 +66,20 @@ pub async fn for_node(
             other => other.map(Some),
         }
     });
-    let answer = answer.await?.ok_or(TokenError::Unsupported)?;
+    let answer = match answer.await {
+        // The chart grants nothing that the cluster cannot use.
+        Err(error) if error.is_forbidden() && is_too_old(client).await => None,
+        answer => answer?,
+    };
+    let answer = answer.ok_or(TokenError::Unsupported)?;
     let value = answer.status.map(|status| status.token).filter(|token| !token.is_empty());
     let value = value.ok_or_else(|| ApiError::because(ErrorKind::Other, doing, "none was sent"))?;
     let granted = answer.spec.expiration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
     Ok(Token { value, lifetime: granted.map_or(lifetime, Duration::from_secs) })
+}
+
+async fn is_too_old(client: &Client) -> bool {
+    let version = call("read the server's version", client.apiserver_version()).await.ok();
+    let minor = version.and_then(|version| version.minor.trim_end_matches('+').parse::<u32>().ok());
+    minor.is_some_and(|minor| minor < FIRST_MINOR_VERSION)
 }

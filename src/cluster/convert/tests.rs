@@ -130,7 +130,7 @@ fn a_volume_is_node_bound_only_if_no_other_node_could_match() {
         (json!([term("example.com/anything", &["worker-1"])]), true),
         (json!([term(host, &["worker-1", "worker-2"])]), false),
         (json!([term(host, &["worker-1"]), term(host, &["worker-2"])]), false),
-        (json!([term("topology.kubernetes.io/zone", &["a"])]), false),
+        (json!([term("topology.kubernetes.io/zone", &["worker-1"])]), false),
         (json!([]), false),
     ] {
         let spec = json!({

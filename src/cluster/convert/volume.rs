@@ -12,6 +12,8 @@ const ZONE_LABELS: [&str; 2] =
 const AZURE_FILE_GROUP: &str = "kubernetes.io/azure-file-resource-group";
 /// How the topology keys of node-local drivers end.
 const NODE_KEYS: [&str; 5] = ["/hostname", "/node", "/nodename", "/nodeid", "metadata.name"];
+/// Places that hold many nodes, even where one of those has the same name.
+const AREA_KEYS: [&str; 3] = ["zone", "region", "rack"];
 
 /// The sources that a pod's volume and a PersistentVolume spell alike.
 macro_rules! shared_source {
@@ -100,7 +102,8 @@ fn allows_one_node(selector: &core::NodeSelector, node: &str) -> bool {
 fn only_node<'a>(term: &'a core::NodeSelectorTerm, node: &str) -> Option<&'a str> {
     term.match_expressions.iter().chain(&term.match_fields).flatten().find_map(|rule| {
         let [value] = rule.values.as_deref()? else { return None };
-        let names_a_node = value == node || NODE_KEYS.iter().any(|end| rule.key.ends_with(end));
+        let key_is = |ends: &[&str]| ends.iter().any(|end| rule.key.ends_with(end));
+        let names_a_node = key_is(&NODE_KEYS) || (value == node && !key_is(&AREA_KEYS));
         (rule.operator == "In" && names_a_node).then_some(value.as_str())
     })
 }
