@@ -74,9 +74,13 @@ pub fn first_write(journal: &[Entry], on: Worker, to: &str) -> Option<f64> {
 }
 
 /// The attach/detach controller never gave up waiting for a node.
-pub fn forced_detaches(controller_log: &str) -> Vec<String> {
-    let forced = controller_log.lines().filter(|line| line.contains("force detaching"));
-    forced.map(|line| format!("the controller forced a detach: {line}")).collect()
+pub fn forced_detaches(controller_log: &str, volumes: &[String]) -> Vec<String> {
+    let forced = |volume: &&String| {
+        controller_log
+            .lines()
+            .any(|line| line.contains("force detaching") && line.contains(*volume))
+    };
+    volumes.iter().filter(forced).map(|volume| format!("{volume} was detached by force")).collect()
 }
 
 #[cfg(test)]

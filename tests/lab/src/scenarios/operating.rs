@@ -48,7 +48,7 @@ fn powered_off(stage: &mut Stage) -> Result<()> {
 
     stage.mark("the power fails")?;
     Order::CutPower(node).send()?;
-    stage.may_be_dirty = true;
+    (stage.may_be_dirty, stage.may_be_forced) = (true, true);
     stage.wait("the node to be not Ready", |stage| {
         stage.when(|fact| *fact == Fact::Ready(node, false))
     })?;

@@ -74,9 +74,7 @@ impl Stage<'_> {
         objections.extend(referee::records(&journal, &self.read_volumes()?));
         if !self.may_be_forced {
             let log = self.log_text("kube-controller-manager.log")?;
-            let forced = referee::forced_detaches(&log).into_iter();
-            objections
-                .extend(forced.filter(|line| ours.iter().any(|volume| line.contains(volume))));
+            objections.extend(referee::forced_detaches(&log, &ours));
         }
         Ok(objections)
     }
