@@ -1,8 +1,44 @@
-use super::Verdict;
+//! `unmoor agent`.
+
+use anyhow::Context;
+
+use super::{Verdict, block_on};
+use crate::agent::{self, Options};
+use crate::cluster::Target;
+use crate::config::ConfigArgs;
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Examples:
+  unmoor agent --enter-host --config /etc/unmoor/config.yaml    In the DaemonSet's pod
+  unmoor agent --kubeconfig /etc/unmoor/kubeconfig              As a host unit")]
+pub struct Args {
+    /// This machine's Node [default: the host name]
+    #[arg(long, env = "NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
+    /// The namespace of unmoor's Leases
+    #[arg(long, env = "POD_NAMESPACE", default_value = "unmoor", value_name = "NAME")]
+    namespace: String,
+    /// From a pod: join the host's mount namespace, and install the guard
+    #[arg(long)]
+    enter_host: bool,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    config: ConfigArgs,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<Verdict> {
-    anyhow::bail!("not built yet")
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    let Args { node_name, namespace, enter_host, target, config } = args;
+    let settings = config.load()?;
+    let node = match node_name.filter(|name| !name.is_empty()) {
+        Some(name) => name,
+        None => host_name().context("cannot read the host name: pass --node-name")?,
+    };
+    block_on(agent::run(Options { settings, target, node, namespace, enter_host }))?;
+    Ok(Verdict::Fine)
+}
+
+/// As the kubelet derives its Node's name.
+fn host_name() -> nix::Result<String> {
+    Ok(nix::unistd::gethostname()?.to_string_lossy().trim().to_lowercase())
 }

@@ -1,8 +1,48 @@
-use super::Verdict;
+//! `unmoor uninstall`.
+
+use std::time::Duration;
+
+use super::{Verdict, block_on, output};
+use crate::cluster::Target;
+use crate::guard::uninstall::Uninstall;
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Example:\n  unmoor uninstall && kubectl delete -k daemonset/manifests")]
+pub struct Args {
+    /// unmoor's namespace
+    #[arg(long, short, default_value = "unmoor", value_name = "NAME")]
+    namespace: String,
+    /// The DaemonSet to delete
+    #[arg(long, default_value = "unmoor", value_name = "NAME")]
+    daemonset: String,
+    /// How long to wait for the nodes to clean up
+    #[arg(long, default_value = "90s", value_name = "DURATION", value_parser = parse_wait)]
+    timeout: Duration,
+    #[command(flatten)]
+    target: Target,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<Verdict> {
-    anyhow::bail!("not built yet")
+fn parse_wait(text: &str) -> anyhow::Result<Duration> {
+    let wait = humantime::parse_duration(text)?;
+    anyhow::ensure!(wait <= Duration::from_secs(24 * 3600), "it may be 24h at most");
+    Ok(wait)
+}
+
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    block_on(async {
+        let uninstall = Uninstall {
+            client: &args.target.connect().await?,
+            namespace: &args.namespace,
+            daemon_set: &args.daemonset,
+            wait: args.timeout,
+            progress: &output::progress,
+        };
+        // A node that is down must not fail the uninstall of a whole cluster.
+        for node in uninstall.run().await? {
+            output::progress(&format!(
+                "warning: {node} did not confirm; its guard goes by itself, or with the next boot"
+            ));
+        }
+        Ok(Verdict::Fine)
+    })
 }

@@ -1,1 +1,193 @@
-//! Not built yet.
+//! The guard: a host unit with a delay lock of its own, and a stop job that runs before the
+//! kubelet's. It is passive while the agent lives, and stands in for it when it does not.
+//!
+//! A SIGTERM releases only if the system is going down, never when the unit is merely restarted.
+
+mod credential;
+mod files;
+mod handover;
+pub(crate) mod install;
+pub(crate) mod pod;
+mod replace;
+pub(crate) mod retire;
+pub mod uninstall;
+
+use std::cell::Cell;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use credential::Renewal;
+use handover::{AUTHORITY, BRIEF, Brief, LOCK, REPORT, Report, TOKEN};
+pub(crate) use handover::{is_armed, is_running};
+pub use replace::adopt;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::agent::context::{self, ALIVE_LOCK, Complaint, Context, News, Parts};
+use crate::agent::duties::Duties;
+use crate::agent::readiness::Cover;
+use crate::agent::{faults, publish, supervise};
+use crate::cluster::Credentials;
+use crate::config::Settings;
+use crate::host::system::{FileLock, RunDir};
+use crate::model::Role;
+use crate::telemetry::{Metrics, Webhook, logging};
+
+const AGENT_POLL: Duration = Duration::from_secs(2);
+/// A rollout should pass without the guard stirring. A shutdown does not wait for this.
+const AGENT_GRACE: Duration = Duration::from_secs(10);
+const TOKEN_POLL: Duration = Duration::from_secs(60);
+const LOCK_TRIES: u32 = 20;
+
+enum Exit {
+    Stop,
+    Upgrade,
+    Retire(&'static str),
+}
+
+/// To be called on a `LocalSet`.
+pub async fn run(inherited_lock: Option<OwnedFd>) -> anyhow::Result<()> {
+    let signals = context::catch_signals()?;
+    replace::admit_signals()?;
+    let run = RunDir::host();
+    let brief: Brief = run.read_json(BRIEF).with_context(|| {
+        format!("cannot read {}: only the agent can set up a guard", run.path(BRIEF).display())
+    })?;
+    let settings = Settings::from_yaml(&brief.settings)?;
+    let _log = logging::init(settings.log_format);
+    info!(version = env!("CARGO_PKG_VERSION"), node = brief.node, "guard starting");
+    let _running = be_the_guard(&run).await?;
+    supervise::lock_memory();
+
+    let (ca_file, token_file) = (run.path(AUTHORITY), run.path(TOKEN));
+    let client = Credentials { server: brief.server.clone(), ca_file, token_file }.connect()?;
+    // The agent has already said what is wrong with a bad address.
+    let webhook = brief.webhook.as_ref().and_then(|url| Webhook::new(url, &brief.node).ok());
+    let context = Context::start(Parts {
+        role: Role::Guard,
+        node: brief.node.clone(),
+        namespace: brief.namespace.clone(),
+        settings,
+        client,
+        metrics: Metrics::new(),
+        webhook: webhook.unwrap_or_default(),
+        signals,
+        inherited_lock,
+    });
+    let retiring = tokio::select! {
+        biased;
+        retiring = serve(&context, &brief) => retiring,
+        never = supervise::attend_host(&context) => never,
+        never = keep_report(&context, brief.generation) => never,
+    };
+    match retiring {
+        Some(why) => retire::as_guard(&context, why).await,
+        None => info!("guard ending"),
+    }
+    Ok(())
+}
+
+async fn be_the_guard(run: &RunDir) -> anyhow::Result<FileLock> {
+    // A report that outlived its guard must not pass for this one's.
+    for _ in 0..LOCK_TRIES {
+        if let Some(lock) = run.try_lock(LOCK)? {
+            return run.remove(REPORT).map(|()| lock);
+        }
+        sleep(Duration::from_millis(50)).await;
+    }
+    anyhow::bail!("another guard is running")
+}
+
+/// Gives the reason to retire, if that is why it ends.
+async fn serve(context: &Context, brief: &Brief) -> Option<&'static str> {
+    let mut duties = Duties::new(context);
+    loop {
+        let tend = async || stand_by(context, brief, &mut duties).await;
+        match supervise::supervise(context, tend).await? {
+            Exit::Retire(why) => return Some(why),
+            Exit::Upgrade if !context.terminating.get() => {
+                context.hung_up.set(false);
+                info!("loading the new program and settings");
+                let Err(error) = replace::exec(&context.run, context.watch.copy_lock());
+                warn!("{error:#}");
+            }
+            Exit::Stop | Exit::Upgrade => return None,
+        }
+    }
+}
+
+async fn stand_by(context: &Context, brief: &Brief, duties: &mut Duties<'_>) -> Exit {
+    let owner = brief.owner.as_ref();
+    let agent_lives = || context.run.is_locked(ALIVE_LOCK);
+    let removed = Cell::new(None);
+    let exit = || {
+        if context.terminating.get() {
+            Some(Exit::Stop)
+        } else if context.hung_up.get() {
+            Some(Exit::Upgrade)
+        } else {
+            // An agent that lives does the retiring.
+            let why = removed.get().or_else(|| retire::ordered(context, owner));
+            why.filter(|_| !agent_lives()).map(Exit::Retire)
+        }
+    };
+    let must_yield = || exit().is_some() || agent_lives();
+    loop {
+        context.until(AGENT_POLL, || exit().is_some() || !agent_lives()).await;
+        if timeout(AGENT_GRACE, context.until(AGENT_POLL, must_yield)).await.is_err() {
+            warn!("the agent is not running; the guard stands in");
+            let evidence = async {
+                removed.set(Some(retire::removed(context, owner).await));
+                context.notify();
+                std::future::pending().await
+            };
+            tokio::select! {
+                biased;
+                () = duties.tend(must_yield) => {}
+                () = evidence => {}
+                never = stand_in(context, brief) => never,
+            }
+        }
+        if let Some(exit) = exit() {
+            return exit;
+        }
+        removed.set(None);
+    }
+}
+
+/// The agent's background work.
+async fn stand_in(context: &Context, brief: &Brief) -> ! {
+    let renewing = async {
+        let (mut renewal, mut complaint) = (Renewal::default(), Complaint::default());
+        loop {
+            sleep(TOKEN_POLL).await;
+            complaint.note(renewal.renew(context, &brief.service_account).await);
+        }
+    };
+    let facts = || publish::facts(context, Ok(()), Cover::NotNeeded);
+    tokio::select! {
+        never = renewing => never,
+        never = faults::watch(context) => never,
+        never = publish::keep_node(context, facts) => never,
+    }
+}
+
+/// Tells the agent whether this guard could release.
+async fn keep_report(context: &Context, generation: u64) -> ! {
+    let (mut news, mut said) = (context.news(), None);
+    loop {
+        let facts = publish::facts(context, Ok(()), Cover::NotNeeded);
+        let problem = facts.api.and(facts.kubelet).and(facts.lock).err();
+        let report = Report { generation, problem };
+        if said.as_ref() != Some(&report) {
+            match &report.problem {
+                Some(problem) => info!("the guard is not armed: {problem}"),
+                None => info!("the guard is armed"),
+            }
+            Complaint::default().note(context.run.write_json(REPORT, &report));
+            said = Some(report);
+        }
+        news.wait(News::NO_LIMIT).await;
+    }
+}

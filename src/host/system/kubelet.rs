@@ -36,6 +36,10 @@ pub async fn stop_kubelet_unit(unit: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
+pub fn has_stopped_units(run: &RunDir) -> bool {
+    run.path(NOTE).exists()
+}
+
 /// Undoes [`stop_kubelet_unit`], whichever process called it.
 pub async fn start_stopped_units(run: &RunDir) -> anyhow::Result<()> {
     let Some(noted) = run.read(NOTE) else { return Ok(()) };

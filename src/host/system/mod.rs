@@ -13,7 +13,7 @@ pub mod systemd;
 
 use std::time::Duration;
 
-pub use kubelet::{start_stopped_units, stop_kubelet_unit};
+pub use kubelet::{has_stopped_units, start_stopped_units, stop_kubelet_unit};
 use nix::time::{ClockId, clock_gettime};
 pub use process::{container_namespace, enter_host, lock_memory};
 pub use run_dir::{FileLock, RunDir, remove_file, write_file};

@@ -1,0 +1,222 @@
+//! All that is done while the node stays up: restore, then faults, then requests.
+//!
+//! One pass runs at a time, under the release lock. Dropping [`Duties::tend`] abandons the pass,
+//! which is how a shutdown displaces it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use kube::ResourceExt;
+use tokio::time::sleep;
+
+use super::context::{Complaint, Context, RELEASE_LOCK};
+use super::pace::Pace;
+use super::pass::{self, Pass};
+use super::restore::restore;
+use crate::host::Machine;
+use crate::host::system::{self, FileLock, uptime};
+use crate::model::record::Outcome;
+use crate::model::{PodUid, Trigger};
+use crate::release::{Cluster, Event, Reporter};
+use crate::trigger::brakes::{self, Answer, Brakes, Limits, Question};
+use crate::trigger::request::{self, Standing};
+use crate::trigger::shutdown::{Marker, Phase};
+
+const AT_REST: Duration = Duration::from_secs(10);
+const BUSY: Duration = Duration::from_secs(1);
+const MARKER_POLL: Duration = Duration::from_millis(250);
+/// Once all that may go has gone, the brakes are asked about the held pods only this often.
+const HELD_POLL: Duration = Duration::from_secs(15);
+/// A reason to wait may change with each count in it.
+const HELD_EVENT_GAP: Duration = Duration::from_secs(20);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+pub struct Duties<'a> {
+    context: &'a Context,
+    brakes: Brakes,
+    fault: Option<Episode>,
+    requests: Pace<BTreeSet<String>>,
+}
+
+/// One fault, from its start to its end.
+struct Episode {
+    trigger: Trigger,
+    /// The work of a pass is known by the pods that it must leave.
+    pace: Pace<BTreeSet<PodUid>>,
+    next_ask: Duration,
+    held: Option<(String, Duration)>,
+}
+
+struct Job {
+    pass: Pass,
+    leftovers: BTreeSet<String>,
+    machine: Rc<Machine>,
+    _lock: FileLock,
+}
+
+impl<'a> Duties<'a> {
+    pub fn new(context: &'a Context) -> Self {
+        let limits = Limits::from(&context.settings.faults);
+        let brakes = Brakes::new(context.client.clone(), &context.namespace, &context.node, limits);
+        let brakes = brakes.dry_run(context.settings.dry_run);
+        Self { context, brakes, fault: None, requests: Pace::default() }
+    }
+
+    /// Returns once `stop` holds, but never in the middle of a pass.
+    pub async fn tend(&mut self, stop: impl Fn() -> bool) {
+        let context = self.context;
+        loop {
+            let job = tokio::select! {
+                biased;
+                () = context.until(AT_REST, &stop) => return,
+                job = self.next_job() => job,
+            };
+            self.run(job).await;
+        }
+    }
+
+    async fn next_job(&mut self) -> Job {
+        let context = self.context;
+        let (mut news, mut complaint, mut retry) = (context.news(), Complaint::default(), BUSY);
+        loop {
+            look_if_marked(context).await;
+            let restored = restore(context).await;
+            let busy = !matches!(restored, Ok(true));
+            if complaint.note(restored.map(drop)) {
+                sleep(retry).await;
+                retry = LONGEST_RETRY.min(retry * 2);
+            } else {
+                retry = BUSY;
+            }
+            self.follow_fault().await;
+            if let Some(job) = self.job().await {
+                return job;
+            }
+            let busy = busy || self.fault.is_some() || is_requested(context);
+            news.wait(if busy { BUSY } else { AT_REST }).await;
+        }
+    }
+
+    async fn follow_fault(&mut self) {
+        let faults = self.context.faults.borrow().clone();
+        if self.fault.take_if(|episode| !faults.has(episode.trigger)).is_some() {
+            self.context.blocked(0);
+            self.brakes.withdraw().await;
+        }
+        if self.fault.is_none() {
+            self.fault = faults.first().map(|trigger| Episode {
+                trigger,
+                pace: Pace::default(),
+                next_ask: Duration::ZERO,
+                held: None,
+            });
+        }
+    }
+
+    async fn job(&mut self) -> Option<Job> {
+        let context = self.context;
+        let requested = is_requested(context);
+        if self.fault.is_none() && !requested {
+            return None;
+        }
+        let machine = context.machine().filter(|_| context.own_node().is_some())?;
+        let lock = context.run.try_lock(RELEASE_LOCK).ok()??;
+        let time = context.settings.shutdown.timeout;
+        let (pass, leftovers) = if let Some((trigger, holds)) = self.permit(&machine).await {
+            (Pass { trigger, time, holds }, BTreeSet::new())
+        } else {
+            let leftovers = request::leftovers(&context.live.snapshot());
+            if !requested || leftovers.is_empty() || !self.requests.is_due(&leftovers, uptime()) {
+                return None;
+            }
+            (Pass { trigger: Trigger::Request, time, holds: BTreeMap::new() }, leftovers)
+        };
+        let running = context.watch.look().await == Phase::Running;
+        running.then_some(Job { pass, leftovers, machine, _lock: lock })
+    }
+
+    async fn permit(&mut self, machine: &Machine) -> Option<(Trigger, BTreeMap<PodUid, String>)> {
+        let (context, episode) = (self.context, self.fault.as_mut()?);
+        if uptime() < episode.next_ask {
+            return None;
+        }
+        let trigger = episode.trigger;
+        let unresponsive = machine.data_volumes_respond().await.err().map(|why| why.0);
+        let snapshot = &context.live.snapshot();
+        let question = Question { trigger, snapshot, rules: context.settings.pods, unresponsive };
+        let answer = self.brakes.ask(&question).await;
+        let completed = episode.pace.completed();
+        episode.next_ask = uptime() + if completed.is_some() { HELD_POLL } else { brakes::POLL };
+        match answer {
+            Answer::Permit { holds } => {
+                let held = holds.keys().cloned().collect();
+                let done = completed.is_some_and(|before| before.is_subset(&held));
+                if !done && episode.pace.is_due(&held, uptime()) {
+                    return Some((trigger, holds));
+                }
+                self.brakes.give_back().await;
+            }
+            // All has been released, so there is nothing to hold.
+            Answer::Wait(_) if completed.is_some_and(BTreeSet::is_empty) => {}
+            Answer::Wait(reason) => {
+                let is_news = |(said, at): &(String, Duration)| {
+                    *said != reason && uptime() >= *at + HELD_EVENT_GAP
+                };
+                if episode.held.as_ref().is_none_or(is_news) {
+                    context.report(Event::FaultHeld, format!("{trigger}: {reason}"));
+                    episode.held = Some((reason, uptime()));
+                }
+            }
+        }
+        None
+    }
+
+    async fn run(&mut self, job: Job) {
+        let Job { pass, leftovers, machine, _lock } = job;
+        let (context, trigger, started) = (self.context, pass.trigger, uptime());
+        let held = pass.holds.keys().cloned().collect();
+        let over = context.until(AT_REST, || match trigger {
+            Trigger::Request => !is_requested(context),
+            fault => !context.faults.borrow().has(fault),
+        });
+        let record = tokio::select! {
+            record = pass.run(context, &machine, over) => record,
+            _ = self.brakes.keep_slot(), if trigger.is_fault() => return,
+            never = follow_marker(context) => never,
+        };
+        // While we keep it stopped, a kubelet cannot recover.
+        if let Err(error) = system::start_stopped_units(&context.run).await {
+            tracing::warn!("{error:#}");
+        }
+        pass::store(context, &record).await;
+        match &mut self.fault {
+            Some(episode) if trigger.is_fault() => {
+                episode.pace.ran(held, record.outcome, started, uptime());
+                self.brakes.give_back().await;
+            }
+            _ if record.outcome == Outcome::Cancelled => self.requests = Pace::default(),
+            _ => self.requests.ran(leftovers, record.outcome, started, uptime()),
+        }
+    }
+}
+
+fn is_requested(context: &Context) -> bool {
+    context.own_node().is_some_and(|node| {
+        request::standing(node.annotations(), context.boot_id.as_deref()) == Standing::Active
+    })
+}
+
+/// The guard's marker is the only word that a pod gets of a shutdown that bypasses logind.
+async fn look_if_marked(context: &Context) {
+    if Marker::read(&context.run).is_some() {
+        context.watch.look().await;
+    }
+}
+
+async fn follow_marker(context: &Context) -> ! {
+    loop {
+        sleep(MARKER_POLL).await;
+        look_if_marked(context).await;
+    }
+}

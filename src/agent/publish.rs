@@ -1,0 +1,152 @@
+//! Keeps health, metrics and the Node in step with the truth. At rest it makes no request.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Node;
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::context::{ALIVE_LOCK, Complaint, Context, News};
+use super::readiness::{Armed, CHECKS, Check, Cover, Facts};
+use crate::cluster::ApiError;
+use crate::cluster::node::{self, Condition};
+use crate::model::{Role, marks};
+use crate::telemetry::Health;
+use crate::trigger::Sight;
+
+/// For this long after a start, a check that fails may only be unfinished.
+const SETTLE: Duration = Duration::from_secs(5);
+/// The same, while an earlier agent's guard keeps the node armed.
+const SETTLE_GUARDED: Duration = Duration::from_secs(45);
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LAST_PAUSE: Duration = Duration::from_secs(60);
+
+pub fn facts(context: &Context, host: Check, cover: Cover) -> Facts<'_> {
+    let api = match context.live.last_error() {
+        _ if context.live.is_synced() => context.wrong_node().map_or(Ok(()), Err),
+        Some(error) => Err(error.to_string()),
+        None => Err("waiting for the API server".to_owned()),
+    };
+    let kubelet = match &*context.machine.borrow() {
+        Some(found) => found.clone().map(drop),
+        None => Err("looking for the kubelet".to_owned()),
+    };
+    let lock = context.watch.state().lock;
+    Facts { role: context.role, settings: &context.settings, host, api, kubelet, lock, cover }
+}
+
+/// Never waits for the API server, so `/readyz` is true during an outage.
+pub async fn keep_health<'a>(
+    context: &Context,
+    health: &Health,
+    facts: impl Fn() -> Facts<'a>,
+) -> ! {
+    let (mut news, mut said) = (context.news(), None);
+    loop {
+        let facts = facts();
+        let armed = facts.armed();
+        CHECKS.into_iter().zip(facts.checks()).for_each(|(name, check)| health.set(name, check));
+        health.note("uncovered", facts.uncovered());
+        health.note("dry-run", context.settings.dry_run.then(|| "nothing is released".into()));
+        context.metrics.set_armed(armed.holds);
+        context.metrics.set_guarded(matches!(facts.cover, Cover::Guarded | Cover::NotNeeded));
+        context.metrics.set_delay(facts.time());
+        let stored =
+            context.own_node().and_then(|node| node::annotation(&node, marks::LAST_RELEASE));
+        if let Some(record) = stored {
+            context.metrics.restore_last(&record);
+        }
+        if said.as_ref() != Some(&armed) {
+            let line =
+                format!("{}: {}", if armed.holds { "armed" } else { "not armed" }, armed.message);
+            if armed.holds {
+                info!("{line}")
+            } else {
+                warn!(reason = %armed.reason, "{line}")
+            }
+            let _ = sd_notify::notify(&[sd_notify::NotifyState::Status(&line.replace('\n', " "))]);
+            said = Some(armed);
+        }
+        news.wait(News::NO_LIMIT).await;
+    }
+}
+
+pub async fn keep_node<'a>(context: &Context, facts: impl Fn() -> Facts<'a>) -> ! {
+    let guarded = context.role == Role::Agent && crate::guard::is_armed(&context.run);
+    let settled = Instant::now() + if guarded { SETTLE_GUARDED } else { SETTLE };
+    let (mut news, mut complaint, mut pause) = (context.news(), Complaint::default(), FIRST_PAUSE);
+    loop {
+        let facts = facts();
+        let settling = Instant::now() < settled && facts.checks().iter().any(Result::is_err);
+        // A watch that is catching up after an outage is no news for the Node.
+        let current = context.live.is_synced()
+            || context.live.last_error().is_some_and(|error| error.is_forbidden());
+        let speaks = context.watch.phase().pending().is_none()
+            && (context.role == Role::Agent || !context.run.is_locked(ALIVE_LOCK));
+        if let Some(node) = context.own_node().filter(|_| current && speaks && !settling) {
+            let written = write(context, &node, &facts).await;
+            if written != Ok(false) {
+                // The pause grows if the write fails, or if someone keeps undoing it.
+                complaint.note(written.map(drop));
+                sleep(pause).await;
+                pause = LAST_PAUSE.min(pause * 2);
+                continue;
+            }
+            pause = FIRST_PAUSE;
+        }
+        news.wait(if settling { Duration::from_secs(1) } else { LAST_PAUSE }).await;
+    }
+}
+
+/// Says whether anything had to be written.
+async fn write(context: &Context, node: &Node, facts: &Facts<'_>) -> Result<bool, ApiError> {
+    let (client, name) = (&context.client, &context.node);
+    let mut wrote = false;
+    // The annotation goes first, so that whoever waits for the condition finds it.
+    let status = facts.status();
+    if node::annotation(node, marks::STATUS).as_ref() != Some(&status) {
+        let json = serde_json::to_string(&status).unwrap_or_default();
+        node::annotate(client, name, marks::STATUS, Some(&json)).await?;
+        wrote = true;
+    }
+    let Armed { holds, reason, message } = &facts.armed();
+    let armed = Condition { kind: marks::ARMED_CONDITION, holds: *holds, reason, message };
+    let sight = context.faults.borrow().read_only.clone();
+    for condition in [Some(armed), filesystem(node, &sight)].into_iter().flatten() {
+        if !condition.is_on(node) {
+            node::set_condition(client, name, condition).await?;
+            wrote = true;
+        }
+    }
+    Ok(wrote)
+}
+
+/// A node that never had the fault is spared the condition.
+fn filesystem<'a>(node: &Node, sight: &'a Sight) -> Option<Condition<'a>> {
+    let kind = marks::FILESYSTEM_CONDITION;
+    match sight {
+        Sight::Fault(message) => {
+            Some(Condition { kind, holds: true, reason: "WritesFail", message })
+        }
+        Sight::Clear if node::condition(node, kind).is_some() => {
+            Some(Condition { kind, holds: false, reason: "NoFault", message: "no fault is seen" })
+        }
+        Sight::Clear | Sight::Unsure => None,
+    }
+}
+
+/// The agent's last word, for when no guard stays behind.
+pub async fn stopped(context: &Context) -> Result<(), ApiError> {
+    if context.own_node().is_none() {
+        return Ok(());
+    }
+    let (client, name) = (&context.client, &context.node);
+    let condition = Condition {
+        kind: marks::ARMED_CONDITION,
+        holds: false,
+        reason: "AgentStopped",
+        message: "the agent was stopped, and there is no guard",
+    };
+    node::set_condition(client, name, condition).await?;
+    node::annotate(client, name, marks::STATUS, None).await.map(drop)
+}

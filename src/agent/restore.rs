@@ -1,0 +1,154 @@
+//! Undoes what a release left once its cause has gone: the taint, and a stopped kubelet.
+//!
+//! It runs even unarmed or in dry run, and never beside a release or during a shutdown.
+
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+
+use super::context::{Context, RELEASE_LOCK};
+use super::faults::Faults;
+use crate::cluster::node::{self, Marks};
+use crate::host::system;
+use crate::model::{Trigger, marks};
+use crate::release::{Cluster, Event, Reporter};
+use crate::trigger::Sight;
+use crate::trigger::request::{self, Standing};
+use crate::trigger::shutdown::Phase;
+
+struct Situation<'a> {
+    boot_id: Option<&'a str>,
+    faults: &'a Faults,
+    /// The kubelet has cleaned up after every pod that has left.
+    clean: bool,
+}
+
+/// Says whether it is done. It makes no request when the cached Node needs no change.
+pub async fn restore(context: &Context) -> anyhow::Result<bool> {
+    let cached = context.own_node().filter(|node| {
+        let before =
+            Marks { taints: node::taints(node).to_vec(), annotations: node.annotations().clone() };
+        let mut after = before.clone();
+        apply(context, node, &mut after);
+        after != before
+    });
+    if cached.is_none() && !system::has_stopped_units(&context.run) {
+        return Ok(true);
+    }
+    let _lock @ (Ok(Some(_)) | Err(_)) = context.run.try_lock(RELEASE_LOCK) else {
+        return Ok(false);
+    };
+    if context.watch.look().await != Phase::Running {
+        return Ok(false);
+    }
+    let started = system::start_stopped_units(&context.run).await;
+    if let Some(before) = cached {
+        let change = |node: &Node, marks: &mut Marks| apply(context, node, marks);
+        let after = node::edit(&context.client, &context.node, change).await?;
+        if let (Some(cause), None) = (node::closed_for(&before), node::closed_for(&after)) {
+            context
+                .report(Event::NodeReopened, format!("removed the taint {}={cause}", marks::TAINT));
+        }
+        let out_of_service = |node| node::taints(node).iter().any(node::is_our_out_of_service);
+        if out_of_service(&before) && !out_of_service(&after) {
+            let message = format!("removed the taint {}", marks::OUT_OF_SERVICE_TAINT);
+            context.report(Event::NodeReopened, message);
+        }
+    }
+    started.map(|()| true)
+}
+
+fn apply(context: &Context, node: &Node, marks: &mut Marks) {
+    let clean = marks.taints.iter().any(node::is_our_out_of_service)
+        && node::is_ready(node)
+        && context.live.is_synced()
+        && request::leftovers(&context.live.snapshot()).is_empty();
+    let faults = &context.faults.borrow();
+    decide(marks, &Situation { boot_id: context.boot_id.as_deref(), faults, clean });
+}
+
+fn decide(marks: &mut Marks, situation: &Situation) {
+    if situation.clean {
+        marks.return_to_service();
+    }
+    let standing = request::standing(&marks.annotations, situation.boot_id);
+    if standing == Standing::Lapsed {
+        marks.annotations.remove(marks::REQUEST);
+    }
+    let Some(taint) = marks.taints.iter().find(|taint| taint.key == marks::TAINT) else { return };
+    let cause = taint.value.as_deref().and_then(Trigger::parse);
+    // A new agent has yet to see whether the fault that closed the node is over.
+    let unsure = cause.and_then(|cause| situation.faults.sight(cause)) == Some(&Sight::Unsure);
+    if unsure || situation.faults.first().is_some() {
+        return;
+    }
+    match standing {
+        Standing::Active => marks.close(Trigger::Request),
+        Standing::None | Standing::Lapsed => marks.reopen(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HEALTHY: Faults = Faults { read_only: Sight::Clear, kubelet_down: Sight::Clear };
+
+    fn closed(trigger: Trigger, request: Option<&str>) -> Marks {
+        let mut marks = Marks::default();
+        marks.set_taint("node.kubernetes.io/unschedulable", "", "NoSchedule");
+        marks.close(trigger);
+        marks.annotations.extend(request.map(|text| (marks::REQUEST.into(), text.into())));
+        marks
+    }
+
+    fn open() -> Marks {
+        let mut marks = closed(Trigger::Shutdown, None);
+        marks.reopen();
+        marks
+    }
+
+    fn restored(mut marks: Marks, faults: &Faults, clean: bool) -> Marks {
+        decide(&mut marks, &Situation { boot_id: Some("now"), faults, clean });
+        marks
+    }
+
+    #[test]
+    fn after_a_boot_only_our_taint_goes_and_no_probe_is_waited_for() {
+        assert_eq!(restored(closed(Trigger::Shutdown, None), &Faults::default(), false), open());
+    }
+
+    #[test]
+    fn a_fault_keeps_the_taint_until_it_is_seen_to_be_over() {
+        let marks = closed(Trigger::ReadOnly, None);
+        for sight in [Sight::Unsure, Sight::Fault("sda1".into())] {
+            let faults = Faults { read_only: sight, ..HEALTHY };
+            assert_eq!(restored(marks.clone(), &faults, false), marks);
+        }
+        assert_eq!(restored(marks, &HEALTHY, false), open());
+    }
+
+    #[test]
+    fn a_request_outlasts_a_reboot() {
+        let after = restored(closed(Trigger::Shutdown, Some("{}")), &HEALTHY, false);
+        assert_eq!(after, closed(Trigger::Request, Some("{}")));
+    }
+
+    #[test]
+    fn a_request_for_an_earlier_boot_goes_with_its_taint() {
+        let marks = closed(Trigger::Request, Some(r#"{"untilBootEnds":"before"}"#));
+        assert_eq!(restored(marks, &HEALTHY, false), open());
+    }
+
+    #[test]
+    fn only_our_out_of_service_taint_goes_and_only_from_a_clean_node() {
+        let tainted = |value| {
+            let mut marks = open();
+            marks.set_taint(marks::OUT_OF_SERVICE_TAINT, value, "NoExecute");
+            marks
+        };
+        let ours = tainted(marks::OUT_OF_SERVICE_VALUE);
+        assert_eq!(restored(ours.clone(), &HEALTHY, false), ours);
+        assert_eq!(restored(ours, &HEALTHY, true), open());
+        assert_eq!(restored(tainted("nodeshutdown"), &HEALTHY, true), tainted("nodeshutdown"));
+    }
+}

@@ -1,0 +1,163 @@
+//! Brings an agent as far as its first watch. Only a port that is taken makes it give up.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::Client;
+use sd_notify::NotifyState;
+use signal_hook::consts::SIGHUP;
+use signal_hook_tokio::Signals;
+use tokio::task::spawn_local;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::context::{ALIVE_LOCK, Complaint, Context, Parts};
+use super::readiness::{CHECKS, Check};
+use super::supervise;
+use crate::cluster::Target;
+use crate::config::Settings;
+use crate::guard::pod::{AgentPod, Owner};
+use crate::host::system::{self, FileLock, RunDir};
+use crate::model::Role;
+use crate::telemetry::{Health, Metrics, Webhook, http};
+
+const LOCK_RETRY: Duration = Duration::from_millis(200);
+const CLIENT_RETRY: Duration = Duration::from_secs(5);
+
+pub struct Options {
+    pub settings: Settings,
+    pub target: Target,
+    pub node: String,
+    pub namespace: String,
+    pub enter_host: bool,
+}
+
+/// Where the agent runs.
+pub enum Seat {
+    Pod(AgentPod),
+    Host,
+    /// It cannot reach the host, for this reason.
+    Denied(String),
+}
+
+impl Seat {
+    pub fn take(enter_host: bool) -> Self {
+        let seat = || {
+            let seat = if enter_host { Self::Pod(AgentPod::here()) } else { Self::Host };
+            if enter_host {
+                system::enter_host()?;
+            }
+            RunDir::host().create().map(|()| seat)
+        };
+        seat().unwrap_or_else(|error| Self::Denied(format!("{error:#}")))
+    }
+
+    pub fn check(&self) -> Check {
+        match self {
+            Self::Denied(why) => Err(why.clone()),
+            Self::Pod(_) | Self::Host => Ok(()),
+        }
+    }
+
+    pub fn owner(&self, context: &Context) -> Option<Owner> {
+        match self {
+            Self::Pod(pod) => pod.owner(context),
+            Self::Host | Self::Denied(_) => None,
+        }
+    }
+
+    async fn connect(&self, target: &Target) -> anyhow::Result<Client> {
+        match self {
+            Self::Pod(pod) if !target.is_explicit() => Ok(pod.credentials()?.connect()?),
+            _ => Ok(target.connect().await?),
+        }
+    }
+}
+
+pub struct Started {
+    pub context: Rc<Context>,
+    pub health: Health,
+    pub _alive: Option<FileLock>,
+}
+
+/// `None` if a signal came first.
+pub async fn start(
+    options: Options,
+    seat: &Seat,
+    mut signals: Signals,
+) -> anyhow::Result<Option<Started>> {
+    let Options { settings, target, node, namespace, .. } = options;
+    info!(version = env!("CARGO_PKG_VERSION"), node, dry_run = settings.dry_run, "agent starting");
+    let (health, metrics) = (Health::new(&CHECKS), Metrics::new());
+    http::spawn(settings.listen, health.clone(), metrics.clone())?;
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    spawn_local(feed_watchdog());
+    supervise::lock_memory();
+    let webhook = Webhook::from_env(&node).unwrap_or_else(|error| {
+        warn!("the webhook is off: {error:#}");
+        health.note("webhook", Some(format!("{error:#}")));
+        Webhook::default()
+    });
+
+    let ready =
+        async { (be_the_agent(seat, &health).await, connect(seat, &target, &health).await) };
+    let ended = async { while signals.next().await == Some(SIGHUP) {} };
+    let (alive, client) = tokio::select! {
+        biased;
+        ready = ready => ready,
+        () = ended => return Ok(None),
+    };
+    let context = Context::start(Parts {
+        role: Role::Agent,
+        node,
+        namespace,
+        settings,
+        client,
+        metrics,
+        webhook,
+        signals,
+        inherited_lock: None,
+    });
+    Ok(Some(Started { context, health, _alive: alive }))
+}
+
+async fn be_the_agent(seat: &Seat, health: &Health) -> Option<FileLock> {
+    seat.check().ok()?;
+    let mut complaint = Complaint::default();
+    loop {
+        let why = match RunDir::host().try_lock(ALIVE_LOCK) {
+            Ok(Some(lock)) => return Some(lock),
+            Ok(None) => {
+                "another agent runs on this node: use the DaemonSet or the host unit".into()
+            }
+            Err(error) => format!("{error:#}"),
+        };
+        complaint.note(Err(&why));
+        health.set("host", Err(why));
+        sleep(LOCK_RETRY).await;
+    }
+}
+
+async fn connect(seat: &Seat, target: &Target, health: &Health) -> Client {
+    let mut complaint = Complaint::default();
+    loop {
+        match seat.connect(target).await {
+            Ok(client) => return client,
+            Err(error) => {
+                complaint.note(Err(&error));
+                health.set("api", Err(format!("{error:#}")));
+            }
+        }
+        sleep(CLIENT_RETRY).await;
+    }
+}
+
+/// It runs on the thread that releases, so it stops if that thread is stuck.
+async fn feed_watchdog() {
+    let Some(limit) = sd_notify::watchdog_enabled() else { return };
+    loop {
+        let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+        sleep(limit / 3).await;
+    }
+}
