@@ -96,7 +96,7 @@ async fn read_only(context: &Context, machine: &Machine) -> ! {
 async fn kubelet_down(context: &Context, machine: &Machine) -> ! {
     let Some(after) = context.settings.faults.kubelet_down_after else {
         note(context, Trigger::KubeletDown, Sight::Clear);
-        return pending().await;
+        match pending::<std::convert::Infallible>().await {}
     };
     let (mut timer, mut news) = (Timer::new(after), context.news());
     loop {

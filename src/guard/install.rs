@@ -40,7 +40,7 @@ pub async fn keep(context: &Context, pod: &AgentPod, cover: &RefCell<Cover>) -> 
     if !context.settings.guard.enabled {
         publish(Cover::Missing("guard.enabled is false".into()));
         Complaint::default().note(remove(&context.run).await);
-        return pending().await;
+        match pending::<std::convert::Infallible>().await {}
     }
     let known = || context.live.is_synced() && context.machine.borrow().is_some();
     let _ = timeout(FACTS_WAIT, context.until(News::NO_LIMIT, known)).await;

@@ -91,7 +91,7 @@ impl Uninstall<'_> {
         let leases = Api::<Lease>::namespaced(self.client.clone(), self.namespace);
         let ours = |name: &String| LEASE_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
         let keep = |lease: Lease| Some(lease.name_any()).filter(ours);
-        let names = collect(&leases, ListParams::default(), "leases", keep).await?;
+        let names = collect(&leases, &ListParams::default(), "leases", keep).await?;
         each(names, async |name| {
             let params = DeleteParams::default();
             call(format!("delete lease {name}"), leases.delete(&name, &params)).await.map(drop)
@@ -102,7 +102,7 @@ impl Uninstall<'_> {
     async fn nodes(&self, wanted: impl Fn(&Node) -> bool) -> Result<BTreeSet<String>, ApiError> {
         let nodes = Api::<Node>::all(self.client.clone());
         let keep = |node: Node| wanted(&node).then(|| node.name_any());
-        Ok(collect(&nodes, ListParams::default(), "nodes", keep).await?.into_iter().collect())
+        Ok(collect(&nodes, &ListParams::default(), "nodes", keep).await?.into_iter().collect())
     }
 }
 

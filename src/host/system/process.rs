@@ -33,6 +33,12 @@ pub fn container_namespace() -> Option<BorrowedFd<'static>> {
 
 /// After this, running needs nothing from the disk that the program was loaded from.
 pub fn lock_memory() -> anyhow::Result<()> {
+    // glibc would give each short-lived thread a heap of its own, and none would shrink.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this sets one of the allocator's limits, under the allocator's own lock.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
+    }
     // Without MCL_ONFAULT, each thread's whole stack would become resident.
     let on_fault = MlockAllFlags::from_bits_retain(nix::libc::MCL_ONFAULT);
     mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE | on_fault)?;
