@@ -91,8 +91,7 @@ impl Pods {
         let pids = self.pids(pod)?;
         let mut writers = 0;
         for pid in &pids {
-            let command = files::text(format!("/proc/{pid}/comm"))?;
-            writers += usize::from(!command.is_some_and(|command| is_scaffolding(&command)));
+            writers += usize::from(!is_scaffolding(*pid));
         }
         Ok(Processes { all: pids.len(), writers })
     }
@@ -100,7 +99,7 @@ impl Pods {
     /// Asks each container's first process to end.
     pub fn terminate(&self, pod: &PodUid) -> io::Result<()> {
         let mut writers = self.members(pod)?;
-        writers.retain(|process| !is_scaffolding(&process.command));
+        writers.retain(|process| !is_scaffolding(process.pid));
         let pids: BTreeSet<u32> = writers.iter().map(|process| process.pid).collect();
         let firsts = writers.iter().filter(|process| !pids.contains(&process.parent));
         firsts.map(|process| process.signal(Signal::SIGTERM)).fold(Ok(()), Result::and)
@@ -169,8 +168,14 @@ pub(super) fn parse_pids(listed: &str) -> io::Result<Vec<u32>> {
 }
 
 /// The sandbox's placeholder and the runtime's monitors, which never write to a volume.
-fn is_scaffolding(command: &str) -> bool {
-    matches!(command, "pause" | "pod" | "conmon" | "conmonrs" | "containerd-shim")
+fn is_scaffolding(pid: u32) -> bool {
+    let read = |file: &str| files::text(format!("/proc/{pid}/{file}")).ok().flatten();
+    match read("comm").as_deref() {
+        Some("conmon" | "conmonrs" | "containerd-shim") => true,
+        // A workload may have such a name too, but the placeholder takes no arguments.
+        Some("pause" | "pod") => read("cmdline").is_some_and(|line| line.matches('\0').count() < 2),
+        _ => false,
+    }
 }
 
 fn name(group: &Path) -> &str {

@@ -138,9 +138,11 @@ fn in_tree_bind(mount: &Mount, listing: Option<&Listing>, journal: &Journal) -> 
     mount.point.iter().find(|name| *name == "volumeDevices")?;
     let node = Some(bound_node(mount)?);
     let listed = listing.into_iter().flatten().map(|(slot, entry)| (slot, entry.node));
-    let noted = journal.notes().iter().filter(|(_, note)| !note.gone).map(|(slot, note)| {
-        (slot, note.source.as_ref().and_then(Source::device).map(|device| device.number))
-    });
+    let noted = journal
+        .notes()
+        .iter()
+        .filter(|(_, note)| !note.gone)
+        .map(|(slot, note)| (slot, note.device().map(|device| device.number)));
     let is_pods = |slot: &Slot| slot.pod().is_some_and(|pod| mount.point.ends_with(&pod.0));
     let mut links = listed.chain(noted).filter(|(slot, _)| matches!(slot, Slot::BlockLink { .. }));
     links.find(|(slot, target)| *target == node && is_pods(slot)).map(|(slot, _)| slot.clone())
@@ -236,12 +238,11 @@ fn csi_id(slot: &Slot, known: &[Volume], journal: &Journal) -> Option<VolumeId> 
         }
         _ => name.is_some() && name == slot.volume_name(),
     };
-    let device = journal.notes().get(slot)?.source.as_ref().and_then(Source::own_device);
+    let device = journal.notes().get(slot)?.device();
     let siblings = journal.notes().iter().filter(|(_, note)| !note.gone);
     let mut siblings = siblings.filter_map(|(other, note)| {
         let identity = note.identity.as_ref().filter(|identity| !identity.inline)?;
-        let same_device =
-            device.is_some() && device == note.source.as_ref().and_then(Source::own_device);
+        let same_device = device.is_some() && device == note.device();
         (same_device || fits(&identity.id, other.volume_name())).then_some(&identity.id)
     });
     let in_cluster = || {
@@ -251,17 +252,22 @@ fn csi_id(slot: &Slot, known: &[Volume], journal: &Journal) -> Option<VolumeId> 
     siblings.next().or_else(in_cluster).cloned()
 }
 
+/// A staging directory has no name in it, but a pod's mount of the same device does.
+fn best_name(slot: &Slot, note: &Note, journal: &Journal) -> String {
+    let same_device = |other: &Note| note.device().is_some() && note.device() == other.device();
+    let siblings = journal.notes().iter().filter(|(_, other)| same_device(other));
+    let name = [slot].into_iter().chain(siblings.map(|(slot, _)| slot)).find_map(Slot::volume_name);
+    name.map_or_else(|| slot.path().display().to_string(), str::to_owned)
+}
+
 fn group(mounted: &BTreeMap<Slot, Vec<Mount>>, journal: &Journal) -> BTreeMap<VolumeId, Local> {
     let mut volumes = BTreeMap::<VolumeId, Local>::new();
     for (slot, note) in journal.notes() {
         let own = mounted.get(slot);
-        let id = match (&note.identity, own) {
-            (Some(identity), _) => identity.id.clone(),
-            (None, Some(_)) => {
-                let name = slot.volume_name().map(str::to_owned);
-                VolumeId::new(UNKNOWN_DRIVER, name.unwrap_or(slot.path().display().to_string()))
-            }
-            (None, None) => continue,
+        let id = match &note.identity {
+            Some(identity) => identity.id.clone(),
+            None if own.is_none() && note.source.is_none() => continue,
+            None => VolumeId::new(UNKNOWN_DRIVER, best_name(slot, note, journal)),
         };
         let local = volumes.entry(id).or_default();
         local.inline |= note.identity.as_ref().is_some_and(|identity| identity.inline);

@@ -11,6 +11,7 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use super::block::Device;
 use super::files;
 use super::kubelet::directory::Identity;
 use super::kubelet::layout::Slot;
@@ -29,6 +30,12 @@ pub struct Note {
     pub gone: bool,
     /// When it last changed, since boot.
     changed: Duration,
+}
+
+impl Note {
+    pub fn device(&self) -> Option<&Device> {
+        self.source.as_ref()?.own_device()
+    }
 }
 
 pub struct Journal {

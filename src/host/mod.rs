@@ -17,6 +17,8 @@ mod proof;
 mod source;
 pub mod system;
 mod takeover;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 pub use machine::{Machine, VolumeReport};

@@ -1,1 +1,14 @@
-//! Not built yet.
+//! The host tier: real loop devices, filesystems, namespaces and processes. It needs root.
+//!
+//! Each test runs in mount, PID and network namespaces of its own, so it can see and signal only
+//! what it started. Run it with `cargo test --test host`.
+
+mod benchmark;
+mod command;
+mod discovery;
+mod grpc;
+mod node;
+mod proof;
+mod read_only;
+mod shares;
+mod takeover;

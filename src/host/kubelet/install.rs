@@ -51,8 +51,6 @@ pub struct Clues {
     pub running: Option<Flags>,
     pub remembered: Option<Install>,
     pub mounts: Vec<Mount>,
-    /// What the usual places are relative to.
-    pub root: PathBuf,
 }
 
 impl Clues {
@@ -82,7 +80,7 @@ impl Clues {
     }
 
     fn directory(&self) -> io::Result<(PathBuf, PathBuf)> {
-        let in_use = self.certain().map(|named| (named, validate(&self.inside(named))));
+        let in_use = self.certain().map(|named| (named, validate(named)));
         match (&self.configured, in_use) {
             (Some(configured), Some((named, Ok(directory)))) => {
                 if inode(&validate(configured)?)? != inode(&directory)? {
@@ -108,7 +106,7 @@ impl Clues {
             .chain(mounted.iter().cloned());
         let mut best = None;
         for named in names {
-            let directory = match validate(&self.inside(&named)) {
+            let directory = match validate(&named) {
                 Err(error) if error.kind() == ErrorKind::InvalidInput => continue,
                 directory => directory?,
             };
@@ -125,26 +123,23 @@ impl Clues {
 
     fn runtime_socket(&self, remembered: Option<PathBuf>) -> Option<PathBuf> {
         let stated = self.running.as_ref().and_then(|flags| {
-            flags.runtime_socket.clone().or_else(|| {
-                endpoint_in(&files::text(self.inside(flags.config_file.as_ref()?)).ok()??)
-            })
+            flags
+                .runtime_socket
+                .clone()
+                .or_else(|| endpoint_in(&files::text(flags.config_file.as_ref()?).ok()??))
         });
         let mut usual = USUAL_SOCKETS.iter().map(PathBuf::from);
-        stated.or(remembered).or_else(|| usual.find(|socket| self.inside(socket).exists()))
-    }
-
-    fn inside(&self, path: &Path) -> PathBuf {
-        self.root.join(path.strip_prefix("/").unwrap_or(path))
+        stated.or(remembered).or_else(|| usual.find(|socket| socket.exists()))
     }
 }
 
 /// The runtime's socket in a KubeletConfiguration, which is YAML or JSON.
-fn endpoint_in(config: &str) -> Option<PathBuf> {
+pub fn endpoint_in(config: &str) -> Option<PathBuf> {
     let mut lines = config.lines().filter(|line| !line.trim_start().starts_with('#'));
     let (_, rest) = lines.find_map(|line| line.split_once("containerRuntimeEndpoint"))?;
     let value =
         rest.trim_start_matches(['"', '\'', ':', ' ']).split(['"', '\'', ' ', ',']).next()?;
-    (!value.is_empty()).then(|| socket_path(value))
+    value.contains('/').then(|| socket_path(value))
 }
 
 fn validate(named: &Path) -> io::Result<PathBuf> {

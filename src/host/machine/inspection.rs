@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
 use serde::Serialize;
@@ -13,12 +13,14 @@ use crate::host::files::about;
 use crate::host::inventory::Inventory;
 use crate::host::proof::{self, Draft, Finding};
 use crate::host::takeover::csi;
+use crate::host::threads::lock;
 use crate::model::{PodUid, Volume};
 use crate::release::ports::Subject;
 use crate::release::{Backing, Evidence, Holder};
 
-/// A flush that takes longer goes on, and a later call finds it done.
+/// A test that takes longer goes on. If it passes, the device gets more time at the next call.
 const DEVICE_LIMIT: Duration = Duration::from_secs(2);
+const SLOWEST: Duration = Duration::from_secs(5);
 /// Bounds the memory that the threads take.
 pub(super) const DEVICES_AT_ONCE: usize = 32;
 
@@ -110,11 +112,20 @@ impl Machine {
     }
 
     pub(super) async fn test(&self, device: Device, flush: Flush) -> io::Result<()> {
-        let path = device.path.clone();
-        self.threads
-            .run(&path, DEVICE_LIMIT, move || device.test(flush))
-            .await
-            .map_err(about(&path))
+        let (path, slow) = (device.path.clone(), self.slow_devices.clone());
+        let limit = DEVICE_LIMIT + 2 * lock(&slow).get(&path).copied().unwrap_or_default();
+        let test = move || {
+            let began = Instant::now();
+            device.test(flush)?;
+            match began.elapsed() {
+                took if took > DEVICE_LIMIT / 2 => {
+                    lock(&slow).insert(device.path, took.min(SLOWEST))
+                }
+                _ => lock(&slow).remove(&device.path),
+            };
+            Ok(())
+        };
+        self.threads.run(&path, limit, test).await.map_err(about(&path))
     }
 
     pub(super) async fn scan<T: Send + 'static>(

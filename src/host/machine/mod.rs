@@ -44,6 +44,8 @@ pub struct Machine {
     journal: Arc<Mutex<Journal>>,
     /// Whether the state directory may be written to.
     saves: bool,
+    /// How long the last test took, for each device that was slow to pass it.
+    slow_devices: Arc<Mutex<BTreeMap<String, Duration>>>,
     watch: Watch,
 }
 
@@ -64,7 +66,6 @@ impl Machine {
                 running: running.as_ref().map(|running| running.flags.clone()),
                 remembered: files::load(&file),
                 mounts: mountinfo::read()?,
-                root: "/".into(),
             };
             Ok((clues, running))
         };
@@ -83,6 +84,7 @@ impl Machine {
             kubelet: Arc::new(Presence::new(threads.clone(), install, install_file, running)),
             journal: Arc::new(Mutex::new(Journal::new(state_dir.join(JOURNAL_FILE)))),
             saves: true,
+            slow_devices: Arc::default(),
             watch: Watch::new()?,
             threads,
         })

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tonic::Code;
 
-use super::grpc::{Client, Nothing};
+use super::grpc::{Client, Nothing, PROMPT};
 use crate::host::Threads;
 use crate::model::PodUid;
 
@@ -18,7 +18,11 @@ type Labels = BTreeMap<String, String>;
 
 pub async fn answers(threads: &Threads, socket: &Path) -> bool {
     let Ok(runtime) = Client::connect(threads, socket).await else { return false };
-    runtime.ask::<Nothing>("/runtime.v1.RuntimeService/Version", Nothing {}).await.is_ok()
+    // A containerd that serves only Docker is a wrong guess of ours, not a fault of the node's.
+    let version = "/runtime.v1.RuntimeService/Version";
+    let reply =
+        tokio::time::timeout(PROMPT, runtime.order(version, Nothing {}, Code::Unimplemented));
+    matches!(reply.await, Ok(Ok(())))
 }
 
 pub async fn stop_pod(

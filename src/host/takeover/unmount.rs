@@ -27,17 +27,17 @@ fn one(mount: &Mount, table: Table) -> io::Result<()> {
     let failed = about(format!("cannot unmount {}", mount.point.display()));
     let mut last = Errno::EBUSY;
     for _ in 0..ATTEMPTS {
-        let table = table()?;
-        if !table.contains(mount) {
-            return Ok(());
-        }
+        let mut stack = table()?;
+        stack.retain(|other| other.point == mount.point);
+        // Many unmounts may be waiting at once.
+        stack.shrink_to_fit();
         // `umount` takes whatever is on top.
-        let top = table.iter().rfind(|other| other.point == mount.point);
-        if top.is_some_and(|top| top.dev != mount.dev) {
+        let Some(top) = stack.last().filter(|_| stack.contains(mount)) else { return Ok(()) };
+        if top.dev != mount.dev {
             return Err(failed(io::Error::other("something else is mounted over it")));
         }
         match umount2(&mount.point, MntFlags::UMOUNT_NOFOLLOW) {
-            Ok(()) if top == Some(mount) => return Ok(()),
+            Ok(()) if top == mount => return Ok(()),
             Ok(()) => {}
             Err(error) => {
                 last = error;

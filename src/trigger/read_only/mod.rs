@@ -222,3 +222,44 @@ fn write_to(directory: &Path) -> io::Result<()> {
     file.write_all(b"unmoor\n")?;
     file.sync_all()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HUNG_AFTER: Duration = Duration::from_secs(300);
+
+    /// Whether each outcome in turn leaves a fault. 0 is a success.
+    fn faults<const N: usize>(errors: [i32; N]) -> [bool; N] {
+        let mut judge = Judge::new(HUNG_AFTER);
+        errors.map(|errno| {
+            let outcome =
+                if errno == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(errno)) };
+            judge.hear(Some(&outcome), Duration::ZERO).fault.is_some()
+        })
+    }
+
+    #[test]
+    fn two_refusals_in_a_row_are_a_fault_and_one_success_clears_it() {
+        assert_eq!(
+            faults([libc::EIO, 0, libc::EROFS, libc::EIO, 0]),
+            [false, false, false, true, false]
+        );
+    }
+
+    #[test]
+    fn a_full_or_forbidden_disk_is_never_a_fault() {
+        for errno in [libc::ENOSPC, libc::EDQUOT, libc::EACCES, libc::ENOENT] {
+            assert_eq!(faults([errno; 3]), [false; 3]);
+        }
+    }
+
+    #[test]
+    fn a_stall_is_a_warning_until_it_has_lasted() {
+        let mut judge = Judge::new(HUNG_AFTER);
+        let stalled = judge.hear(None, HUNG_AFTER - EVERY);
+        assert!(stalled.fault.is_none() && stalled.warning.is_some());
+        assert!(judge.hear(None, HUNG_AFTER).fault.is_some());
+        assert_eq!(judge.hear(Some(&Ok(())), HUNG_AFTER).fault, None);
+    }
+}

@@ -1,0 +1,108 @@
+//! Volumes with no device of their own, for which the scan is the whole proof.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::process::Command;
+
+use nix::mount::{MsFlags, mount};
+use unmoor::model::VolumeId;
+use unmoor::release::ports::Teardown;
+use unmoor::release::{Backing, Blocked, Host};
+
+use crate::node::*;
+
+/// Publishes two directories of the filesystem at `/run/pool` as the volumes `a` and `ab`.
+fn publish_two() -> [String; 2] {
+    [(POD, "a"), (OTHER_POD, "ab")].map(|(pod, name)| {
+        fs::create_dir(format!("/run/pool/{name}")).unwrap();
+        let point = publish_point(pod, name);
+        bind(&format!("/run/pool/{name}"), &point);
+        point
+    })
+}
+
+#[test]
+fn volumes_on_one_superblock_are_told_apart() {
+    isolated(async |node| {
+        sh("mkdir /run/pool; mount -t tmpfs server:/export /run/pool");
+        let [_, other] = publish_two();
+        let (machine, of) = (node.machine().await, csi_subject("a"));
+        let _neighbour = Sleeper::after(&format!("exec 3>{other}/data 4>/run/pool/ab/more"));
+        assert_eq!(outsiders(&machine, &of).await, []);
+
+        let writer = Sleeper::after("exec 3>/run/pool/a/data");
+        machine.tear_down(&of, Teardown::Unmount).await.unwrap();
+        assert_eq!(pids(&evidence(&machine, &of).await.holders), [writer.pid()]);
+        drop(writer);
+        assert_eq!(becomes_free(&machine, &of).await.backing, Backing::Share);
+        assert_eq!(evidence(&machine, &csi_subject("ab")).await.mounts, [other]);
+    });
+}
+
+#[test]
+fn a_lazily_unmounted_share_is_still_held() {
+    isolated(async |node| {
+        let point = format!("{KUBELET}/pods/{POD}/volumes/kubernetes.io~nfs/data");
+        sh(&format!("mkdir -p {point}; mount -t tmpfs server:/export {point}"));
+        let machine = node.machine().await;
+        // Noted under the only name that the node knows, which the cluster then corrects.
+        machine.remember().await.unwrap();
+        let of = subject(VolumeId::in_tree("nfs", format!("{POD}/data")), "data");
+        let writer = Sleeper::after(&format!("cd {point}"));
+        sh(&format!("umount --lazy {point}"));
+        assert_eq!(pids(&evidence(&machine, &of).await.holders), [writer.pid()]);
+        drop(writer);
+        assert_eq!(becomes_free(&machine, &of).await.backing, Backing::Share);
+    });
+}
+
+#[test]
+fn a_directory_of_a_disk_waits_for_its_driver_or_for_the_disk() {
+    isolated(async |node| {
+        let device = node.filesystem("/run/pool", "ext4");
+        let [_, other] = publish_two();
+        let (machine, of) = (node.machine().await, csi_subject("a"));
+        machine.tear_down(&of, Teardown::Unmount).await.unwrap();
+        let why = format!("its driver has not let go of {device} mounted at /run/pool");
+        assert_eq!(obstacle(&machine, &of).await, Some(Blocked::Busy(why)));
+
+        // As the kubelet does once the driver has answered.
+        fs::remove_dir_all(format!("{KUBELET}/pods/{POD}")).unwrap();
+        assert_eq!(becomes_free(&machine, &of).await.left_behind.len(), 1);
+        sh(&format!("umount /run/pool {other}"));
+        assert_eq!(becomes_free(&machine, &csi_subject("ab")).await.backing, Backing::Idle);
+    });
+}
+
+#[test]
+fn a_directory_of_the_nodes_own_disk_makes_no_one_an_outsider() {
+    isolated(async |node| {
+        fs::create_dir("/run/pool").unwrap();
+        publish_two();
+        bind("/run", &publish_point(POD, "everything"));
+        let machine = node.machine().await;
+        let _unrelated = Sleeper::after("exec 3>/run/unrelated");
+        assert_eq!(outsiders(&machine, &csi_subject("a")).await, []);
+        assert_eq!(outsiders(&machine, &csi_subject("everything")).await, []);
+    });
+}
+
+#[test]
+fn a_server_that_never_answers_hangs_nothing() {
+    isolated(async |node| {
+        let (disk, point) = (node.volume("a", "ext4"), publish_point(POD, "dead"));
+        let server = File::options().read(true).write(true).open("/dev/fuse").unwrap();
+        let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", server.as_raw_fd());
+        mount(Some("bucket:/"), &*point, Some("fuse"), MsFlags::empty(), Some(&*options)).unwrap();
+        let held = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&point).unwrap();
+        let holder = Sleeper(Command::new("sleep").arg("1000").stdin(held).spawn().unwrap());
+
+        let (machine, of) = (node.machine().await, csi_subject("dead"));
+        assert_eq!(pids(&outsiders(&machine, &of).await), [holder.pid()]);
+        let silent = machine.data_volumes_respond().await.unwrap_err();
+        assert!(silent.0.starts_with("volume dead: bucket:/: no answer"), "{silent}");
+        machine.tear_down(&disk.subject, Teardown::Unmount).await.unwrap();
+        becomes_free(&machine, &disk.subject).await;
+    });
+}
