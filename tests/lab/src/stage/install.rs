@@ -7,7 +7,7 @@ use unmoor_lab_control::Tool;
 use unmoor_lab_control::process::run;
 
 use super::Stage;
-use crate::api::{PODS, is_deleting, name};
+use crate::api::{PODS, condition, is_deleting, name};
 use crate::lab::as_administrator;
 use crate::paths;
 use crate::progress::{PATIENCE, wait};
@@ -78,7 +78,11 @@ impl Stage<'_> {
             ensure!(ready, "{checks}");
             ensure!(!self.is_closed(worker)?, "the node is closed");
             let node = self.api.get(&worker.path())?;
-            ensure!(crate::api::is(&node, "UnmoorArmed"), "the Node does not say so");
+            let armed = condition(&node, "UnmoorArmed");
+            ensure!(
+                armed["status"] == "True" || armed["reason"] == "DryRun",
+                "the Node says {armed}"
+            );
             let status = node["metadata"]["annotations"]["unmoor.io/status"].to_string();
             let locks = self.locks(worker)?;
             ensure!(locks.contains("unmoor-agent"), "the agent holds no lock");

@@ -3,14 +3,16 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use unmoor_lab_control::Tool;
 use unmoor_lab_control::process::run;
 
 use super::Stage;
+use crate::api::VOLUMES;
 use crate::cluster::{DISK_DRIVER, IMAGE};
 use crate::paths;
+use crate::progress::{PATIENCE, wait};
 use crate::referee::SLOT;
 
 const SIZE: u64 = 16 << 20;
@@ -90,6 +92,11 @@ impl Stage<'_> {
     }
 
     pub fn claim(&self, name: &str, raw: bool) -> Result<()> {
+        // A claim that comes first waits for the controller's next pass, in 15 s.
+        wait("the PersistentVolume", PATIENCE, || {
+            ensure!(self.api.get(&format!("{VOLUMES}/{name}"))?["status"]["phase"] == "Available");
+            Ok(())
+        })?;
         self.api.apply(&json!({
             "apiVersion": "v1",
             "kind": "PersistentVolumeClaim",
