@@ -1,11 +1,16 @@
 //! `unmoor agent`.
 
+use std::path::Path;
+
 use anyhow::Context;
 
 use super::{Verdict, block_on};
 use crate::agent::{self, Options};
 use crate::cluster::Target;
 use crate::config::ConfigArgs;
+
+/// Read if it exists and no other file is named, so that the host unit needs no editing.
+const USUAL_CONFIG: &str = "/etc/unmoor/config.yaml";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -28,7 +33,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let Args { node_name, namespace, enter_host, target, config } = args;
+    let Args { node_name, namespace, enter_host, target, mut config } = args;
+    let named = std::env::var_os("UNMOOR_CONFIG").is_some_and(|path| !path.is_empty());
+    if !named && Path::new(USUAL_CONFIG).exists() {
+        config.config.get_or_insert_with(|| USUAL_CONFIG.into());
+    }
     let settings = config.load()?;
     let node = match node_name.filter(|name| !name.is_empty()) {
         Some(name) => name,
