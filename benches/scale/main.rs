@@ -33,7 +33,8 @@ async fn main() -> Result<()> {
         // Copying what the API server stored is many times faster than asking it 90,000 times.
         plane.stop_component(Component::ApiServer);
         for node in loaded..nodes {
-            etcd.put(templates.iter().flat_map(|template| copies(template, node)).collect()).await?;
+            etcd.put(templates.iter().flat_map(|template| copies(template, node)).collect())
+                .await?;
         }
         loaded = nodes;
         plane.start_component(Component::ApiServer).await?;

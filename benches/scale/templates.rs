@@ -21,7 +21,8 @@ pub struct Template {
 
 /// Also leaves one attachment of a missing node, for `doctor` and `sweep` to find.
 pub async fn create(client: &kube::Client, etcd: &mut Etcd) -> Result<Vec<Template>> {
-    let (node, team, data) = (format!("node-{NODE}"), format!("team-{NODE}"), format!("data-{NODE}-{SLOT}"));
+    let (node, team, data) =
+        (format!("node-{NODE}"), format!("team-{NODE}"), format!("data-{NODE}-{SLOT}"));
     let (storage, core) = ("/apis/storage.k8s.io/v1", format!("/api/v1/namespaces/{team}"));
     let attachments = format!("{storage}/volumeattachments");
     post(client, "/api/v1/namespaces", &json!({"metadata": {"name": team}})).await?;
@@ -50,7 +51,12 @@ pub async fn create(client: &kube::Client, etcd: &mut Etcd) -> Result<Vec<Templa
         (format!("{storage}/csinodes"), "csinodes".into(), drivers, 1),
         (budgets, format!("poddisruptionbudgets/{team}"), budget, 1),
         ("/api/v1/persistentvolumes".into(), "persistentvolumes".into(), volume, 10),
-        (format!("{core}/persistentvolumeclaims"), format!("persistentvolumeclaims/{team}"), claim, 10),
+        (
+            format!("{core}/persistentvolumeclaims"),
+            format!("persistentvolumeclaims/{team}"),
+            claim,
+            10,
+        ),
         (attachments, "volumeattachments".into(), attachment(&data, &node), 10),
         (format!("{core}/pods"), format!("pods/{team}"), pod("db", &node, mounted), 10),
         (format!("{core}/pods"), format!("pods/{team}"), pod("web", &node, scratch), 20),
@@ -81,13 +87,17 @@ async fn post(client: &kube::Client, path: &str, object: &Value) -> Result<Value
 
 fn conditions(kinds: &[&str], status: &str) -> Vec<Value> {
     let since = "2026-01-01T00:00:00Z";
-    kinds.iter().map(|kind| json!({"type": kind, "status": status, "lastTransitionTime": since})).collect()
+    kinds
+        .iter()
+        .map(|kind| json!({"type": kind, "status": status, "lastTransitionTime": since}))
+        .collect()
 }
 
 fn node(name: &str) -> Value {
     let volumes = (0..10).map(|slot| VolumeId::new(DRIVER, format!("data-{NODE}-{slot:04}")));
     let in_use: Vec<_> = volumes.map(|volume| volume.unique_name()).collect();
-    let attached: Vec<_> = in_use.iter().map(|name| json!({"name": name, "devicePath": ""})).collect();
+    let attached: Vec<_> =
+        in_use.iter().map(|name| json!({"name": name, "devicePath": ""})).collect();
     let image = |n| json!({"sizeBytes": 90_000_000, "names": [format!("example.com/app-{n}@sha256:{n:064}")]});
     let status = json!({"version": 1, "armedBy": ["agent", "guard"], "delaySeconds": 180});
     let pressures = conditions(&["MemoryPressure", "DiskPressure", "PIDPressure"], "False");
@@ -111,7 +121,8 @@ fn attachment(volume: &str, node: &str) -> Value {
 }
 
 fn pod(app: &str, node: &str, volume: Value) -> Value {
-    let variable = |n| json!({"name": format!("SETTING_{n}"), "value": "a value of the usual length"});
+    let variable =
+        |n| json!({"name": format!("SETTING_{n}"), "value": "a value of the usual length"});
     let resources = json!({"cpu": "100m", "memory": "128Mi"});
     let token = json!({"name": "token", "projected": {"sources": [
         {"serviceAccountToken": {"path": "token"}}, {"configMap": {"name": "kube-root-ca.crt"}}]}});

@@ -48,6 +48,7 @@ pub enum Check {
     VersionSkew,
     Attacher,
     StorageToleration,
+    PodToleration,
     DisruptionBudget,
     KeptPod,
     GracePeriod,

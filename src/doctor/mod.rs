@@ -39,6 +39,7 @@ pub fn examine(survey: &Survey, intent: Intent, now: Timestamp) -> Vec<Finding> 
         findings.extend(nodes::readiness(survey, &leaving));
         findings.extend(pods::landings(survey, &leaving));
         findings.extend(pods::budgets(survey, &leaving));
+        findings.extend(pods::tolerations(&leaving));
         findings.extend(pods::kept(&leaving));
         findings.extend(pods::graces(&leaving));
         findings.extend(storage::lifecycle_modes(survey, &leaving));

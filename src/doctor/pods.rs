@@ -94,6 +94,19 @@ pub fn budgets(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
     leaving.evicted().filter_map(finding).collect()
 }
 
+pub fn tolerations(leaving: &Leaving) -> Vec<Finding> {
+    let finding = |pod: &Pod| {
+        let message = format!(
+            "it tolerates unmoor's taint, so its replacement may land on {} again",
+            leaving.name
+        );
+        let remedy = "narrow its tolerations, or cordon the node first";
+        Check::PodToleration.finds(Severity::Warning, format!("pod/{pod}"), message, remedy)
+    };
+    let may_return = |pod: &&Pod| pod.tolerates_our_taint && pod.controller.is_some();
+    leaving.evicted().filter(may_return).map(finding).collect()
+}
+
 /// A pod annotated `never` is kept on purpose, which is no finding.
 pub fn kept(leaving: &Leaving) -> Vec<Finding> {
     let finding = |pod: &Pod| {

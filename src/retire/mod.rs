@@ -168,7 +168,8 @@ impl Run<'_> {
             if binds && finding.severity == Severity::Error {
                 let Finding { message, remedy, check, .. } = finding;
                 let reason = format!("{message}; {remedy} (or use --ignore {})", check.name());
-                refusals.insert(finding.object.clone(), reason);
+                let reasons = refusals.entry(finding.object.clone()).or_default();
+                *reasons = if reasons.is_empty() { reason } else { format!("{reasons}; {reason}") };
             } else {
                 self.progress.say(&finding.headline());
             }

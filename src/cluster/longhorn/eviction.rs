@@ -3,6 +3,8 @@
 //! The node's earlier settings are saved on it by the same write that changes them, so no
 //! interruption can lose them.
 
+use std::time::Duration;
+
 use kube::api::{DynamicObject, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
@@ -76,8 +78,14 @@ async fn edit(
         let api: Api<DynamicObject> =
             Api::namespaced_with(client.clone(), &namespace, &resource("Node"));
         match call(&doing, api.patch(name, &PatchParams::default(), &patch)).await {
-            Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
+            Err(error) if passes(&error) && attempt < ATTEMPTS => attempt += 1,
             result => return result.map(|_| true),
         }
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
+}
+
+/// Longhorn's webhook forbids any change while a node's disks are being synced.
+fn passes(error: &ApiError) -> bool {
+    error.is_conflict() || (error.is_forbidden() && error.to_string().contains("retry later"))
 }

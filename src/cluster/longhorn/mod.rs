@@ -15,7 +15,7 @@ pub use layout::{Layout, Volume};
 
 use self::layout::{Node, Replica};
 use self::objects::{EngineSpec, EngineStatus, VolumeStatus};
-use super::{ApiError, ErrorKind, for_each, optional};
+use super::{ApiError, ErrorKind, call, for_each, optional};
 
 /// The volumes whose only healthy replica is on `node`. The agent may read all that this needs.
 pub async fn last_replicas(client: &Client, node: &str) -> Result<Vec<String>, ApiError> {
@@ -104,8 +104,17 @@ async fn each(
             outcome = Err(ApiError::because(ErrorKind::Other, doing, error));
         }
     });
-    optional(listed.await)?;
-    outcome
+    match optional(listed.await) {
+        // Access is checked first, so a cluster without Longhorn refuses too.
+        Err(error) if error.is_forbidden() && !is_installed(client).await? => Ok(()),
+        listed => listed.and(outcome),
+    }
+}
+
+/// Every user may ask this.
+async fn is_installed(client: &Client) -> Result<bool, ApiError> {
+    let resources = client.list_api_group_resources("longhorn.io/v1beta2");
+    Ok(optional(call("look for Longhorn", resources).await)?.is_some())
 }
 
 fn part<T: DeserializeOwned + Default>(object: &DynamicObject, key: &str) -> serde_json::Result<T> {

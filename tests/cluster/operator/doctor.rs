@@ -107,6 +107,10 @@ async fn what_would_hold_a_release_up_is_found() {
             vec![open(), open().with(json!({"metadata": {"name": "second"}}))],
             "error disruption-budget pod/default/db",
         ),
+        (
+            vec![pod("db", "a").with(json!({"spec": {"tolerations": [{"operator": "Exists"}]}}))],
+            "warning pod-toleration pod/default/db",
+        ),
         (vec![bare(pod("db", "a"))], "warning kept-pod pod/default/db"),
         (
             vec![node("a").with(armed()), pod("db", "a").with(slow)],

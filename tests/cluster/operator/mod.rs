@@ -7,6 +7,7 @@ mod longhorn_stand_in;
 mod node_stand_in;
 pub mod objects;
 mod proxy;
+mod reference;
 mod release;
 mod restore;
 mod status;

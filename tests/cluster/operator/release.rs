@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::node_stand_in::{Worker, attachments, is_deleting};
 use super::objects::*;
-use super::world::{NODES, PODS, Ran, World, path, text};
+use super::world::{NODES, PODS, Ran, World, path, spawn, text};
 use crate::support::eventually;
 
 pub const CLOSED: &str = "unmoor.io/releasing=request:NoSchedule";
@@ -150,4 +150,36 @@ async fn powered_off_is_refused_until_the_lease_is_stale() {
     })
     .await;
     assert_eq!(world.taints("off", "out-of-service").await.len(), 0);
+}
+
+#[tokio::test]
+async fn the_documented_access_is_enough_where_there_is_no_longhorn() {
+    let world = World::with_controllers().await;
+    let _worker = Worker::start(&world, "least", &[pod("least", "least")]).await;
+    let read = [
+        "nodes",
+        "volumeattachments",
+        "pods",
+        "persistentvolumeclaims",
+        "persistentvolumes",
+        "csinodes",
+        "csidrivers",
+        "poddisruptionbudgets",
+    ];
+    let rbac = |kind: &str, fields: Value| {
+        let version = "rbac.authorization.k8s.io/v1";
+        json!({"apiVersion": version, "kind": kind, "metadata": {"name": "least"}}).with(fields)
+    };
+    let role = json!({"rules": [
+        {"apiGroups": ["", "storage.k8s.io", "policy"], "resources": read, "verbs": ["get", "list"]},
+        {"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]},
+        {"apiGroups": [""], "resources": ["pods/eviction"], "verbs": ["create"]},
+    ]});
+    let binding = json!({"roleRef": {"kind": "ClusterRole", "name": "least"},
+        "subjects": [{"kind": "User", "name": "least"}]});
+    world.api.create_all(&[rbac("ClusterRole", role), rbac("ClusterRoleBinding", binding)]).await;
+    let kubeconfig = world.plane.kubeconfig_for_user("least", &[]).unwrap();
+    for words in ["status least", "plan least", "release least --permanent", "restore least"] {
+        Ran::from(spawn(&kubeconfig, words)).await.exits(0);
+    }
 }

@@ -1,7 +1,8 @@
 //! The marks that `release` writes, when it writes none, and how they go again.
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
-use serde_json::{Value, json};
+use serde_json::{Value, from_value, json};
+use unmoor::trigger::request::{Standing, standing};
 
 use super::objects::*;
 use super::release::CLOSED;
@@ -30,14 +31,20 @@ async fn an_error_of_doctor_stops_a_release_unless_it_is_ignored() {
     ignored.says("[attach-limit]").prints("default/db is stopping");
 }
 
+/// What the binary writes, as the agent reads it before and after a boot. The node tier has this
+/// scenario with a real reboot.
 #[tokio::test]
-async fn the_latest_release_decides_whether_a_reboot_ends_it() {
+async fn reboot_tool() {
     let world = World::of(&[node("a")]).await;
+    let on_each_boot = async || {
+        let annotations =
+            from_value(world.node("a").await["metadata"]["annotations"].take()).unwrap();
+        ["boot-1", "boot-2"].map(|boot| standing(&annotations, Some(boot)))
+    };
     world.unmoor("release a --until-reboot").await.exits(0).says("it has no agent");
-    assert_eq!(request(&world, "a").await["untilBootEnds"], "boot-1");
+    assert_eq!(on_each_boot().await, [Standing::Active, Standing::Lapsed]);
     world.unmoor("release a").await.exits(0);
-    let request = request(&world, "a").await;
-    assert!(request["version"] == 1 && request["untilBootEnds"].is_null(), "{request}");
+    assert_eq!(on_each_boot().await, [Standing::Active; 2]);
 
     world.replace(&[node("a").with(json!({"status": {"nodeInfo": null}}))]).await;
     world.unmoor_reading_only("release a --until-reboot").await.exits(1).prints("no boot id");
@@ -120,4 +127,22 @@ async fn what_the_agent_found_on_the_host_is_shown() {
     assert!(!of_an_earlier_release.stdout.contains("tar"));
     world.replace(&record("2999-01-01T00:00:00Z")).await;
     world.unmoor("release a --timeout 0s").await.exits(1).prints("the agent reports: held by tar");
+}
+
+#[tokio::test]
+async fn a_terminal_gets_live_rows_and_a_pipe_plain_lines() {
+    const WORDS: &str = "release a --timeout 1s";
+    const ERASE_LINE: &str = "\x1b[2K";
+    let world = World::of(&healthy()).await;
+    let piped = world.unmoor(WORDS).await.exits(1);
+    assert_eq!(piped.stderr.matches("volume/pv-db: default/db is stopping").count(), 1);
+    assert!(!piped.stderr.contains(ERASE_LINE));
+
+    let command = format!("stty cols 100 rows 24; '{}' {WORDS}", env!("CARGO_BIN_EXE_unmoor"));
+    let mut terminal = tokio::process::Command::new("script");
+    terminal.args(["--quiet", "--command", &command, "/dev/null"]).env("TERM", "xterm");
+    terminal.env_remove("NO_COLOR").env("KUBECONFIG", world.plane.kubeconfig());
+    let shown = String::from_utf8(terminal.output().await.unwrap().stdout).unwrap();
+    let (rows, _result) = shown.split_once("a is not safe to delete yet").unwrap();
+    assert!(rows.contains(ERASE_LINE) && rows.contains("s volume/pv-db: default/db"), "{shown:?}");
 }
