@@ -36,7 +36,7 @@ pub struct ApiServer {
 
 impl ApiServer {
     pub fn find() -> Result<Self> {
-        let mut system = System::new();
+        let mut system = System::new()?;
         let wanted = ProcessRefreshKind::nothing().without_tasks().with_cmd(UpdateKind::Always);
         system.refresh_processes_specifics(ProcessesToUpdate::All, true, wanted);
         let is_ours = |process: &&sysinfo::Process| {
