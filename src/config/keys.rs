@@ -113,7 +113,7 @@ pub const KEYS: &[Key] = &[
     Key {
         path: "faults.stormLimit",
         kind: "COUNT",
-        help: "How many nodes with a fault at once point to a shared cause, so that none releases",
+        help: "How many nodes may be faulty or not Ready; with more, or a majority, none releases",
         set: |to, text| value::count(text).map(|count| to.faults.storm_limit = count),
     },
     Key {

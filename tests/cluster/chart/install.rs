@@ -25,6 +25,34 @@ async fn assert_agents_on(plane: &ControlPlane, expected: &[&str]) {
     .await;
 }
 
+/// No kubelet will run the hook's Job, so its command is run here, with the Job's own account.
+fn run_hook(plane: &ControlPlane, hooks: &str) {
+    let file = plane.dir().join("hooks.yaml");
+    fs::write(&file, hooks).unwrap();
+    run(plane.kubectl().args(["create", "--filename"]).arg(&file));
+    let lease = json!({
+        "apiVersion": "coordination.k8s.io/v1", "kind": "Lease",
+        "metadata": {"name": "unmoor-hour-0", "namespace": "unmoor"},
+    });
+    create(plane, &[lease]);
+    let armed = r#"{"status": {"conditions": [{"type": "UnmoorArmed", "status": "True"}]}}"#;
+    run(plane.kubectl().args(["patch", "node", "closed", "--subresource=status", "-p", armed]));
+
+    let pod = &get(plane, "job unmoor-uninstall")["spec"]["template"]["spec"];
+    let account = pod["serviceAccountName"].as_str().unwrap();
+    let token = run(plane.kubectl().args(["create", "token", account, "--namespace=unmoor"]));
+    let args = pod["containers"][0]["args"].as_array().unwrap().iter().filter_map(Value::as_str);
+    let kubeconfig = plane.kubeconfig_for_token(token.trim()).unwrap();
+    run(Command::new(env!("CARGO_BIN_EXE_unmoor")).args(args).env("KUBECONFIG", kubeconfig));
+
+    let node = get(plane, "node closed").to_string();
+    for mark in ["UnmoorArmed", "unmoor.io/releasing", "unmoor.io/retire"] {
+        assert!(!node.contains(mark), "{node}");
+    }
+    assert_eq!(get(plane, "daemonsets,leases")["items"], json!([]));
+    run(plane.kubectl().args(["delete", "--filename"]).arg(&file));
+}
+
 #[tokio::test]
 async fn it_installs_on_every_linux_node_upgrades_and_uninstalls() {
     let plane = start(Options { controller_manager: true, ..Options::default() }).await;
@@ -57,12 +85,8 @@ async fn it_installs_on_every_linux_node_upgrades_and_uninstalls() {
     assert!(!notes.contains("DRY RUN"), "{notes}");
     assert_ne!(get(&plane, "daemonset unmoor")["spec"]["template"], before["spec"]["template"]);
 
-    // The hook's Job needs a kubelet, so it is only validated here.
-    let hooks = plane.dir().join("hooks.yaml");
     let helm = |args: &[&str]| run(plane.helm().unwrap().args(args).args(["unmoor", "-nunmoor"]));
-    fs::write(&hooks, helm(&["get", "hooks"])).unwrap();
-    let created = run(plane.kubectl().args(["create", "--dry-run=server", "-f"]).arg(hooks));
-    assert!(created.contains("job.batch/unmoor-uninstall"), "{created}");
+    run_hook(&plane, &helm(&["get", "hooks"]));
 
     let mut kinds = "daemonsets,deployments,configmaps,serviceaccounts,roles,rolebindings,\
         clusterroles,clusterrolebindings"

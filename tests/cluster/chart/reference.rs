@@ -120,3 +120,15 @@ fn each_permission_of_the_agent_has_its_reason() {
     let documented = rows.iter().map(|row| [0, 1, 2].map(|column| row[column].clone()));
     assert_eq!(documented.collect::<BTreeSet<_>>(), granted);
 }
+
+#[test]
+fn the_events_are_documented() {
+    // The enum has no list of its variants but its own text.
+    let code = read("src/release/ports.rs");
+    let variants = code.lines().skip_while(|line| *line != "pub enum Event {");
+    let variants = variants.take_while(|line| *line != "}").filter(|line| !line.contains("//"));
+    let reasons = variants.filter_map(|line| line.trim().strip_suffix(','));
+    let rows = table("docs/monitoring.md", "| Reasons |");
+    let documented: BTreeSet<_> = rows.iter().flat_map(|row| row[0].split(", ")).collect();
+    assert_eq!(documented, reasons.collect());
+}
