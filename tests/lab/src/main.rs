@@ -123,7 +123,11 @@ fn run(Cli { command, options }: Cli) -> Result<bool> {
             let lab = Lab::open(&options, Lifetime::ThisCommand)?;
             return scenarios::torture(&lab, (u64::from(seed)..).take(rounds));
         }
-        Command::Test => check::run(options.kubernetes.as_deref())?,
+        Command::Test => {
+            check::run(options.kubernetes.as_deref())?;
+            let lab = Lab::open(&options, Lifetime::ThisCommand)?;
+            return scenarios::run(&lab, &[scenarios::find("poweroff")?]);
+        }
         Command::Up => {
             let lab = Lab::open(&options, Lifetime::UntilDown)?;
             Worker::ALL.into_iter().try_for_each(|worker| Order::PowerOn(worker).send())?;
