@@ -165,9 +165,8 @@ impl Stage<'_> {
             ensure!(stage.pods_on(stage.node)?.is_empty(), "pods remain");
             ensure!(node["status"]["volumesInUse"].is_null(), "volumes are in use");
             ensure!(!stage.is_closed(stage.node)?, "the taint remains");
-            let files = stage.node.sh(
-                "find /var/lib/kubelet -name vol_data.json; grep '^/dev/sd' /proc/mounts || true",
-            )?;
+            // Others may be left from a scenario that ended in a power cut.
+let files = stage.node.sh(&format!("grep -rl --include=vol_data.json 'vol-{}[a-z]' /var/lib/kubelet || true; grep ^/dev/sd /proc/mounts || true", stage.number))?;
             if !files.is_empty() {
                 std::thread::sleep(Duration::from_secs(2));
             }
