@@ -1,11 +1,14 @@
 //! The operator's commands on a real API server with 100 nodes, and then with 1,000. Each node has
 //! 30 pods, of which 10 have a claim, a volume and an attachment.
 //!
-//! `cargo bench --bench scale` prints a table. `UNMOOR_BINARY` names another binary to measure.
+//! `cargo bench --bench scale` prints a table. Arguments after `--` are other node counts, and
+//! `UNMOOR_BINARY` names another binary to measure.
 
 mod etcd;
 mod measure;
 mod templates;
+
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -20,6 +23,11 @@ const RUNS: usize = 3;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
+    let counts = std::env::args().skip(1).filter(|word| word != "--bench");
+    let sizes: Result<BTreeSet<usize>, _> = counts.map(|count| count.parse()).collect();
+    let sizes = sizes.context("an argument is not a count of nodes")?;
+    let sizes = if sizes.is_empty() { SIZES.into() } else { sizes };
+    ensure!(sizes.iter().all(|count| (6..=9999).contains(count)), "a count is from 6 to 9999");
     let admission = "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition";
     let extra_flags = vec![(Component::ApiServer, admission.into())];
     let mut plane = ControlPlane::start(Options { extra_flags, ..Options::default() }).await?;
@@ -29,7 +37,7 @@ async fn main() -> Result<()> {
     println!("| Command | Nodes | Wall | CPU | API server's CPU | Peak memory |");
     println!("|---|---|---|---|---|---|");
     let mut loaded = 0;
-    for nodes in SIZES {
+    for nodes in sizes {
         // Copying what the API server stored is many times faster than asking it 90,000 times.
         plane.stop_component(Component::ApiServer);
         for node in loaded..nodes {

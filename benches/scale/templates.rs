@@ -130,7 +130,7 @@ fn pod(app: &str, node: &str, volume: Value) -> Value {
         "metadata": {"name": format!("{app}-{SLOT}"), "labels": {"app": app, "tier": "backend"},
             "ownerReferences": [{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": app,
                 "uid": app, "controller": true}]},
-        "spec": {"nodeName": node, "volumes": [volume, token], "containers": [{
+        "spec": {"nodeName": node, "serviceAccountName": app, "volumes": [volume, token], "containers": [{
             "name": app, "image": "example.com/app:1", "env": (0..8).map(variable).collect::<Vec<_>>(),
             "ports": [{"containerPort": 8080}], "readinessProbe": {"httpGet": {"port": 8080}},
             "resources": {"requests": resources, "limits": resources},
