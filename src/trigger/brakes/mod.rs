@@ -4,16 +4,19 @@
 mod jobs;
 mod leases;
 mod rules;
+mod storm;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 use tokio::time::{Instant, sleep};
 
 use self::leases::{Board, Leases, Slot};
-use crate::cluster::{ApiError, ErrorKind, budgets, for_each, landing, node};
+use self::storm::Census;
+use crate::cluster::{ApiError, ErrorKind, budgets, for_each, landing};
 use crate::config::Faults;
 use crate::model::{Pod, PodRules, PodUid, Snapshot, Trigger};
 
@@ -240,16 +243,11 @@ impl Brakes {
     }
 
     async fn check_for_storm(&self, board: &Board) -> Result<(), Refusal> {
-        let (mut troubled, mut total) = (board.reporters(), 0);
-        let params = ListParams::default().limit(NODE_PAGE);
-        for_each(&Api::all(self.client.clone()), &params, "nodes", |other| {
-            total += 1;
-            if !node::is_ready(&other) {
-                troubled.insert(other.name_any());
-            }
-        })
-        .await?;
-        rules::storm(&troubled, total, self.limits.storm_limit).map_err(Refusal::Held)
+        let (mut census, now) = (Census::of_reporters(board.reporters()), Timestamp::now());
+        let (nodes, params) =
+            (Api::all(self.client.clone()), ListParams::default().limit(NODE_PAGE));
+        for_each(&nodes, &params, "nodes", |node| census.count(&node, now)).await?;
+        census.is_calm(self.limits.storm_limit).map_err(Refusal::Held)
     }
 
     async fn wait_for_budgets(&mut self, pods: &[Pod]) -> Result<(), Refusal> {

@@ -1,4 +1,4 @@
-//! The brakes' judgements on nodes and pods. Pure: no I/O and no clock.
+//! The brakes' judgements on pods. Pure: no I/O and no clock.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,23 +7,6 @@ use crate::model::{Pod, PodUid, Trigger};
 use crate::plan::{Holds, Plan, PodAction};
 
 const NAMES_SHOWN: usize = 5;
-
-/// Refuses when so many nodes are in trouble that the cause is likely to be shared.
-pub fn storm(troubled: &BTreeSet<String>, total: usize, limit: u32) -> Result<(), String> {
-    let count = troubled.len();
-    let too_many = if count > limit as usize {
-        format!("more than faults.stormLimit ({limit})")
-    } else if count >= 2 && count > total / 2 {
-        "a majority".to_owned()
-    } else {
-        return Ok(());
-    };
-    let nodes = some_of(troubled.iter().map(String::as_str));
-    Err(format!(
-        "{count} of {total} nodes report a fault or are not Ready ({nodes}), which is {too_many}: \
-         the cause is likely shared"
-    ))
-}
 
 /// Pods that asked to stay on a node that is not Ready. Kubernetes deletes each when its time is
 /// up, and no hold applies to a pod that is being deleted.
@@ -101,18 +84,6 @@ mod tests {
             Question { trigger, snapshot, rules: PodRules::default(), unresponsive: None };
         let pods = released(&question, &riding_out(&question))?;
         Ok(pods.into_iter().map(|pod| pod.name).collect())
-    }
-
-    #[test]
-    fn a_storm_is_more_than_the_limit_or_a_majority_of_at_least_two() {
-        let calm = [(1, 1), (1, 2), (2, 4), (3, 6), (3, 5000)];
-        let stormy = [(2, 2), (2, 3), (3, 5), (4, 5000), (900, 5000)];
-        for (count, total) in calm.into_iter().chain(stormy) {
-            let troubled = (0..count).map(|index| format!("node-{index}")).collect();
-            let verdict = storm(&troubled, total, 3);
-            assert_eq!(verdict.is_ok(), calm.contains(&(count, total)), "{count} of {total}");
-            assert!(verdict.err().is_none_or(|reason| reason.len() < 250));
-        }
     }
 
     #[test]

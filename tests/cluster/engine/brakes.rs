@@ -120,7 +120,10 @@ fn fault_storm() {
         assert_waits(nodes[0].ask_later().await, "more than faults.stormLimit (3)");
         assert!(leases(&stage).await.iter().all(|lease| lease.starts_with("unmoor-fault-")));
 
-        nodes[2].brakes.withdraw().await;
+        // One that has been dead for long says nothing about this fault.
+        let mut long_dead = objects::ready("Unknown");
+        long_dead["status"]["conditions"][0]["lastTransitionTime"] = json!("2020-01-01T00:00:00Z");
+        stage.api.patch(&fourth, long_dead).await;
         assert_eq!(nodes[0].ask_later().await, Ok(BTreeMap::new()));
     });
 }
