@@ -42,10 +42,10 @@ daemonSet:
   maxUnavailable: 10%
   # -- Keeps the agent from being evicted or preempted.
   priorityClassName: system-node-critical
-  # -- No limits: a throttled or killed agent would fail when it is needed.
+  # -- The CPU request is its share of a busy node. A limit could stop it when it is needed.
   resources:
     requests:
-      cpu: 10m
+      cpu: 100m
       memory: 32Mi
   # -- More labels for the agent's pods.
   podLabels: {}

@@ -120,7 +120,7 @@ spec:
             failureThreshold: 2
           resources:
             requests:
-              cpu: 10m
+              cpu: 100m
               memory: 32Mi
           securityContext:
             privileged: true
