@@ -144,6 +144,11 @@ impl Context {
         self.live.node().filter(|_| self.wrong_node().is_none())
     }
 
+    /// Whether the API server has no Node of this name, or another machine's.
+    pub fn is_misnamed(&self) -> bool {
+        self.wrong_node().is_some() || self.live.last_error().is_some_and(|it| it.is_not_found())
+    }
+
     /// A release under a wrong name would delete another machine's pods.
     pub fn wrong_node(&self) -> Option<String> {
         let node = self.live.node()?;
@@ -151,7 +156,7 @@ impl Context {
         (!reported.is_empty() && reported != self.boot_id.as_ref()?).then(|| {
             format!(
                 "Node {} has not reported this machine's boot id: \
-                 wait for the kubelet to start, or correct --node-name",
+                 wait for the kubelet to start, or correct NODE_NAME or --node-name",
                 self.node
             )
         })

@@ -18,12 +18,17 @@ use crate::trigger::Sight;
 const SETTLE: Duration = Duration::from_secs(5);
 /// The same, while an earlier agent's guard keeps the node armed.
 const SETTLE_GUARDED: Duration = Duration::from_secs(45);
+/// For this long after a start, not being armed is no cause for a warning.
+const STARTING: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LAST_PAUSE: Duration = Duration::from_secs(60);
 
 pub fn facts(context: &Context, host: Check, cover: Cover) -> Facts<'_> {
     let api = match context.live.last_error() {
         _ if context.live.is_synced() => context.wrong_node().map_or(Ok(()), Err),
+        Some(error) if error.is_not_found() => {
+            Err(format!("{error}; correct NODE_NAME or --node-name"))
+        }
         Some(error) => Err(error.to_string()),
         None => Err("waiting for the API server".to_owned()),
     };
@@ -42,9 +47,14 @@ pub async fn keep_health<'a>(
     facts: impl Fn() -> Facts<'a>,
 ) -> ! {
     let (mut news, mut said) = (context.news(), None);
+    let mut starting = Some(Instant::now());
     loop {
         let facts = facts();
         let armed = facts.armed();
+        // What is still amiss after the start is said again, as a warning.
+        if starting.take_if(|at| armed.holds || at.elapsed() >= STARTING).is_some() {
+            said = None;
+        }
         CHECKS.into_iter().zip(facts.checks()).for_each(|(name, check)| health.set(name, check));
         health.note("uncovered", facts.uncovered());
         health.note("dry-run", context.settings.dry_run.then(|| "nothing is released".into()));
@@ -59,7 +69,7 @@ pub async fn keep_health<'a>(
         if said.as_ref() != Some(&armed) {
             let line =
                 format!("{}: {}", if armed.holds { "armed" } else { "not armed" }, armed.message);
-            if armed.holds {
+            if armed.holds || starting.is_some() {
                 info!("{line}")
             } else {
                 warn!(reason = %armed.reason, "{line}")
@@ -67,7 +77,7 @@ pub async fn keep_health<'a>(
             let _ = sd_notify::notify(&[sd_notify::NotifyState::Status(&line.replace('\n', " "))]);
             said = Some(armed);
         }
-        news.wait(News::NO_LIMIT).await;
+        news.wait(if starting.is_some() { SETTLE } else { News::NO_LIMIT }).await;
     }
 }
 

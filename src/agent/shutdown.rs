@@ -10,6 +10,7 @@ use tracing::{error, info, warn};
 use super::context::{ALIVE_LOCK, Context, RELEASE_LOCK};
 use super::pass::{self, Pass, RECORD_WAIT};
 use crate::cluster::node::{self, Condition};
+use crate::guard;
 use crate::host::system::uptime;
 use crate::model::{Role, Trigger, marks};
 use crate::trigger::shutdown::{MARGIN, Marker, Pending, time_granted};
@@ -38,6 +39,10 @@ pub async fn see_through(context: &Context, pending: Pending) {
         let unable = context.machine.borrow().clone().and_then(Result::err);
         if let Some(why) = unable.or_else(|| context.wrong_node()) {
             error!("cannot release: {why}");
+            break;
+        }
+        if context.role == Role::Agent && context.is_misnamed() && guard::is_armed(&context.run) {
+            warn!("leaving the release to the guard, which knows its Node");
             break;
         }
         let waited = uptime().saturating_sub(pending.since);

@@ -14,7 +14,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use super::handover::{BINARY, UNIT};
 use crate::host::system::{RunDir, remove_file, write_file};
 
-const UNIT_DIR: &str = "/run/systemd/system";
+pub const UNIT_DIR: &str = "/run/systemd/system";
 const UNIT_TEXT: &str = include_str!("../../systemd-inhibit/unmoor-guard.service");
 const STOP_KEY: &str = "TimeoutStopSec=";
 /// For the record, and for a slow exit.
@@ -81,6 +81,7 @@ pub fn has_unit() -> bool {
 }
 
 pub fn remove_unit() -> anyhow::Result<()> {
+    super::order::remove()?;
     remove_file(&unit_path()).map(drop)
 }
 

@@ -49,7 +49,14 @@ pub async fn keep(context: &Context, pod: &AgentPod, cover: &RefCell<Cover>) -> 
     let started = Instant::now();
     loop {
         context.until(News::NO_LIMIT, || context.watch.phase().pending().is_none()).await;
-        let (problem, pause) = match installer.converge(context, pod).await {
+        let misled = context.is_misnamed() || matches!(*context.machine.borrow(), Some(Err(_)));
+        let converged = if misled {
+            // A guard that works is not traded for one with this agent's mistake.
+            Ok((!handover::is_armed(&context.run)).then(|| "the agent is not set up".to_owned()))
+        } else {
+            installer.converge(context, pod).await
+        };
+        let (problem, pause) = match converged {
             Ok(None) => (None, POLL),
             Ok(Some(_))
                 if *cover.borrow() == Cover::Installing && started.elapsed() < START_WAIT =>
@@ -147,8 +154,9 @@ impl Installer {
 
 async fn start() -> anyhow::Result<()> {
     info!("starting the guard");
-    // An older systemd finds a new unit only after a reload.
-    if systemd::start(UNIT).await.is_err() {
+    super::order::place()?;
+    // systemd may remember an earlier installation's unit, or be too old to look for a new one.
+    if systemd::is_outdated(UNIT).await? || systemd::start(UNIT).await.is_err() {
         systemd::reload().await?;
         systemd::start(UNIT).await?;
     }

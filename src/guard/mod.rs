@@ -7,6 +7,7 @@ mod credential;
 mod files;
 mod handover;
 pub(crate) mod install;
+mod order;
 pub(crate) mod pod;
 mod replace;
 pub(crate) mod retire;

@@ -27,13 +27,18 @@ const POLL: Duration = Duration::from_millis(100);
 
 /// Whether the whole system is going down, as opposed to one unit.
 pub async fn is_stopping() -> anyhow::Result<bool> {
-    Ok(property(PATH, MANAGER, "SystemState").await? == "stopping")
+    Ok(property::<String>(PATH, MANAGER, "SystemState").await? == "stopping")
 }
 
 /// Whether the unit runs, or is about to run or to end.
 pub async fn is_alive(unit: &str) -> anyhow::Result<bool> {
-    let state = property(&unit_path(unit), UNIT, "ActiveState").await?;
+    let state: String = property(&unit_path(unit), UNIT, "ActiveState").await?;
     Ok(!matches!(state.as_str(), "inactive" | "failed"))
+}
+
+/// Whether the unit's files have changed since systemd read them.
+pub async fn is_outdated(unit: &str) -> anyhow::Result<bool> {
+    property(&unit_path(unit), UNIT, "NeedDaemonReload").await
 }
 
 /// Whether the unit came to rest within `limit`.
@@ -73,11 +78,14 @@ pub async fn reload() -> anyhow::Result<()> {
     call_directly(&message).await.context("cannot reload systemd")
 }
 
-async fn property(path: &str, interface: &str, name: &str) -> anyhow::Result<String> {
+async fn property<T>(path: &str, interface: &str, name: &str) -> anyhow::Result<T>
+where
+    T: TryFrom<OwnedValue, Error = zbus::zvariant::Error>,
+{
     let value: OwnedValue = call(path, bus::PROPERTIES, "Get", &(interface, name))
         .await
         .with_context(|| format!("cannot ask systemd for {name}"))?;
-    Ok(String::try_from(value)?)
+    Ok(T::try_from(value)?)
 }
 
 async fn call<R: DeserializeOwned + Type>(
