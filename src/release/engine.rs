@@ -10,11 +10,11 @@ use tokio::time::Instant;
 use super::Order;
 use super::account::Account;
 use super::action::{Action, Key, Reply, Round, Task};
-use super::ledger::Ledger;
+use super::ledger::{KnownPod, Ledger};
 use super::pacer::Pacer;
 use super::ports::{Cluster, Event, Failure, Kubelet, Reporter, Stop};
 use super::schedule::{Schedule, Stage};
-use super::work::Work;
+use super::work::{VolumeWork, Work};
 use crate::model::Trigger;
 use crate::model::record::Step;
 use crate::plan::{Holds, Plan};
@@ -26,6 +26,8 @@ const PREPARATION_WAIT: Duration = Duration::from_secs(3);
 /// Neither a cgroup that empties nor a directory that goes wakes the engine, so it looks.
 const BUSY_TICK: Duration = Duration::from_millis(100);
 const IDLE_TICK: Duration = Duration::from_millis(500);
+/// While no step waits for a glance, it only has to show a stall.
+const LAZY_GLANCE: Duration = Duration::from_secs(1);
 const BUSY_FOR: Duration = Duration::from_secs(3);
 
 pub struct Engine<'a> {
@@ -49,7 +51,10 @@ pub struct Engine<'a> {
     /// How much is left to do, and when that last went down.
     remaining: usize,
     progressed: Instant,
-    next_glance: Instant,
+    /// When the last glance began, and how long it took.
+    last_glance: Option<(Instant, Duration)>,
+    /// Something has changed since then.
+    is_stirred: bool,
 }
 
 impl<'a> Engine<'a> {
@@ -70,7 +75,8 @@ impl<'a> Engine<'a> {
             api_failure: None,
             remaining: usize::MAX,
             progressed: now,
-            next_glance: now,
+            last_glance: None,
+            is_stirred: false,
         }
     }
 
@@ -159,7 +165,7 @@ impl<'a> Engine<'a> {
 
     /// Something changed, so the host is worth a look at once.
     pub fn stir(&mut self) {
-        self.next_glance = self.next_glance.min(self.now);
+        self.is_stirred = true;
     }
 
     pub fn apply(&mut self, task: Task, result: Result<Reply, Failure>, now: Instant) {
@@ -174,6 +180,9 @@ impl<'a> Engine<'a> {
         }
         if key.changes_host() {
             self.stir();
+        }
+        if let (Key::Glance, Some((began, took))) = (&key, &mut self.last_glance) {
+            *took = now - *began;
         }
         self.pacer.ended(key, result.as_ref().err(), now);
 
@@ -284,12 +293,39 @@ impl<'a> Engine<'a> {
         if self.now < self.progressed + BUSY_FOR { BUSY_TICK } else { IDLE_TICK }
     }
 
+    /// Looking takes the processor from the kubelet, which on a small node is the slow part.
+    fn is_glance_due(&self, work: &Work) -> bool {
+        let Some((began, took)) = self.last_glance else { return true };
+        let is_awaited = |known: &KnownPod| match known.processes {
+            None => true,
+            Some(_) if known.settled.is_some() => !known.is_empty_since(0),
+            Some(_) => {
+                let is_out =
+                    self.ledger.kubelet == Kubelet::Absent || self.kubelet_stopped.is_some();
+                known.is_gone() || (is_out && (known.deleted.is_some() || self.stage.stays))
+            }
+        };
+        let awaits_unmount = |volume: &VolumeWork| {
+            self.holds_up_later_stages(volume)
+                && volume.plan.users.iter().all(|uid| self.may_touch(uid))
+        };
+        let is_urgent =
+            work.pods.keys().filter_map(|uid| self.ledger.pods.get(uid)).any(is_awaited)
+                || work.volumes.iter().any(awaits_unmount);
+        let gap = match (is_urgent, self.is_stirred) {
+            (true, true) => Duration::ZERO,
+            (true, false) => self.tick(),
+            (false, _) => LAZY_GLANCE,
+        };
+        self.now >= began + gap.max((took * 3).min(LAZY_GLANCE))
+    }
+
     fn keep_looking(&mut self, work: &Work) {
-        if self.now >= self.next_glance && !self.pacer.is_running(&Key::Glance) {
+        if !self.pacer.is_running(&Key::Glance) && self.is_glance_due(work) {
             let pods = work.pods.keys().cloned().collect();
             let volumes = self.ledger.volumes.values().map(|known| known.volume.clone()).collect();
             if self.ask(Action::Glance(pods, volumes)) {
-                self.next_glance = self.now + self.tick();
+                (self.last_glance, self.is_stirred) = (Some((self.now, Duration::ZERO)), false);
             }
         }
         let is_first = self.ledger.refreshed.is_none()

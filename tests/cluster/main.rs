@@ -7,3 +7,4 @@ mod confinement;
 mod engine;
 mod operator;
 mod support;
+mod uninstall;
