@@ -90,9 +90,9 @@ impl Inventory {
             }
         }
         note_slots(listing, &mounted, journal);
-        for (slot, own) in mounted.iter().filter(|(slot, _)| !matches!(slot, Slot::SubPath { .. }))
-        {
-            note_source(slot, own, root, &mounts, journal)?;
+        let vital: Vec<_> = vital(root, &mounts).collect();
+        for (slot, own) in &mounted {
+            note_source(slot, own, &vital, journal)?;
         }
         identify(known, journal);
 
@@ -180,13 +180,14 @@ fn note_slots(
 fn note_source(
     slot: &Slot,
     own: &[Mount],
-    root: &Path,
-    mounts: &[Mount],
+    vital: &[(&Mount, &Path)],
     journal: &mut Journal,
 ) -> io::Result<()> {
     // What a pod has mounted inside its volume is not the volume.
     let outermost = own.iter().rev().min_by_key(|mount| mount.point.as_os_str().len());
-    let Some(mount) = outermost else { return Ok(()) };
+    let Some(mount) = outermost.filter(|_| !matches!(slot, Slot::SubPath { .. })) else {
+        return Ok(());
+    };
     let source = match slot.is_block().then(|| bound_node(mount)).flatten() {
         Some(number) => Device::numbered(number)?.map(Source::Raw),
         None if mount.kind == "devtmpfs" => None,
@@ -195,7 +196,7 @@ fn note_source(
     // Every process would count as a user of a volume that contains the node's own files.
     let is_node = |source: &Source| {
         let tree = source.tree();
-        vital(root, mounts).any(|(mount, path)| tree.is_some_and(|tree| tree.covers(mount, path)))
+        vital.iter().any(|(mount, path)| tree.is_some_and(|tree| tree.covers(mount, path)))
     };
     if let Some(source) = source.filter(|source| !is_node(source)) {
         journal.edit(slot, |note| note.source = Some(source));

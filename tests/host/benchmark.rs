@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use nix::time::{ClockId, clock_gettime};
 use unmoor::release::Host;
 
 use crate::node::*;
@@ -10,15 +11,19 @@ use crate::node::*;
 const PROCESSES: usize = 300;
 const RUNS: usize = 9;
 
-async fn median(mut work: impl AsyncFnMut()) -> Duration {
-    let mut times = Vec::new();
+/// The time on the clock, and the processor time, which a busy machine distorts less.
+async fn median(mut work: impl AsyncFnMut()) -> String {
+    let processor = || Duration::from(clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).unwrap());
+    let (mut waited, mut used) = (Vec::new(), Vec::new());
     for _ in 0..RUNS {
-        let began = Instant::now();
+        let began = (Instant::now(), processor());
         work().await;
-        times.push(began.elapsed());
+        waited.push(began.0.elapsed());
+        used.push(processor() - began.1);
     }
-    times.sort();
-    times[RUNS / 2]
+    waited.sort();
+    used.sort();
+    format!("{:.1?} ({:.1?} of processor)", waited[RUNS / 2], used[RUNS / 2])
 }
 
 async fn measure(node: &Node, volumes: usize) {
@@ -40,8 +45,8 @@ async fn measure(node: &Node, volumes: usize) {
     disks.iter().for_each(|disk| disk.unmount(""));
     let proved = median(async || assert_eq!(free().await, volumes)).await;
     eprintln!(
-        "{volumes} volumes, {PROCESSES} processes, median of {RUNS}: glance {glance:.1?}, \
-         inspect while mounted {mounted:.1?}, inspect to a proof {proved:.1?}"
+        "{volumes} volumes, {PROCESSES} processes, median of {RUNS}: glance {glance}, \
+         inspect while mounted {mounted}, inspect to a proof {proved}"
     );
 }
 

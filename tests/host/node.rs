@@ -15,6 +15,7 @@ use unmoor::host::Machine;
 use unmoor::model::{PodUid, Volume, VolumeId};
 use unmoor::release::ports::{Footprint, Subject};
 use unmoor::release::{Blocked, Evidence, Holder, Host};
+use unmoor_lab_control::tools::Tool;
 
 pub const DRIVER: &str = "disks.example.com";
 pub const POD: &str = "0b1c2d3e-0000-4000-8000-000000000001";
@@ -38,6 +39,11 @@ pub fn isolated(test: impl AsyncFnOnce(&Node)) {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     assert!(nix::unistd::geteuid().is_root(), "the host tier needs root");
+    for tool in
+        [Tool::MKFS_EXT4, Tool::MKFS_XFS, Tool::debian("mkfs.btrfs", "btrfs-progs"), Tool::IP]
+    {
+        tool.path().unwrap();
+    }
     let name = std::thread::current().name().unwrap().to_owned();
     let output = Command::new("unshare")
         .args(["--mount", "--pid", "--net", "--fork", "--mount-proc", "--kill-child"])
@@ -166,7 +172,7 @@ impl Node {
     /// A new device and its image, formatted unless `kind` is empty.
     pub fn device(&self, name: &str, kind: &str) -> (String, String) {
         let image = format!("/run/{name}.img");
-        let mebibytes = if kind == "xfs" { 300 } else { 8 };
+        let mebibytes = if matches!(kind, "xfs" | "btrfs") { 300 } else { 8 };
         File::create(&image).unwrap().set_len(mebibytes << 20).unwrap();
         if !kind.is_empty() {
             sh(&format!("mkfs.{kind} -q {image}"));

@@ -15,7 +15,7 @@ use crate::node::*;
 #[test]
 fn busy_mount() {
     isolated(async |node| {
-        for kind in ["ext4", "xfs"] {
+        for kind in ["ext4", "xfs", "btrfs"] {
             let (disk, machine) = (node.volume(kind, kind), node.machine().await);
             let of = &disk.subject;
             assert_eq!(evidence(&machine, of).await.mounts, [&*disk.stage, &*disk.publish]);
@@ -104,17 +104,21 @@ fn a_lazy_unmount_is_no_proof_even_to_a_restarted_agent() {
 #[test]
 fn the_exclusive_open_catches_a_holder_that_no_scan_can_see() {
     isolated(async |node| {
-        let (disk, machine) = (node.volume("a", "ext4"), node.machine().await);
-        machine.remember().await.unwrap();
-        // A descriptor on its way through a socket is in no process's table.
-        let (sender, receiver) = UnixDatagram::pair().unwrap();
-        send(&sender, File::create(format!("{}/data", disk.publish)).unwrap());
-        disk.unmount("--lazy");
+        for kind in ["ext4", "xfs", "btrfs"] {
+            let (disk, machine) = (node.volume(kind, kind), node.machine().await);
+            machine.remember().await.unwrap();
+            // A descriptor on its way through a socket is in no process's table.
+            let (sender, receiver) = UnixDatagram::pair().unwrap();
+            send(&sender, File::create(format!("{}/data", disk.publish)).unwrap());
+            disk.unmount("--lazy");
 
-        let Some(Blocked::Busy(why)) = obstacle(&machine, &disk.subject).await else { panic!() };
-        assert!(why.starts_with(&format!("{}: the kernel still claims", disk.device)), "{why}");
-        drop((sender, receiver));
-        becomes_free(&machine, &disk.subject).await;
+            let Some(Blocked::Busy(why)) = obstacle(&machine, &disk.subject).await else {
+                panic!()
+            };
+            assert!(why.starts_with(&format!("{}: the kernel still claims", disk.device)), "{why}");
+            drop((sender, receiver));
+            becomes_free(&machine, &disk.subject).await;
+        }
     });
 }
 

@@ -134,8 +134,9 @@ impl<'a> Claim<'a> {
         for (device, backing) in &scan.loops {
             let is_own = |dev: Option<Dev>| dev.is_some_and(|dev| self.devices.contains(&dev));
             let in_tree = || {
-                mountinfo::containing(&self.inventory.mounts, &device.file)
-                    .is_some_and(|mount| self.in_tree(mount, &device.file, None))
+                !self.trees.is_empty()
+                    && mountinfo::containing(&self.inventory.mounts, &device.file)
+                        .is_some_and(|mount| self.in_tree(mount, &device.file, None))
             };
             if is_own(backing.node) || is_own(backing.filesystem) || in_tree() {
                 let how = format!("loop device over {}", device.file.display());
@@ -205,17 +206,13 @@ impl<'a> Claim<'a> {
         if let Some(mount) = &open.mount {
             return self.in_tree(mount, &open.path, user.pod.as_ref());
         }
-        // A detached mount no longer says which part of its filesystem it was.
-        let detached = open.file.mount_id.filter(|id| scan.is_detached(*id));
-        let sources = self.local.iter().flat_map(|local| &local.sources);
-        detached.is_some_and(|id| {
-            sources.into_iter().any(|source| match (source, dev) {
-                (Source::Share(tree), Some(dev)) if dev.is_anonymous() => tree.dev == dev,
-                _ => source.tree().is_some_and(|tree| {
-                    tree.mount_id == id && dev.is_none_or(|dev| dev == tree.dev)
-                }),
-            })
-        }) && !self.trees.is_empty()
+        // A detached mount no longer says which part of its filesystem it was. Any part of a share
+        // counts; a disk has too many innocent ones.
+        let Some(id) = open.file.mount_id.filter(|id| scan.is_detached(*id)) else { return false };
+        self.trees.iter().any(|(tree, _)| match dev {
+            Some(dev) => dev == tree.dev && (id == tree.mount_id || !self.has_device()),
+            None => id == tree.mount_id,
+        })
     }
 
     /// Whether a path is in one of its trees, and not in use as part of another volume.
@@ -229,7 +226,7 @@ impl<'a> Claim<'a> {
                 return local.owns(&slot);
             }
             let is_same_filesystem = tree.is_distinct()
-                || local.sources.iter().any(|source| source.device().is_some())
+                || self.has_device()
                 || local.mounts.iter().any(|own| own.dev == tree.dev);
             is_same_filesystem && !(*may_overlap && self.is_neighbours(mount, path, pod))
         })
@@ -251,6 +248,10 @@ impl<'a> Claim<'a> {
                 Some(pod) => self.pods.contains(pod),
                 None => is_kubelets_name(command) || STORAGE_STACK.contains(&command),
             }
+    }
+
+    fn has_device(&self) -> bool {
+        self.local.is_some_and(|local| local.sources.iter().any(|it| it.device().is_some()))
     }
 
     fn is_fuse(&self) -> bool {
