@@ -80,6 +80,8 @@ pub fn guest() -> Result<Image> {
 fn link_statically(package: &str) -> Result<PathBuf> {
     let mut cargo = cargo();
     cargo.args(["rustc", "--quiet", "--locked", "--package", package, "--bin", package]);
+    // Unoptimized and emulated, one TLS handshake takes seconds.
+    cargo.arg("--config=profile.dev.package.ring.opt-level=2");
     step(&format!("Compiling {package}"), || show(cargo.args(["--", STATIC, "-Cstrip=symbols"])))?;
     Ok(target_dir().join("debug").join(package))
 }
