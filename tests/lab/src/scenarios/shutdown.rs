@@ -35,9 +35,14 @@ fn poweroff(stage: &mut Stage) -> Result<()> {
 
 /// The ending of every shutdown that goes well.
 pub fn await_release(stage: &mut Stage) -> Result<()> {
+    await_prompt_power_off(stage)?;
+    let recorded = stage.await_record(&RELEASED);
+    if !stage.live {
+        // For the next scenario, while the pods start on the other worker.
+        Order::PowerOn(stage.node).send()?;
+    }
     stage.await_handover()?;
-    stage.await_record(&RELEASED)?;
-    await_prompt_power_off(stage)
+    recorded.map(drop)
 }
 
 pub fn await_prompt_power_off(stage: &mut Stage) -> Result<()> {
@@ -56,7 +61,6 @@ fn reboot(stage: &mut Stage) -> Result<()> {
     stage.go_down("systemctl reboot")?;
     stage.await_power_off()?;
     ensure!(stage.is_closed(node)?, "the node went down with no taint");
-    Order::PowerOn(node).send()?;
     await_release(stage)?;
     stage.boot(node)?;
     stage.await_armed(node)?;

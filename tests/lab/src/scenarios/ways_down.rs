@@ -29,8 +29,7 @@ pub const KILL_AGENT: &str = "kill -KILL $(pgrep -f '^/unmoor agent')";
 fn bypass_logind(stage: &mut Stage) -> Result<()> {
     stage.four_volumes()?;
     stage.ready(&[])?;
-    // An agent that is alive would do the work in the time that systemd gives its container.
-    stage.go_down(&format!("{KILL_AGENT}; systemctl start poweroff.target"))?;
+    stage.go_down("systemctl start poweroff.target")?;
     await_release(stage)?;
     stage.await_record(&[("by", "guard")]).map(drop)
 }

@@ -202,7 +202,8 @@ fn reset(api: &Api) -> Result<Worker> {
         api.delete(&format!("{NAMESPACES}/{namespace}/pods?gracePeriodSeconds=1"))?;
     }
     api.delete(VOLUMES)?;
-    let standing = Worker::ALL.into_iter().find(|worker| worker.is_on());
+    let started = |worker: &Worker| worker.file("qmp").metadata().and_then(|it| it.modified()).ok();
+    let standing = Worker::ALL.into_iter().filter(|worker| worker.is_on()).min_by_key(started);
     Worker::ALL.into_iter().try_for_each(|worker| Order::PowerOn(worker).send())?;
     Ok(standing.unwrap_or(Worker::A))
 }
