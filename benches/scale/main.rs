@@ -19,7 +19,6 @@ use self::etcd::Etcd;
 use self::templates::{DRIVER, NODE, SLOT, Template, ZONE};
 
 const SIZES: [usize; 2] = [100, 1000];
-const RUNS: usize = 3;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -54,16 +53,11 @@ async fn main() -> Result<()> {
             ("sweep", "attachments", 1),
             ("plan node-0001", "pods", 30),
         ] {
-            let mut runs = Vec::new();
-            for _ in 0..RUNS {
-                let (cost, output) = measure::run(&plane.kubeconfig(), command)?;
-                let answer: Value = serde_json::from_str(&output).context(command)?;
-                let found = answer[list].as_array().map(Vec::len);
-                ensure!(found == Some(length), "{command} gave {found:?} {list}: {output:.2000}");
-                runs.push(cost);
-            }
-            runs.sort_by_key(|cost| cost.wall);
-            println!("| `{command}` | {nodes} | {} |", runs[RUNS / 2]);
+            let (cost, output) = measure::run(&plane.kubeconfig(), command)?;
+            let answer: Value = serde_json::from_str(&output).context(command)?;
+            let found = answer[list].as_array().map(Vec::len);
+            ensure!(found == Some(length), "{command} gave {found:?} {list}: {output:.2000}");
+            println!("| `{command}` | {nodes} | {cost} |");
         }
     }
     Ok(())

@@ -13,7 +13,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 const TICK: Duration = Duration::from_millis(10);
 
 pub struct Cost {
-    pub wall: Duration,
+    wall: Duration,
     cpu: Duration,
     server_cpu: Duration,
     peak_kib: u64,
