@@ -17,6 +17,7 @@ pub mod selector;
 pub mod snapshot;
 mod target;
 pub mod token;
+mod transport;
 
 pub use error::{ApiError, ErrorKind, call, optional};
 pub use list::{collect, for_each, visit_until};

@@ -15,7 +15,7 @@ use super::convert::{self, Draft};
 use super::{ApiError, call, node, optional};
 use crate::model::{Pod, Snapshot, Volume, VolumeId};
 
-/// How many claims are followed at once. Each takes a connection.
+/// How many claims are followed at once.
 pub(super) const PARALLEL_READS: usize = 4;
 /// More than a kubelet runs by default. Only a first page is sure to come from the server's cache.
 const POD_PAGE: u32 = 250;

@@ -1,23 +1,19 @@
-//! Finds the cluster as kubectl would. The client never retries: its callers' deadlines rule.
+//! Finds the cluster as kubectl would.
 
 use std::env;
 use std::fmt::Display;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use http::header::{HeaderValue, USER_AGENT};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use super::{ApiError, ErrorKind};
+use super::{ApiError, ErrorKind, transport};
 
 /// Where Kubernetes mounts a pod's token and CA.
 pub const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Target {
@@ -107,14 +103,8 @@ impl Credentials {
     }
 }
 
-fn client(mut config: Config) -> Result<Client, ApiError> {
-    config.default_retry = false;
-    config.connect_timeout = Some(CONNECT_LIMIT);
-    // Each request and each watch has a limit of its own.
-    config.read_timeout = None;
-    let agent = HeaderValue::from_static(concat!("unmoor/", env!("CARGO_PKG_VERSION")));
-    config.headers.push((USER_AGENT, agent));
-    Client::try_from(config).map_err(no_cluster)
+fn client(config: Config) -> Result<Client, ApiError> {
+    transport::client(config).map_err(no_cluster)
 }
 
 fn server_url(host: &str, port: &str) -> String {

@@ -56,6 +56,10 @@ pub trait Source: 'static {
     fn api(&self) -> Api<Self::Object>;
     fn field_selector(&self) -> String;
     fn pace(&self) -> Pace;
+    /// Whether to list again and again instead of watching.
+    fn polls(&self) -> bool {
+        false
+    }
     /// Replaces the copy, and returns the list's resource version.
     async fn list(&self) -> Result<String, ApiError>;
     fn apply(&self, object: Self::Object);
@@ -119,6 +123,10 @@ async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
         answer(listed.as_ref().map(drop).map_err(Clone::clone));
         let error = match listed {
             Err(error) => error,
+            Ok(_) if source.polls() => {
+                sleep(source.pace().last_retry).await;
+                continue;
+            }
             Ok(mut version) => loop {
                 let (pace, began) = (source.pace(), Instant::now());
                 let ended = watch_once(source, &mut version).await;

@@ -24,6 +24,10 @@ use super::{ApiError, ErrorKind, budgets, longhorn, node};
 use crate::model::{Attachment, Pod, Snapshot, Trigger, VolumeId};
 use crate::release::{Cluster, Failure, PodReleased, Released};
 
+/// The API server runs 100 requests at once on a connection, and watches must leave room for the
+/// writes. Further attachments are polled.
+const MOST_WATCHED: usize = 64;
+
 /// Clones share one view. Its watches end with the last of them.
 #[derive(Clone)]
 pub struct Live(Rc<Watches>);
@@ -138,7 +142,8 @@ impl Cluster for Live {
         }
         let Some(name) = volume.attachment_name(self.node_name()) else { return Attachment::Gone };
         let state = Rc::<RefCell<Attachment>>::default();
-        let source = OneAttachment { shared: self.0.shared.clone(), name, state: state.clone() };
+        let (shared, polls) = (self.0.shared.clone(), attachments.len() >= MOST_WATCHED);
+        let source = OneAttachment { shared, name, state: state.clone(), polls };
         attachments.insert(volume.clone(), Followed { state, _feed: Feed::start(source) });
         Attachment::Unknown
     }

@@ -195,6 +195,7 @@ pub struct OneAttachment {
     pub shared: Rc<Shared>,
     pub name: String,
     pub state: Rc<RefCell<Attachment>>,
+    pub polls: bool,
 }
 
 impl OneAttachment {
@@ -223,6 +224,10 @@ impl Source for OneAttachment {
 
     fn pace(&self) -> Pace {
         Pace::RELEASE
+    }
+
+    fn polls(&self) -> bool {
+        self.polls
     }
 
     async fn list(&self) -> Result<String, ApiError> {

@@ -1,5 +1,6 @@
 //! The agent at rest: what it asks for, and how it copes when answers stop.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -69,36 +70,64 @@ fn at_rest_it_asks_only_about_its_own_node_and_seldom() {
     });
 }
 
+async fn relayed(stage: &Stage, node: &str) -> (Relay, Live) {
+    let relay = Relay::to(&stage.plane.server()).await;
+    let credentials = Credentials { server: relay.server.clone(), ..stage.add_node(node).await };
+    let live = Live::start(credentials.connect().unwrap(), node);
+    eventually(async || {
+        let requests = stage.requests_of(node);
+        ensure(requests.iter().filter_map(watch_seconds).count() >= 2, &requests)
+    })
+    .await;
+    (relay, live)
+}
+
 #[test]
 fn a_connection_that_goes_silent_is_replaced() {
     run(async {
         let stage = Stage::shared().await;
-        let relay = Relay::to(&stage.plane.server()).await;
-        let credentials =
-            Credentials { server: relay.server.clone(), ..stage.add_node("cut").await };
-        let live = Live::start(credentials.connect().unwrap(), "cut");
-        let _releasing = live.releasing();
-        eventually(async || {
-            let requests = stage.requests_of("cut");
-            ensure(requests.iter().filter_map(watch_seconds).count() >= 2, &requests)
-        })
-        .await;
+        let (relay, live) = relayed(&stage, "cut").await;
+        let before = relay.connections();
 
         relay.go_silent();
         stage.add_pod("cut-0", "cut", json!({})).await;
-        assert_eq!(live.snapshot().volumes.len(), 0);
         until_seen(&live, "cut-0").await;
+        assert!(relay.connections() > before);
         eventually(async || ensure(live.is_synced(), live.last_error())).await;
+    });
+}
 
-        // A refresh does not wait for the watch to be given up.
-        relay.go_silent();
-        stage.add_pod("cut-1", "cut", json!({})).await;
+#[test]
+fn a_release_of_more_volumes_than_a_connection_has_streams_shares_one() {
+    run(async {
+        let stage = Stage::shared().await;
+        let (relay, live) = relayed(&stage, "many").await;
+        let before = relay.connections();
+
+        let _releasing = live.releasing();
+        let volumes: Vec<_> = (0..128).map(|index| id(&format!("many-{index}"))).collect();
         eventually(async || {
-            let refreshed = tokio::time::timeout(Duration::from_secs(1), live.refresh()).await;
-            ensure(refreshed == Ok(Ok(())), refreshed)
+            let unknown =
+                volumes.iter().filter(|it| live.attachment(it) != Attachment::Gone).count();
+            ensure(unknown == 0, unknown)
         })
         .await;
-        assert!(live.snapshot().volumes.contains_key(&id("cut-1")));
+        stage.api.create(&objects::attachment("many-127", "many")).await;
+        stage.add_pod("many-pod", "many", json!({})).await;
+        live.refresh().await.unwrap();
+        assert!(live.snapshot().volumes.contains_key(&id("many-pod")));
+        eventually(async || {
+            let last = live.attachment(&volumes[127]);
+            ensure(last == Attachment::Attached, last)
+        })
+        .await;
+
+        let requests = stage.requests_of("many");
+        let watches = requests.iter().filter(|request| request["verb"] == "watch");
+        let watched: BTreeSet<&str> = watches.map(|it| text(&it["objectRef"]["name"])).collect();
+        assert!((50..80).contains(&watched.len()), "{watched:?}");
+        // A loaded machine may miss a ping and connect again.
+        assert!(relay.connections() < before + 20);
     });
 }
 

@@ -1,6 +1,6 @@
 //! Faults between the agent and the real API server.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
@@ -54,6 +54,7 @@ pub fn with_outage(client: Client) -> (Client, Arc<AtomicBool>) {
 pub struct Relay {
     pub server: String,
     cut: watch::Sender<()>,
+    accepted: Arc<AtomicUsize>,
 }
 
 impl Relay {
@@ -62,10 +63,12 @@ impl Relay {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = format!("https://{}", listener.local_addr().unwrap());
         let cut = watch::Sender::new(());
-        let cuts = cut.clone();
+        let accepted = Arc::new(AtomicUsize::new(0));
+        let (cuts, count) = (cut.clone(), accepted.clone());
         tokio::spawn(async move {
             loop {
                 let (mut near, _) = listener.accept().await.unwrap();
+                count.fetch_add(1, Ordering::Relaxed);
                 let (mut far, mut cut) =
                     (TcpStream::connect(&target).await.unwrap(), cuts.subscribe());
                 tokio::spawn(async move {
@@ -77,7 +80,12 @@ impl Relay {
                 });
             }
         });
-        Self { server, cut }
+        Self { server, cut, accepted }
+    }
+
+    /// How many it has accepted so far.
+    pub fn connections(&self) -> usize {
+        self.accepted.load(Ordering::Relaxed)
     }
 
     /// Every open connection stays open and carries nothing more, as when a load balancer fails
