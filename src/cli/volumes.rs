@@ -1,9 +1,7 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
-
-use super::output::{Output, printable, table};
+use super::output::{Output, printable, progress, table};
 use super::{Verdict, block_on};
 use crate::host::{Machine, VolumeReport};
 
@@ -20,14 +18,9 @@ pub struct Args {
     output: Output,
 }
 
-#[derive(Serialize)]
-struct Report {
-    volumes: Vec<VolumeReport>,
-}
-
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let volumes = block_on(Machine::report(args.kubelet_dir, Path::new(STATE_DIR)))?;
-    let report = Report { volumes };
+    let report = block_on(Machine::report(args.kubelet_dir, Path::new(STATE_DIR)))?;
+    report.warnings.iter().for_each(|warning| progress(&format!("warning: {warning}")));
     args.output.print(&report, || text(&report.volumes))?;
     Ok(Verdict::Fine)
 }

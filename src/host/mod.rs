@@ -21,5 +21,5 @@ mod takeover;
 mod tests;
 mod threads;
 
-pub use machine::{Machine, VolumeReport};
+pub use machine::{Machine, Report, VolumeReport};
 pub use threads::Threads;

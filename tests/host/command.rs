@@ -62,3 +62,19 @@ fn a_wrong_directory_exits_2() {
         assert!(String::from_utf8_lossy(&output.stderr).contains("--kubelet-dir"));
     });
 }
+
+#[test]
+fn a_process_that_cannot_be_read_leaves_no_volume_free() {
+    isolated(async |node| {
+        let disk = node.volume("a", "ext4");
+        node.machine().await.remember().await.unwrap();
+        disk.unmount("");
+        let confined =
+            format!("setpriv --bounding-set -sys_ptrace {}", env!("CARGO_BIN_EXE_unmoor"));
+        let report = sh(&format!("{confined} volumes --kubelet-dir {KUBELET} -o json"));
+        let report: Value = serde_json::from_str(&report).unwrap();
+        assert!(report["warnings"][0].as_str().unwrap().starts_with("cannot see what process 1"));
+        assert_eq!(report["volumes"][0]["reason"], report["warnings"][0]);
+        assert_eq!(listed()[0]["free"], true);
+    });
+}

@@ -36,6 +36,7 @@ pub fn isolated(test: impl AsyncFnOnce(&Node)) {
         let run = async { Ok(tokio::time::timeout(5 * PATIENCE, test(&node)).await?) };
         return unmoor::cli::block_on(run).unwrap();
     }
+    // A scan opens every loop device for a moment, which would put off another test's detach.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     assert!(nix::unistd::geteuid().is_root(), "the host tier needs root");
@@ -151,7 +152,7 @@ pub fn publish_point(pod: &str, name: &str) -> String {
     )
 }
 
-fn attachment(device: &str) -> Option<String> {
+pub fn attachment(device: &str) -> Option<String> {
     let read =
         |file| fs::read_to_string(format!("{}/{file}", device.replace("/dev", "/sys/block")));
     let file = read("loop/backing_file").ok()?;

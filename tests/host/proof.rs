@@ -230,10 +230,13 @@ fn a_reused_device_number_is_someone_elses() {
         machine.remember().await.unwrap();
         disk.unmount("");
         sh(&format!("losetup --detach {}", disk.device));
-        // The lowest free number is given out, unless another program on this machine is quicker.
-        let reused = (0..8).map(|n| format!("/run/other{n}"));
-        let reused = reused.into_iter().find(|point| node.filesystem(point, "ext4") == disk.device);
-        let _stranger = Sleeper::after(&format!("cd {}", reused.unwrap()));
+        while attachment(&disk.device).is_some() {
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
+        // The lowest free number is given out.
+        let mut points = (0..8).map(|n| format!("/run/other{n}"));
+        let reused = points.find(|point| node.filesystem(point, "ext4") == disk.device).unwrap();
+        let _stranger = Sleeper::after(&format!("cd {reused}"));
         assert_eq!(outsiders(&machine, &disk.subject).await, []);
         assert_eq!(obstacle(&machine, &disk.subject).await, None);
     });

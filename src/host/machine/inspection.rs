@@ -11,7 +11,7 @@ use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Device, Flush};
 use crate::host::files::about;
 use crate::host::inventory::Inventory;
-use crate::host::proof::{self, Draft, Finding};
+use crate::host::proof::{self, Draft, Finding, Scanned};
 use crate::host::takeover::csi;
 use crate::host::threads::lock;
 use crate::model::{PodUid, Volume};
@@ -24,7 +24,14 @@ const SLOWEST: Duration = Duration::from_secs(5);
 /// Bounds the memory that the threads take.
 pub(super) const DEVICES_AT_ONCE: usize = 32;
 
-/// One volume, as `unmoor volumes` prints it.
+/// What `unmoor volumes` prints.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub volumes: Vec<VolumeReport>,
+    /// What could not be read, and so may be missing.
+    pub warnings: Vec<String>,
+}
+
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct VolumeReport {
@@ -43,18 +50,15 @@ pub struct VolumeReport {
 
 impl Machine {
     /// Every volume that the kubelet has set up or that is still held. It changes nothing.
-    pub async fn report(
-        kubelet_dir: Option<PathBuf>,
-        state_dir: &Path,
-    ) -> anyhow::Result<Vec<VolumeReport>> {
+    pub async fn report(kubelet_dir: Option<PathBuf>, state_dir: &Path) -> anyhow::Result<Report> {
         let machine = Self { saves: false, ..Self::discover(kubelet_dir, None, state_dir).await? };
         let inventory = machine.inventory(Vec::new()).await?;
+        let mut warnings = Vec::new();
         if !inventory.listed {
             let directory = machine.directory.display();
-            anyhow::ensure!(
-                inventory.present().next().is_some(),
-                "cannot read {directory}; run as root, and check its disk"
-            );
+            let unreadable = format!("cannot read {directory}; run as root, and check its disk");
+            anyhow::ensure!(inventory.present().next().is_some(), unreadable);
+            warnings.push(unreadable);
         }
         let (mut subjects, mut rows) = (Vec::new(), Vec::new());
         for (id, local) in inventory.volumes.iter().filter(|(_, local)| !local.inline) {
@@ -64,7 +68,8 @@ impl Machine {
             rows.push((footprint.persistent_volume, device, local.is_present()));
         }
         let evidence = machine.evidence(inventory, &subjects, Flush::No).await?;
-        let all = subjects.into_iter().zip(rows).zip(evidence);
+        warnings.extend(evidence.blind_spot);
+        let all = subjects.into_iter().zip(rows).zip(evidence.each);
         let reports =
             all.filter_map(|((subject, (persistent_volume, device, present)), evidence)| {
                 let reason = evidence.obstacle().map(|obstacle| obstacle.to_string());
@@ -80,7 +85,7 @@ impl Machine {
                     reason,
                 })
             });
-        Ok(reports.collect())
+        Ok(Report { volumes: reports.collect(), warnings })
     }
 
     pub(super) async fn evidence(
@@ -88,8 +93,8 @@ impl Machine {
         inventory: Inventory,
         of: &[Subject],
         flush: Flush,
-    ) -> io::Result<Vec<Evidence>> {
-        let drafts = self.scan(inventory, of, proof::draft).await?;
+    ) -> io::Result<Scanned<Evidence>> {
+        let Scanned { each: drafts, blind_spot } = self.scan(inventory, of, proof::draft).await?;
         let finish = async |(at, Draft { mut evidence, devices })| {
             for device in devices {
                 // An exclusive open would fail anyway, and could get in the driver's way.
@@ -108,7 +113,7 @@ impl Machine {
         let mut all: Vec<(usize, Evidence)> =
             tests.buffer_unordered(DEVICES_AT_ONCE).collect().await;
         all.sort_by_key(|(at, _)| *at);
-        Ok(all.into_iter().map(|(_, evidence)| evidence).collect())
+        Ok(Scanned { each: all.into_iter().map(|(_, evidence)| evidence).collect(), blind_spot })
     }
 
     pub(super) async fn test(&self, device: Device, flush: Flush) -> io::Result<()> {
@@ -132,10 +137,10 @@ impl Machine {
         &self,
         inventory: Inventory,
         of: &[Subject],
-        read: fn(&Inventory, &[Subject]) -> io::Result<Vec<T>>,
-    ) -> io::Result<Vec<T>> {
+        read: fn(&Inventory, &[Subject]) -> io::Result<Scanned<T>>,
+    ) -> io::Result<Scanned<T>> {
         if of.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Scanned { each: Vec::new(), blind_spot: None });
         }
         let subjects = of.to_vec();
         let scan = self.threads.run("scan", KERNEL_LIMIT, move || read(&inventory, &subjects));
@@ -143,17 +148,17 @@ impl Machine {
     }
 
     /// The holds on each volume that neither its pods nor the storage stack account for.
-    pub(super) async fn unexpected(&self, of: &[Subject]) -> io::Result<Vec<Vec<Finding>>> {
+    pub(super) async fn unexpected(&self, of: &[Subject]) -> io::Result<Scanned<Vec<Finding>>> {
         let mut found = self.scan(self.inventory_of(of).await?, of, proof::find).await?;
-        found.iter_mut().for_each(|all| all.retain(|finding| !finding.expected));
-        if found.iter().flatten().any(|finding| finding.holder.pid.is_some()) {
+        found.each.iter_mut().for_each(|all| all.retain(|finding| !finding.expected));
+        if found.each.iter().flatten().any(|finding| finding.holder.pid.is_some()) {
             let plugins = csi::plugins(&self.threads, &self.directory).await;
             let is_plugins = |finding: &Finding| {
                 plugins.iter().any(|(pid, pod)| {
                     finding.holder.pid == Some(*pid) || (pod.is_some() && *pod == finding.pod)
                 })
             };
-            found.iter_mut().for_each(|all| all.retain(|finding| !is_plugins(finding)));
+            found.each.iter_mut().for_each(|all| all.retain(|finding| !is_plugins(finding)));
         }
         Ok(found)
     }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub use inspection::VolumeReport;
+pub use inspection::{Report, VolumeReport};
 
 use self::presence::Presence;
 use super::block::Flush;
@@ -172,14 +172,18 @@ impl Host for Machine {
 
     async fn outsiders(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure> {
         let found = self.unexpected(of).await.map_err(Failure::new)?;
-        let holders = found.into_iter().map(|all| all.into_iter().map(|it| it.holder).collect());
+        if let Some(why) = found.blind_spot {
+            return Err(Failure(why));
+        }
+        let holders =
+            found.each.into_iter().map(|all| all.into_iter().map(|it| it.holder).collect());
         Ok(of.iter().map(|subject| subject.volume.id.clone()).zip(holders).collect())
     }
 
     async fn inspect(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Evidence>, Failure> {
         let inventory = self.inventory_of(of).await.map_err(Failure::new)?;
         let evidence = self.evidence(inventory, of, Flush::Yes).await.map_err(Failure::new)?;
-        Ok(of.iter().map(|subject| subject.volume.id.clone()).zip(evidence).collect())
+        Ok(of.iter().map(|subject| subject.volume.id.clone()).zip(evidence.each).collect())
     }
 
     async fn end_outsiders(&self, of: &Subject, force: Force) -> Result<(), Failure> {

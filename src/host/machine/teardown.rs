@@ -100,7 +100,7 @@ impl Machine {
         }
         let found =
             self.scan(self.inventory_of(from_ref(of)).await?, from_ref(of), proof::find).await?;
-        let copies = found.into_iter().flatten().map(|finding| finding.hold).filter(
+        let copies = found.each.into_iter().flatten().map(|finding| finding.hold).filter(
             |hold| matches!(hold, Hold::Mount { mount, .. } if layout::is_kubelets(&mount.point)),
         );
         self.unmount_anywhere(of, copies.collect()).await
@@ -143,7 +143,7 @@ impl Machine {
     /// A process is ended only for having the volume open, never for the namespace that it is in.
     pub(super) async fn evict(&self, of: &Subject, force: Force) -> io::Result<()> {
         let (mut processes, mut mounts) = (Vec::new(), Vec::new());
-        for finding in self.unexpected(from_ref(of)).await?.into_iter().flatten() {
+        for finding in self.unexpected(from_ref(of)).await?.each.into_iter().flatten() {
             match finding.hold {
                 Hold::Process(process) => processes.push(process),
                 hold => mounts.push(hold),

@@ -1,4 +1,4 @@
-//! Gathers the evidence that the fence judges. What cannot be read is an error, never a blank.
+//! Gathers the evidence that the fence judges. What cannot be read counts against the volume.
 
 mod claim;
 mod scan;
@@ -23,17 +23,25 @@ pub struct Draft {
     pub devices: BTreeSet<Device>,
 }
 
+/// What one scan gave for each subject.
+pub struct Scanned<T> {
+    pub each: Vec<T>,
+    /// Why there may be holders that it did not find.
+    pub blind_spot: Option<String>,
+}
+
 /// Everything that has a hold on each subject, from one scan.
-pub fn find(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Vec<Vec<Finding>>> {
+pub fn find(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Scanned<Vec<Finding>>> {
     let claims = subjects.iter().map(|subject| Claim::new(inventory, subject));
     let claims: Vec<Claim> = claims.collect::<io::Result<_>>()?;
     let mut interest = Interest::default();
     claims.iter().for_each(|claim| claim.add_to(&mut interest));
     let scan = Scan::take(interest)?;
-    claims.into_iter().map(|claim| claim.findings(&scan)).collect()
+    let each = claims.into_iter().map(|claim| claim.findings(&scan)).collect::<io::Result<_>>()?;
+    Ok(Scanned { each, blind_spot: scan.blind_spot })
 }
 
-pub fn draft(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Vec<Draft>> {
+pub fn draft(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Scanned<Draft>> {
     // Read before the scan: a pod that is empty now opens nothing while the scan runs.
     let cgroups = Pods::find(&inventory.mounts)?;
     let mut drafts = Vec::new();
@@ -48,7 +56,11 @@ pub fn draft(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Vec<Draf
         }
         drafts.push(draft);
     }
-    for (Draft { evidence, .. }, findings) in drafts.iter_mut().zip(find(inventory, subjects)?) {
+    let Scanned { each, blind_spot } = find(inventory, subjects)?;
+    for (Draft { evidence, .. }, findings) in drafts.iter_mut().zip(each) {
+        if let Some(why) = &blind_spot {
+            evidence.backing = Backing::Busy(why.clone());
+        }
         for finding in findings {
             match finding.hold {
                 Hold::Mount { namespace, mount } if namespace.is_own() => {
@@ -58,7 +70,7 @@ pub fn draft(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Vec<Draf
             }
         }
     }
-    Ok(drafts)
+    Ok(Scanned { each: drafts, blind_spot })
 }
 
 fn backing(inventory: &Inventory, local: Option<&Local>) -> io::Result<Draft> {

@@ -29,6 +29,8 @@ pub struct Scan {
     pub views: BTreeMap<u64, View>,
     pub opens: Vec<Open>,
     pub loops: Vec<(Loop, Cached)>,
+    /// The first process that could not be read, and why.
+    pub blind_spot: Option<String>,
     /// The id of every mount in any namespace, and whether it was kept.
     attached: BTreeMap<u32, bool>,
 }
@@ -73,10 +75,10 @@ impl Scan {
         let mut scan = Self { interest, loops, ..Self::default() };
         scan.add_view(Namespace::own()?, mounts, None)?;
         for pid in files::numbered("/proc")? {
-            scan.of_process(pid, Self::add_user)?;
+            scan.of_process(pid, Self::add_user);
         }
         for pid in scan.users.keys().copied().collect::<Vec<_>>() {
-            scan.of_process(pid, Self::add_opens)?;
+            scan.of_process(pid, Self::add_opens);
         }
         for mut open in std::mem::take(&mut scan.opens) {
             open.mount = scan.mount_of(&open).cloned();
@@ -91,20 +93,19 @@ impl Scan {
     }
 
     /// A process that is ending answers with all kinds of errors, so it is asked twice.
-    fn of_process(
-        &mut self,
-        pid: u32,
-        read: fn(&mut Self, u32) -> io::Result<()>,
-    ) -> io::Result<()> {
+    fn of_process(&mut self, pid: u32, read: fn(&mut Self, u32) -> io::Result<()>) {
         let again = |scan: &mut Self| match Process::read(pid)? {
             Some(process) if !process.has_ended() => present(read(scan, pid)),
             _ => Ok(None),
         };
-        present(read(self, pid)).or_else(|_| again(self)).map(drop).map_err(|error| {
-            let remedy =
-                if error.kind() == ErrorKind::PermissionDenied { " (run as root)" } else { "" };
-            about(format!("cannot see what process {pid} has open{remedy}"))(error)
-        })
+        if let Err(error) = present(read(self, pid)).or_else(|_| again(self)) {
+            let remedy = match error.kind() {
+                ErrorKind::PermissionDenied => "; unmoor needs root, unconfined",
+                _ => "",
+            };
+            let why = format!("cannot see what process {pid} has open: {error}{remedy}");
+            self.blind_spot.get_or_insert(why);
+        }
     }
 
     fn add_user(&mut self, pid: u32) -> io::Result<()> {
