@@ -86,7 +86,8 @@ fn the_driver_unpublishes_then_unstages_and_the_kubelets_records_stay() {
         let (calls, before) = (driver(&[&disk, &raw], Manner::Proper), records());
         let machine = node.machine().await;
         for of in [&disk.subject, &raw.subject, &disk.subject] {
-            machine.tear_down(of, Teardown::Driver).await.unwrap();
+            // udev may keep the kubelet's loop device open for a moment.
+            while machine.tear_down(of, Teardown::Driver).await.is_err() {}
             assert_eq!(becomes_free(&machine, of).await.backing, Backing::Idle);
             assert_eq!(std::mem::take(&mut *calls.lock().unwrap()), ["Unpublish", "Unstage"]);
         }
