@@ -3,6 +3,7 @@
 //! Nothing here force-deletes a pod or edits `volumesInUse`: those need a proof from the host.
 
 pub mod attachment;
+mod lean_pod;
 mod survey;
 mod volumes;
 

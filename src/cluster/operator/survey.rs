@@ -10,6 +10,7 @@ use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
+use super::lean_pod::LeanPod;
 use super::volumes::{Stored, Volumes};
 use super::{Attachment, attachment, large_pages};
 use crate::cluster::budgets::Budget;
@@ -138,7 +139,7 @@ impl Survey {
         params.field_selector = self.only.as_deref().map(snapshot::on_node);
         let mut attachers: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         let mut namespaces = BTreeSet::new();
-        let residents = collect(&Api::all(client.clone()), &params, "pods", |pod: Pod| {
+        let residents = collect(&Api::all(client.clone()), &params, "pods", |LeanPod(pod)| {
             if let Some((workload, node)) = attacher(&pod) {
                 attachers.entry(workload).or_default().insert(node);
                 namespaces.extend(pod.namespace());
@@ -149,7 +150,9 @@ impl Survey {
         // An attacher on the one node may have siblings on others.
         for namespace in namespaces.iter().filter(|_| self.only.is_some()) {
             let api = Api::namespaced(client.clone(), namespace);
-            for (workload, node) in collect(&api, &large_pages(), "pods", |p| attacher(&p)).await? {
+            for (workload, node) in
+                collect(&api, &large_pages(), "pods", |LeanPod(pod)| attacher(&pod)).await?
+            {
                 attachers.entry(workload).or_default().insert(node);
             }
         }

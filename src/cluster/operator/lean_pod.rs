@@ -1,0 +1,162 @@
+//! Reads only the fields of a pod that the checks look at.
+//!
+//! Most of a pod's JSON is managed fields, container settings and container status. Building those
+//! for every pod of a large cluster would take most of `doctor`'s time.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
+use kube::Resource;
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Fields")]
+pub struct LeanPod(pub core::Pod);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Fields {
+    metadata: Meta,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Meta {
+    name: Option<String>,
+    namespace: Option<String>,
+    uid: Option<String>,
+    labels: Option<BTreeMap<String, String>>,
+    annotations: Option<BTreeMap<String, String>>,
+    owner_references: Option<Vec<OwnerReference>>,
+    deletion_timestamp: Option<Time>,
+    deletion_grace_period_seconds: Option<i64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec {
+    node_name: Option<String>,
+    node_selector: Option<BTreeMap<String, String>>,
+    affinity: Option<core::Affinity>,
+    tolerations: Option<Vec<core::Toleration>>,
+    termination_grace_period_seconds: Option<i64>,
+    volumes: Option<Vec<core::Volume>>,
+    containers: Option<Vec<Container>>,
+}
+
+#[derive(Deserialize)]
+struct Container {
+    name: String,
+    image: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Status {
+    phase: Option<String>,
+    conditions: Option<Vec<Condition>>,
+}
+
+#[derive(Deserialize)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl From<Fields> for LeanPod {
+    fn from(Fields { metadata, spec, status }: Fields) -> Self {
+        let container =
+            |Container { name, image }| core::Container { name, image, ..Default::default() };
+        let condition = |Condition { r#type, status }| core::PodCondition {
+            type_: r#type,
+            status,
+            ..Default::default()
+        };
+        Self(core::Pod {
+            metadata: ObjectMeta {
+                name: metadata.name,
+                namespace: metadata.namespace,
+                uid: metadata.uid,
+                labels: metadata.labels,
+                annotations: metadata.annotations,
+                owner_references: metadata.owner_references,
+                deletion_timestamp: metadata.deletion_timestamp,
+                deletion_grace_period_seconds: metadata.deletion_grace_period_seconds,
+                ..Default::default()
+            },
+            spec: Some(core::PodSpec {
+                node_name: spec.node_name,
+                node_selector: spec.node_selector,
+                affinity: spec.affinity,
+                tolerations: spec.tolerations,
+                termination_grace_period_seconds: spec.termination_grace_period_seconds,
+                volumes: spec.volumes,
+                containers: spec.containers.into_iter().flatten().map(container).collect(),
+                ..Default::default()
+            }),
+            status: Some(core::PodStatus {
+                phase: status.phase,
+                conditions: status.conditions.map(|all| all.into_iter().map(condition).collect()),
+                ..Default::default()
+            }),
+        })
+    }
+}
+
+impl Resource for LeanPod {
+    type DynamicType = ();
+    type Scope = NamespaceResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        core::Pod::kind(&())
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        core::Pod::group(&())
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        core::Pod::version(&())
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        core::Pod::plural(&())
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.0.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.0.metadata
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::cluster::convert::Draft;
+
+    #[test]
+    fn it_converts_as_the_whole_pod_does() {
+        let json = json!({
+            "metadata": {"name": "db", "namespace": "shop", "uid": "1", "labels": {"app": "db"},
+                "annotations": {"unmoor.io/release": "last"}, "managedFields": [{"fieldsV1": {}}],
+                "deletionTimestamp": "2026-01-01T00:00:00Z", "deletionGracePeriodSeconds": 7,
+                "ownerReferences": [{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db",
+                    "uid": "2", "controller": true}]},
+            "spec": {"terminationGracePeriodSeconds": 9, "tolerations": [{"operator": "Exists"}],
+                "containers": [{"name": "sidecar", "image": "csi-attacher", "args": ["-v"]}],
+                "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]},
+            "status": {"phase": "Failed", "conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        let LeanPod(lean) = from_value(json.clone()).unwrap();
+        assert_eq!(Draft::from(lean), from_value(json).unwrap());
+    }
+}
