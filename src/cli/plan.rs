@@ -38,7 +38,7 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
             scope: args.scope.unwrap_or(agent.pods.scope),
             unmanaged: args.unmanaged.unwrap_or(agent.pods.unmanaged),
         };
-        Ok(Plan::new(&snapshot::read_for(&client, &node).await?, rules))
+        Ok(Plan::new(&snapshot::read_cached(&client, &node).await?, rules))
     })?;
     args.output.print(&plan, || text(&plan))?;
     Ok(Verdict::Fine)

@@ -38,8 +38,19 @@ pub async fn read(client: &Client, node: &str) -> Result<Snapshot, ApiError> {
 
 /// The same, for a Node that the caller has read.
 pub async fn read_for(client: &Client, node: &Node) -> Result<Snapshot, ApiError> {
+    read_with(client, node, current_pods(&node.name_any())).await
+}
+
+/// The same, from the API server's cache, which may lag: to show, never to act on. With an older
+/// etcd, only the cache can find a node's pods without going through all of the cluster's.
+pub async fn read_cached(client: &Client, node: &Node) -> Result<Snapshot, ApiError> {
+    let pods = ListParams::default().fields(&on_node(&node.name_any())).match_any();
+    read_with(client, node, pods).await
+}
+
+async fn read_with(client: &Client, node: &Node, pods: ListParams) -> Result<Snapshot, ApiError> {
     let name = &node.name_any();
-    let (drafts, _) = list_pods(client, name).await?;
+    let (drafts, _) = list_pods(client, name, pods).await?;
     let wanted: BTreeSet<(&str, &str)> = (drafts.iter())
         .flat_map(|draft| draft.claims.iter().map(|claim| (&*draft.pod.namespace, &**claim)))
         .collect();
@@ -89,10 +100,16 @@ pub(super) fn add_pod(
     snapshot.pods.push(pod);
 }
 
-/// The node's pods as of now, and the resource version from which to watch them.
+/// Asks for the node's pods as of now.
+pub(super) fn current_pods(node: &str) -> ListParams {
+    ListParams::default().fields(&on_node(node)).limit(POD_PAGE)
+}
+
+/// The node's pods, and the resource version from which to watch them.
 pub(super) async fn list_pods(
     client: &Client,
     node: &str,
+    mut params: ListParams,
 ) -> Result<(Vec<Draft>, String), ApiError> {
     #[derive(Deserialize)]
     struct Page {
@@ -100,7 +117,6 @@ pub(super) async fn list_pods(
         items: Option<Vec<Draft>>,
     }
 
-    let mut params = ListParams::default().fields(&on_node(node)).limit(POD_PAGE);
     let mut drafts = Vec::new();
     loop {
         let page: Page = call(format!("list the pods of node {node}"), async {

@@ -13,7 +13,7 @@ use tokio::sync::{Notify, watch};
 
 use super::feed::{Pace, Source};
 use super::view::View;
-use crate::cluster::snapshot::{PARALLEL_READS, follow_claim, list_pods, on_node};
+use crate::cluster::snapshot::{PARALLEL_READS, current_pods, follow_claim, list_pods, on_node};
 use crate::cluster::{ApiError, call};
 use crate::model::Attachment;
 
@@ -172,7 +172,8 @@ impl Source for OwnPods {
     }
 
     async fn list(&self) -> Result<String, ApiError> {
-        let (drafts, version) = list_pods(&self.0.client, &self.0.node).await?;
+        let Shared { client, node, .. } = &*self.0;
+        let (drafts, version) = list_pods(client, node, current_pods(node)).await?;
         self.0.change_pods(|view| view.set_pods(drafts));
         Ok(version)
     }

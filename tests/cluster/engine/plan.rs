@@ -5,9 +5,10 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::machine::{add_in_use, id};
-use super::stage::{Stage, run};
+use super::stage::{Stage, ensure, run};
 use crate::operator::objects::{self, With};
 use crate::operator::world::{NODES, Ran, spawn, text};
+use crate::support::eventually;
 
 async fn unmoor(kubeconfig: &Path, words: &str) -> Ran {
     Ran::from(spawn(kubeconfig, words)).await
@@ -36,7 +37,16 @@ fn plan_shows_each_pod_and_volume_under_the_agents_rules() {
         stage.api.create_all(&[web, bare, unused]).await;
         let admin = &stage.plane.kubeconfig();
 
-        let plan = unmoor(admin, "plan plan -o json").await.exits(0).json();
+        // It reads from the API server's cache, which may lag.
+        let plan = eventually(async || {
+            let plan = unmoor(admin, "plan plan -o json").await.exits(0).json();
+            ensure(actions(&plan, "pods", "name").len() == 3, &plan).map(|()| plan)
+        })
+        .await;
+        let audit = stage.plane.audit_events().unwrap();
+        let mut uris = audit.iter().map(|request| text(&request["requestURI"]));
+        let list = uris.find(|uri| uri.contains("spec.nodeName%3Dplan")).unwrap();
+        assert!(list.contains("resourceVersion=0"), "{list}");
         assert_eq!(
             actions(&plan, "pods", "name"),
             ["keep plan-bare", "release plan-db", "ignore plan-web"]
