@@ -90,6 +90,12 @@ impl Attacher {
         }
     }
 
+    fn is_being_detached(&self, volume: &str) -> Result<bool> {
+        let attachments = self.api.list(ATTACHMENTS)?;
+        let mut detaching = attachments.iter().filter(|it| is_deleting(it)).filter_map(subject);
+        Ok(detaching.any(|(other, _)| other == volume))
+    }
+
     /// Looks after one attachment until it is gone.
     fn tend(&self, changes: &mpsc::Receiver<Value>) {
         let (mut attachment, mut detaching_since) = (Value::Null, None);
@@ -117,6 +123,9 @@ impl Attacher {
         match (self.backend(), is_deleting(attachment)) {
             (Backend::Unattended, _) => {}
             (_, false) if attachment["status"]["attached"] == true => {}
+            // Once a detach has failed, Kubernetes asks for the next attach and leaves it to the
+            // driver to refuse.
+            (_, false) if self.is_being_detached(volume)? => {}
             (_, false) => {
                 hold(json!([format!("external-attacher/{}", DISK_DRIVER.replace('.', "-"))]))?;
                 self.machines.attach(volume, node)?;
