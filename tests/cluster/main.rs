@@ -7,4 +7,3 @@ mod confinement;
 mod engine;
 mod operator;
 mod support;
-mod uninstall;
