@@ -148,6 +148,9 @@ impl<'a> Duties<'a> {
         let answer = self.brakes.ask(&question).await;
         let completed = episode.pace.completed();
         episode.next_ask = uptime() + if completed.is_some() { HELD_POLL } else { brakes::POLL };
+        let has_volumes = |held: &BTreeSet<PodUid>| {
+            snapshot.pods.iter().any(|pod| held.contains(&pod.uid) && !pod.volumes.is_empty())
+        };
         match answer {
             Answer::Permit { holds } => {
                 let held = holds.keys().cloned().collect();
@@ -157,8 +160,8 @@ impl<'a> Duties<'a> {
                 }
                 self.brakes.give_back().await;
             }
-            // All has been released, so there is nothing to hold.
-            Answer::Wait(_) if completed.is_some_and(BTreeSet::is_empty) => {}
+            // Every volume that could go has gone, so nothing is being held.
+            Answer::Wait(_) if completed.is_some_and(|held| !has_volumes(held)) => {}
             Answer::Wait(reason) => {
                 let is_news = |(said, at): &(String, Duration)| {
                     *said != reason && uptime() >= *at + HELD_EVENT_GAP

@@ -41,8 +41,13 @@ pub async fn restore(context: &Context) -> anyhow::Result<bool> {
         return Ok(false);
     }
     let started = system::start_stopped_units(&context.run).await;
-    if let Some(before) = cached {
-        let change = |node: &Node, marks: &mut Marks| apply(context, node, marks);
+    if cached.is_some() {
+        // The cache may lag behind our own last write, which must not be reported twice.
+        let mut before = Node::default();
+        let change = |node: &Node, marks: &mut Marks| {
+            before.spec.clone_from(&node.spec);
+            apply(context, node, marks);
+        };
         let after = node::edit(&context.client, &context.node, change).await?;
         if let (Some(cause), None) = (node::closed_for(&before), node::closed_for(&after)) {
             context
