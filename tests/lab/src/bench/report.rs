@@ -95,9 +95,11 @@ pub fn chart(results: &Results) -> Result<String> {
 <text x="8" y="20" font-weight="bold">From the event until all 4 volumes take writes on the other node (median)</text>
 "#
     );
+    let median = |samples| Times::of(samples, |it| it.figures.written_elsewhere).median();
+    let longest = rows.iter().map(|(_, samples)| median(samples)).fold(1.0, f64::max);
     for (index, (row, samples)) in rows.iter().enumerate() {
-        let median = Times::of(samples, |it| it.figures.written_elsewhere).median();
-        let width = BARS * (median / CAP.as_secs_f64()).min(1.0);
+        let median = median(samples);
+        let width = BARS * (median / longest.min(CAP.as_secs_f64())).min(1.0);
         let label =
             if median.is_finite() { format!("{median:.0} s") } else { "stuck at 15 min".into() };
         let colour = if row.with_unmoor { "#1a7f64" } else { "#9aa3ad" };
