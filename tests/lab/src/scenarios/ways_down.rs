@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
+use super::broken::{IMPATIENT, STOP_KUBELET};
 use super::shutdown::{DEADLINE, POWEROFF, await_prompt_power_off, await_release};
 use super::{Scenario, scenario};
 use crate::cluster::{Backend, Order};
@@ -17,6 +18,11 @@ pub const ALL: &[Scenario] = &[
     scenario("agent-killed", agent_killed, "the agent gets SIGKILL during a release"),
     scenario("logind-restart", logind_restart, "logind and the bus restart; later, a shutdown"),
     scenario("cancelled", cancelled, "the shutdown is called off"),
+    scenario(
+        "shutdown-in-fault",
+        shutdown_in_fault,
+        "two shutdown requests during a fault release",
+    ),
     scenario("cluster-off", cluster_off, "the API server goes first"),
     scenario("workers-first", workers_first, "both workers and the attacher go at once"),
     scenario("last-worker", last_worker, "the only worker goes, and the attacher with it"),
@@ -119,6 +125,30 @@ fn cancelled(stage: &mut Stage) -> Result<()> {
     stage.act("systemctl unmask --runtime poweroff.target")?;
     stage.await_armed(node)?;
     stage.await_writes_anywhere()
+}
+
+fn shutdown_in_fault(stage: &mut Stage) -> Result<()> {
+    let node = stage.node;
+    slow_pod(stage, 20)?;
+    stage.ready(IMPATIENT)?;
+    stage.act(STOP_KUBELET)?;
+    await_deletion(stage)?;
+    stage.go_down(POWEROFF)?;
+    // logind may refuse the second request.
+    stage.act(&format!("{POWEROFF} || true"))?;
+    await_prompt_power_off(stage)?;
+    stage.await_record(&[("trigger", "shutdown"), ("outcome", "released")])?;
+    stage.await_handover()?;
+
+    stage.boot(node)?;
+    stage.await_armed(node)?;
+    stage.wait("the release's figures after the boot", |_| {
+        let metrics = node.ask_agent("/metrics")?.1;
+        let figure =
+            r#"unmoor_last_release_duration_seconds{trigger="shutdown",outcome="released"}"#;
+        ensure!(metrics.contains(figure), "{metrics}");
+        Ok(())
+    })
 }
 
 fn cluster_off(stage: &mut Stage) -> Result<()> {
