@@ -15,8 +15,8 @@ pub fn attachments(journal: &[Entry], may_be_dirty: bool) -> Vec<String> {
         match &entry.fact {
             Fact::Attached { volume, node } => {
                 attached.insert((volume, *node));
-                if attached.contains(&(volume, node.other())) {
-                    objections.push(format!("{volume} was attached to both workers"));
+                if attached.iter().any(|(same, other)| *same == volume && other != node) {
+                    objections.push(format!("{volume} was attached to two workers"));
                 }
             }
             Fact::Detached { volume, node, clean } => {

@@ -32,21 +32,25 @@ pub enum Worker {
     A,
     #[value(name = "worker-b")]
     B,
+    /// Runs only in the benchmark, and only while one of the others is off.
+    #[value(skip)]
+    Spare,
 }
 
 impl Worker {
     pub const ALL: [Self; 2] = [Self::A, Self::B];
+    pub const WITH_SPARE: [Self; 3] = [Self::A, Self::B, Self::Spare];
 
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|worker| worker.name() == name)
+        Self::WITH_SPARE.into_iter().find(|worker| worker.name() == name)
     }
 
     pub fn name(self) -> &'static str {
-        ["worker-a", "worker-b"][self as usize]
+        ["worker-a", "worker-b", "worker-c"][self as usize]
     }
 
     pub fn other(self) -> Self {
-        [Self::B, Self::A][self as usize]
+        if self == Self::A { Self::B } else { Self::A }
     }
 
     pub fn address(self) -> Ipv4Addr {

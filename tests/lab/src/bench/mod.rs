@@ -3,6 +3,7 @@
 mod footprint;
 mod report;
 mod rows;
+mod waits;
 
 use std::path::PathBuf;
 
@@ -10,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use self::footprint::Footprint;
-use self::rows::Row;
+use self::rows::{CAP, Play, Row};
 use crate::lab::{Lab, Lifetime, Options};
 use crate::stage::{Figures, Stage};
 
@@ -88,13 +89,25 @@ fn measure(args: &Args, options: Options) -> Result<Results> {
     let lab = Lab::open(&Options { release, ..options }, Lifetime::ThisCommand)?;
 
     let mut results = Results::default();
+    let mut report = |sample: Sample| {
+        eprintln!("{}", serde_json::to_string(&sample)?);
+        results.samples.push(sample);
+        Ok(())
+    };
     for run in 0..args.runs {
-        for row in chosen.iter().filter(|row| run == 0 || !row.slow) {
-            let sample = sample(&lab, row).with_context(|| row.name)?;
-            eprintln!("{}", serde_json::to_string(&sample)?);
-            results.samples.push(sample);
+        for row in &chosen {
+            let script = match row.play {
+                Play::Repeated(script) => script,
+                Play::Once(script) if run == 0 => script,
+                _ => continue,
+            };
+            let mut stage = stage_for(&lab, row.name, row.with_unmoor)?;
+            let played = script(&mut stage).with_context(|| row.name);
+            let sample = Sample::of(row, &mut stage);
+            report(played.and(sample)?)?;
         }
     }
+    waits::play(&lab, &chosen, &mut report)?;
     if is_wanted(FOOTPRINT) {
         let mut stage = Stage::new(&lab, FOOTPRINT)?;
         results.footprint = Some(footprint::measure(&mut stage)?);
@@ -103,18 +116,26 @@ fn measure(args: &Args, options: Options) -> Result<Results> {
     Ok(results)
 }
 
-fn sample(lab: &Lab, row: &Row) -> Result<Sample> {
-    eprintln!("--- {}", row.name);
-    let mut stage = Stage::new(lab, &row.name.replace('/', "-"))?;
-    stage.with_unmoor = row.with_unmoor;
-    let played = (row.play)(&mut stage);
-    stage.keep_logs()?;
-    played?;
-    let kubernetes = lab.kubernetes.version().to_owned();
-    Ok(Sample {
-        row: row.name.into(),
-        kubernetes,
-        figures: stage.figures()?,
-        objections: stage.objections()?,
-    })
+fn stage_for<'a>(lab: &'a Lab, row: &str, with_unmoor: bool) -> Result<Stage<'a>> {
+    eprintln!("--- {row}");
+    let mut stage = Stage::new(lab, row)?;
+    stage.with_unmoor = with_unmoor;
+    Ok(stage)
+}
+
+impl Sample {
+    /// Also keeps the stage's logs.
+    fn of(row: &Row, stage: &mut Stage) -> Result<Self> {
+        stage.keep_logs()?;
+        let mut figures = stage.figures()?;
+        for time in [&mut figures.detached, &mut figures.written_elsewhere] {
+            time.take_if(|seconds| *seconds > CAP.as_secs_f64());
+        }
+        Ok(Self {
+            row: row.name.into(),
+            kubernetes: stage.lab.kubernetes.version().to_owned(),
+            figures,
+            objections: stage.objections()?,
+        })
+    }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::api::{ATTACHMENTS, name};
+use self::Play::{Fault, Off, Once, Repeated};
+use crate::api::{ATTACHMENTS, name, text};
 use crate::cluster::{Backend, Order};
 use crate::journal::Fact;
 use crate::scenarios::{BREAK_ROOT, POWEROFF, STOP_KUBELET, enable_graceful_shutdown};
@@ -13,46 +14,51 @@ use crate::stage::workload::writer;
 
 /// After this a row is reported as stuck.
 pub const CAP: Duration = Duration::from_secs(15 * 60);
-const OPERATOR_PATIENCE: f64 = 600.0;
 const SLOW_DETACH: Duration = Duration::from_secs(5);
 
 pub struct Row {
     pub name: &'static str,
     pub with_unmoor: bool,
-    /// It takes minutes, so one run is enough.
-    pub slow: bool,
-    pub play: fn(&mut Stage) -> Result<()>,
+    pub play: Play,
 }
 
-const fn ours(name: &'static str, play: fn(&mut Stage) -> Result<()>) -> Row {
-    Row { name, with_unmoor: true, slow: false, play }
+#[derive(Clone, Copy)]
+pub enum Play {
+    /// Takes seconds, so it is run several times.
+    Repeated(Script),
+    /// Takes minutes, so one run is enough.
+    Once(Script),
+    /// Powers the node off, and then waits for minutes.
+    Off(Script),
+    /// Breaks the node with this command, and then waits for minutes.
+    Fault { command: &'static str, forced: bool },
 }
 
-const fn peer(name: &'static str, play: fn(&mut Stage) -> Result<()>) -> Row {
-    Row { name, with_unmoor: false, slow: false, play }
+type Script = fn(&mut Stage) -> Result<()>;
+
+const fn ours(name: &'static str, play: Play) -> Row {
+    Row { name, with_unmoor: true, play }
 }
 
-impl Row {
-    const fn slow(self) -> Self {
-        Self { slow: true, ..self }
-    }
+const fn peer(name: &'static str, play: Play) -> Row {
+    Row { name, with_unmoor: false, play }
 }
 
 pub const ALL: &[Row] = &[
-    ours("poweroff/unmoor", poweroff),
-    peer("poweroff/floor", floor),
-    peer("poweroff/drain", drain),
-    peer("poweroff/out-of-service", out_of_service),
-    peer("poweroff/graceful", graceful).slow(),
-    peer("poweroff/stock", poweroff).slow(),
-    ours("readonly/unmoor", |stage| fault(stage, BREAK_ROOT)),
-    peer("readonly/force", |stage| force(stage, BREAK_ROOT)).slow(),
-    peer("readonly/stock", |stage| fault(stage, BREAK_ROOT)).slow(),
-    ours("kubelet/unmoor", |stage| fault(stage, STOP_KUBELET)).slow(),
-    peer("kubelet/force", |stage| force(stage, STOP_KUBELET)).slow(),
-    peer("kubelet/stock", |stage| fault(stage, STOP_KUBELET)).slow(),
-    ours("growth/1", |stage| growth(stage, 1)),
-    ours("growth/8", |stage| growth(stage, 8)),
+    ours("poweroff/unmoor", Repeated(poweroff)),
+    peer("poweroff/floor", Repeated(floor)),
+    peer("poweroff/drain", Repeated(drain)),
+    peer("poweroff/out-of-service", Once(out_of_service)),
+    peer("poweroff/graceful", Off(graceful)),
+    peer("poweroff/stock", Off(go_off)),
+    ours("readonly/unmoor", Repeated(|stage| fault(stage, BREAK_ROOT))),
+    peer("readonly/force", Fault { command: BREAK_ROOT, forced: true }),
+    peer("readonly/stock", Fault { command: BREAK_ROOT, forced: false }),
+    ours("kubelet/unmoor", Once(|stage| fault(stage, STOP_KUBELET))),
+    peer("kubelet/force", Fault { command: STOP_KUBELET, forced: true }),
+    peer("kubelet/stock", Fault { command: STOP_KUBELET, forced: false }),
+    ours("growth/1", Repeated(|stage| growth(stage, 1))),
+    ours("growth/8", Repeated(|stage| growth(stage, 8))),
 ];
 
 fn prepare(stage: &mut Stage) -> Result<()> {
@@ -62,12 +68,12 @@ fn prepare(stage: &mut Stage) -> Result<()> {
 }
 
 /// The kubelet reports its status every 10 s. No row may be in step with that.
-fn offset(stage: &mut Stage) -> Result<()> {
+pub fn offset(stage: &mut Stage) -> Result<()> {
     stage.hold(5.0 + 10.0 * fastrand::f64(), |_| Ok(()))
 }
 
 /// Running into the cap is a result, not an error.
-fn finish(stage: &mut Stage) -> Result<()> {
+pub fn finish(stage: &mut Stage) -> Result<()> {
     let spent = stage.seen()?.first().map_or(0.0, |first| crate::journal::now() - first.at);
     let left = CAP.saturating_sub(Duration::from_secs_f64(spent));
     let _ = stage.wait_up_to("the move", left, |stage| {
@@ -77,9 +83,13 @@ fn finish(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-fn poweroff(stage: &mut Stage) -> Result<()> {
+fn go_off(stage: &mut Stage) -> Result<()> {
     prepare(stage)?;
-    stage.go_down(POWEROFF)?;
+    stage.go_down(POWEROFF)
+}
+
+fn poweroff(stage: &mut Stage) -> Result<()> {
+    go_off(stage)?;
     finish(stage)
 }
 
@@ -87,8 +97,7 @@ fn graceful(stage: &mut Stage) -> Result<()> {
     prepare(stage)?;
     enable_graceful_shutdown(stage)?;
     offset(stage)?;
-    stage.go_down(POWEROFF)?;
-    finish(stage)
+    stage.go_down(POWEROFF)
 }
 
 fn await_detach(stage: &mut Stage) -> Result<()> {
@@ -110,8 +119,7 @@ fn drain(stage: &mut Stage) -> Result<()> {
 fn out_of_service(stage: &mut Stage) -> Result<()> {
     const TAINT: &str = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute";
     let node = stage.node;
-    prepare(stage)?;
-    stage.go_down(POWEROFF)?;
+    go_off(stage)?;
     stage.wait("not Ready", |stage| stage.when(|fact| *fact == Fact::Ready(node, false)))?;
     stage.lab.kubectl(&["taint", "node", node.name(), TAINT])?;
     finish(stage)?;
@@ -124,23 +132,23 @@ fn fault(stage: &mut Stage, script: &str) -> Result<()> {
     finish(stage)
 }
 
-fn force(stage: &mut Stage, script: &str) -> Result<()> {
-    prepare(stage)?;
-    stage.act(script)?;
-    stage.hold(OPERATOR_PATIENCE, |_| Ok(()))?;
-    stage.mark("the node is cordoned, and its pods and attachments are deleted by force")?;
-    stage.cordon(stage.node, true)?;
+/// What an operator does in the end.
+pub fn force(stage: &Stage) -> Result<()> {
     for pod in stage.pods_on(stage.node)? {
         stage.api.delete(&format!("{}?gracePeriodSeconds=0", stage.pod_path(name(&pod))))?;
     }
-    delete_attachments(stage)?;
-    finish(stage)
+    delete_attachments(stage)
 }
 
 fn delete_attachments(stage: &Stage) -> Result<()> {
-    let mut attachments = stage.api.list(ATTACHMENTS)?;
-    attachments.retain(|attachment| attachment["spec"]["nodeName"] == stage.node.name());
-    attachments.iter().try_for_each(|it| stage.api.delete(&format!("{ATTACHMENTS}/{}", name(it))))
+    for attachment in stage.api.list(ATTACHMENTS)? {
+        let spec = &attachment["spec"];
+        let volume = text(&spec["source"]["persistentVolumeName"]).to_owned();
+        if spec["nodeName"] == stage.node.name() && stage.volumes().contains(&volume) {
+            stage.api.delete(&format!("{ATTACHMENTS}/{}", name(&attachment)))?;
+        }
+    }
+    Ok(())
 }
 
 /// The writers' own exit, the unmounts and the backend's detach, with nothing in between.

@@ -24,7 +24,7 @@ pub fn make_roots(plane: &ControlPlane, root: &Path, binary: &Path, image: &Path
     add(&plane.ca_certificate(), "etc/kubernetes/ca.crt")?;
     add(&plane.dir().join("pki/apiserver.crt"), "etc/kubernetes/kubelet.crt")?;
     add(&plane.dir().join("pki/apiserver.key"), "etc/kubernetes/kubelet.key")?;
-    for worker in Worker::ALL {
+    for worker in Worker::WITH_SPARE {
         let user = format!("system:node:{worker}");
         let kubeconfig = plane.kubeconfig_for_user(&user, &["system:nodes"])?;
         add(&kubeconfig, &format!("etc/kubernetes/{worker}.kubeconfig"))?;
@@ -36,9 +36,9 @@ pub fn make_roots(plane: &ControlPlane, root: &Path, binary: &Path, image: &Path
     // The name comes from the kernel's command line.
     let _ = std::fs::remove_file(staging.join("etc/hostname"));
 
-    let [first, second] = Worker::ALL.map(|worker| worker.file("disk"));
+    let [first, copies @ ..] = Worker::WITH_SPARE.map(|worker| worker.file("disk"));
     let options = ["-q", "-e", "remount-ro", "-E", "lazy_itable_init=0", "-d"];
     run(Tool::MKFS_EXT4.command()?.args(options).arg(&staging).arg(&first).arg("8G"))?;
-    copy("--sparse=always", &first, &second)?;
+    copies.iter().try_for_each(|disk| copy("--sparse=always", &first, disk).map(drop))?;
     Ok(std::fs::remove_dir_all(staging)?)
 }

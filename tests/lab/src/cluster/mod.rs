@@ -96,7 +96,7 @@ pub fn serve(kubernetes: &str, root: &Path, guest_binary: &Path, guest_image: &P
                 Ok(())
             }
             Order::Down => {
-                Worker::ALL.into_iter().for_each(|worker| machines.cut_power(worker));
+                Worker::WITH_SPARE.into_iter().for_each(|worker| machines.cut_power(worker));
                 drop(plane);
                 serde_json::to_writer(&stream, &Ok::<(), ()>(()))?;
                 std::process::exit(0);
@@ -115,7 +115,7 @@ fn make_network() -> Result<()> {
     ip("link add lab address 52:54:00:77:00:01 up type bridge")?;
     ip(&format!("address add {GATEWAY}/24 dev lab"))?;
     ip(&format!("address add {SERVICE_ADDRESS}/32 dev lab"))?;
-    for worker in Worker::ALL {
+    for worker in Worker::WITH_SPARE {
         ip(&format!("tuntap add {worker} mode tap"))?;
         ip(&format!("link set {worker} master lab up"))?;
     }

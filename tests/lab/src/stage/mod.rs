@@ -57,14 +57,26 @@ pub struct Stage<'a> {
     printed: usize,
     log_offsets: [u64; LOGS.len()],
     keep_node: bool,
+    has_company: bool,
 }
 
 impl<'a> Stage<'a> {
     pub fn new(lab: &'a Lab, scenario: &str) -> Result<Self> {
+        let node = reset(&lab.api)?;
+        Self::between(lab, scenario, node, node.other())
+    }
+
+    /// A scenario on the spare worker that runs while this one goes on, and has the same refuge.
+    pub fn beside(&self, scenario: &str) -> Result<Self> {
+        Order::PowerOn(Worker::Spare).send()?;
+        let stage = Self::between(self.lab, scenario, Worker::Spare, self.other)?;
+        Ok(Self { has_company: true, with_unmoor: self.with_unmoor, ..stage })
+    }
+
+    fn between(lab: &'a Lab, scenario: &str, node: Worker, other: Worker) -> Result<Self> {
         let counter = std::fs::read_to_string(paths::cluster("scenarios")).unwrap_or_default();
         let number = counter.parse().unwrap_or(0) + 1;
         std::fs::write(paths::cluster("scenarios"), number.to_string())?;
-        let node = reset(&lab.api)?;
         // Removed once the scenario has held and left the machine fit for the next.
         std::fs::write(node.file("spoilt"), "")?;
 
@@ -73,10 +85,12 @@ impl<'a> Stage<'a> {
             lab,
             api: &lab.api,
             node,
-            other: node.other(),
+            other,
             namespace: format!("lab-{number}"),
             logs: paths::fresh(
-                cache_dir().join(format!("logs/{time}-{scenario}").replace(':', "")),
+                cache_dir()
+                    .join("logs")
+                    .join(format!("{time}-{scenario}").replace(':', "").replace('/', "-")),
             )?,
             with_unmoor: true,
             live: false,
@@ -90,6 +104,7 @@ impl<'a> Stage<'a> {
             log_offsets: LOGS
                 .map(|log| paths::cluster(log).metadata().map_or(0, |file| file.len())),
             keep_node: true,
+            has_company: false,
         };
         stage.api.apply(&json!({
             "apiVersion": "v1",
@@ -125,6 +140,9 @@ impl<'a> Stage<'a> {
             Ok(())
         })?;
         self.cordon(self.other, false)?;
+        if self.has_company {
+            return Ok(());
+        }
         wait("the last scenario's pods and volumes to go", PATIENCE, || self.is_alone())?;
         self.api.delete("/apis/coordination.k8s.io/v1/namespaces/unmoor/leases")?;
         let forget = json!({"metadata": {"annotations": {"unmoor.io/last-release": null}}});
@@ -194,6 +212,7 @@ fn reset(api: &Api) -> Result<Worker> {
             api.patch(&worker.path(), &json!({"metadata": {"annotations": annotations}}))?;
         }
     }
+    remove_spare(api)?;
     for namespace in api.list(&format!("{NAMESPACES}?labelSelector=lab"))? {
         let namespace = name(&namespace);
         // The stubborn ones would take their whole grace.
@@ -206,4 +225,19 @@ fn reset(api: &Api) -> Result<Worker> {
     let standing = Worker::ALL.into_iter().filter(|worker| worker.is_on()).min_by_key(started);
     Worker::ALL.into_iter().try_for_each(|worker| Order::PowerOn(worker).send())?;
     Ok(standing.unwrap_or(Worker::A))
+}
+
+fn remove_spare(api: &Api) -> Result<()> {
+    let spare = Worker::Spare;
+    Order::CutPower(spare).send()?;
+    if api.find(&spare.path())?.is_none() {
+        return Ok(());
+    }
+    api.patch(&format!("{}/status", spare.path()), &json!({"status": {"volumesInUse": null}}))?;
+    api.delete(&spare.path())?;
+    for pod in api.list(&format!("{PODS}?fieldSelector=spec.nodeName={spare}"))? {
+        let pods = format!("{NAMESPACES}/{}/pods", text(&pod["metadata"]["namespace"]));
+        api.delete(&format!("{pods}/{}?gracePeriodSeconds=0", name(&pod)))?;
+    }
+    Ok(())
 }

@@ -159,7 +159,8 @@ impl Stage<'_> {
     /// Each volume's log as it would be after a power cut now.
     fn read_volumes(&self) -> Result<BTreeMap<String, Vec<u8>>> {
         let copies = tempfile::tempdir()?;
-        let tell_machines = |command| Worker::ALL.map(|worker| worker.qmp(command, json!({})).ok());
+        let tell_machines =
+            |command| Worker::WITH_SPARE.map(|worker| worker.qmp(command, json!({})).ok());
         tell_machines("stop");
         let copied = self.volumes.iter().try_for_each(|volume| {
             std::fs::copy(paths::volume(&volume.handle), copies.path().join(&volume.handle))
