@@ -1,8 +1,8 @@
 //! Runs syscalls that may hang for good, so that they hold up neither the runtime nor our exit.
 //!
-//! Each piece of work gets a thread with a descriptor table of its own. A thread that never comes
-//! back thus keeps no lock of the process alive. The work must neither capture nor return a
-//! descriptor, and must not wake a task: in its table, those numbers mean something else.
+//! Each piece of work has a thread to itself, with a descriptor table of its own. A thread that
+//! never comes back thus keeps no lock of the process alive. The work must neither capture nor
+//! return a descriptor, and must not wake a task: in its table, those numbers mean something else.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,6 +19,8 @@ use tokio::time::{Instant, timeout_at};
 
 pub(super) const STACK_BYTES: usize = 256 * 1024;
 const FIRST_PRIVATE_FD: RawFd = 3;
+/// Starting a thread costs more than most work does, so a few are kept for the next.
+const MOST_IDLE: usize = 2;
 
 #[derive(Clone, Default)]
 pub struct Threads(Arc<Running>);
@@ -27,6 +29,16 @@ pub struct Threads(Arc<Running>);
 struct Running {
     since: Mutex<HashMap<String, Instant>>,
     finished: Notify,
+    idle: Mutex<Vec<Worker>>,
+}
+
+impl Running {
+    fn keep_idle(&self, worker: Worker) {
+        let mut idle = lock(&self.idle);
+        if idle.len() < MOST_IDLE {
+            idle.push(worker);
+        }
+    }
 }
 
 /// The right to do the work of one name.
@@ -78,18 +90,21 @@ impl Threads {
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let turn = self.turn(name, limit).await?;
-        let relay = relay()?;
+        let idle = keep.is_none().then(|| lock(&self.0.idle).pop()).flatten();
+        let worker = idle.map_or_else(|| worker(keep.as_ref().map(AsRawFd::as_raw_fd)), Ok)?;
         let (answer, answered) = oneshot::channel();
-        thread::Builder::new().name("unmoor-syscall".into()).stack_size(STACK_BYTES).spawn(
-            move || {
-                isolate(keep.as_ref().map(AsRawFd::as_raw_fd));
-                let result = work();
-                let _ = relay.send(Box::new(move || {
-                    drop((turn, keep));
-                    let _ = answer.send(result);
-                }));
-            },
-        )?;
+        let itself = worker.clone();
+        let job = move || -> Delivery {
+            let result = work();
+            Box::new(move || {
+                if keep.is_none() {
+                    turn.running.keep_idle(itself);
+                }
+                drop((turn, keep));
+                let _ = answer.send(result);
+            })
+        };
+        worker.send(Box::new(job)).map_err(|_| io::Error::other("its thread has ended"))?;
         match tokio::time::timeout(limit, answered).await {
             Ok(result) => result.map_err(io::Error::other)?,
             Err(_) => Err(overdue(limit)),
@@ -127,6 +142,21 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 type Delivery = Box<dyn FnOnce() + Send>;
+type Job = Box<dyn FnOnce() -> Delivery + Send>;
+/// Its thread ends with the last clone.
+type Worker = mpsc::Sender<Job>;
+
+fn worker(keep: Option<RawFd>) -> io::Result<Worker> {
+    let (relay, (worker, jobs)) = (relay()?, mpsc::channel::<Job>());
+    let serve = move || {
+        isolate(keep);
+        for job in jobs {
+            let _ = relay.send(job());
+        }
+    };
+    thread::Builder::new().name("unmoor-syscall".into()).stack_size(STACK_BYTES).spawn(serve)?;
+    Ok(worker)
+}
 
 /// Waking the runtime writes to one of its descriptors, so a thread that has them does it.
 fn relay() -> io::Result<mpsc::Sender<Delivery>> {
@@ -194,6 +224,17 @@ mod tests {
 
         drop(release);
         assert_eq!(threads.run("a", LONG, || Ok(2)).await.unwrap(), 2);
+    }
+
+    #[tokio::test]
+    async fn a_thread_serves_again_unless_it_was_given_a_descriptor() {
+        let threads = Threads::default();
+        let own_id = || Ok(thread::current().id());
+        let first = threads.run("a", LONG, own_id).await.unwrap();
+        let (_, writer) = io::pipe().unwrap();
+        let lent = threads.run_on("a", LONG, writer.into(), move |_| own_id()).await.unwrap();
+        assert_ne!(lent, first);
+        assert_eq!(threads.run("b", LONG, own_id).await.unwrap(), first);
     }
 
     #[tokio::test]

@@ -7,8 +7,6 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -40,15 +38,14 @@ pub struct State {
 /// Probes until it is dropped.
 pub struct Probe {
     state: watch::Receiver<State>,
-    logs_wanted: Arc<AtomicBool>,
+    logs_wanted: watch::Sender<bool>,
     task: JoinHandle<()>,
 }
 
 impl Probe {
     pub fn start(directories: Vec<PathBuf>, hung_after: Duration) -> Self {
         let (sender, state) = watch::channel(State::default());
-        let logs_wanted = Arc::new(AtomicBool::new(false));
-        let wanted = logs_wanted.clone();
+        let (logs_wanted, wanted) = watch::channel(false);
         let task = tokio::spawn(async move {
             let board = Board {
                 states: std::sync::Mutex::new(vec![State::default(); directories.len() + 1]),
@@ -72,7 +69,7 @@ impl Probe {
 
     /// Probes the pods' logs too, to confirm or refute another detector's report.
     pub fn check_logs(&self, wanted: bool) {
-        self.logs_wanted.store(wanted, Ordering::Relaxed);
+        self.logs_wanted.send_if_modified(|now| std::mem::replace(now, wanted) != wanted);
     }
 }
 
@@ -105,12 +102,12 @@ impl Board {
 struct Target {
     directory: PathBuf,
     /// Set for a directory that is probed only on demand, and may be read-only by design.
-    wanted: Option<Arc<AtomicBool>>,
+    wanted: Option<watch::Receiver<bool>>,
     hung_after: Duration,
 }
 
 impl Target {
-    async fn run(self, post: impl Fn(State)) {
+    async fn run(mut self, post: impl Fn(State)) {
         let threads = Threads::default();
         let mut judge = Judge::new(self.hung_after);
         let mut place = None;
@@ -120,6 +117,9 @@ impl Target {
                     post(State::default());
                 }
                 sleep(EVERY).await;
+                if let Some(wanted) = &mut self.wanted {
+                    let _ = wanted.wait_for(|is_wanted| *is_wanted).await;
+                }
                 continue;
             }
             let (directory, began) = (self.directory.clone(), Instant::now());
@@ -146,8 +146,8 @@ impl Target {
 
     async fn is_due(&self, threads: &Threads) -> bool {
         let Some(wanted) = &self.wanted else { return true };
-        wanted.load(Ordering::Relaxed)
-            && self.mount(threads).await.is_some_and(|mount| !mount.read_only)
+        let is_wanted = *wanted.borrow();
+        is_wanted && self.mount(threads).await.is_some_and(|mount| !mount.read_only)
     }
 
     async fn mount(&self, threads: &Threads) -> Option<mountinfo::Mount> {
