@@ -72,8 +72,8 @@ impl Engine<'_> {
                 self.note_request(volume);
             }
         }
-        if !offers.is_empty() && self.ask(Action::Offer(offers)) && is_repeat {
-            self.ask(Action::Refresh);
+        if !offers.is_empty() {
+            self.ask_to_write(Action::Offer(offers), is_repeat);
         }
         for driver in slow_drivers {
             self.ask(Action::CheckAttacher(driver));

@@ -244,6 +244,13 @@ impl<'a> Engine<'a> {
         starts
     }
 
+    /// A write that succeeded and is wanted again shows that the watch has fallen behind.
+    pub fn ask_to_write(&mut self, action: Action, is_repeat: bool) {
+        if self.ask(action) && is_repeat {
+            self.ask(Action::Refresh);
+        }
+    }
+
     pub fn is_shutdown(&self) -> bool {
         self.order.trigger == Trigger::Shutdown
     }

@@ -85,12 +85,9 @@ impl Engine<'_> {
         }
     }
 
-    /// A write that succeeded and is wanted again shows that the watch has fallen behind.
     fn write(&mut self, action: Action) {
         let is_repeat = self.pacer.has_succeeded(&action.key());
-        if self.ask(action) && is_repeat {
-            self.ask(Action::Refresh);
-        }
+        self.ask_to_write(action, is_repeat);
     }
 
     /// Steps 3 and 7.
@@ -98,10 +95,13 @@ impl Engine<'_> {
         // With no word from the cluster, any volume may have a pod that the view lacks.
         let is_blind = self.is_shutdown() && self.ledger.refreshed.is_none() && self.is_api_lost();
         let mut kubelet_is_in_the_way = is_blind && !work.volumes.is_empty();
+        let stopped = self.count_if_all(work, |known| !known.may_write());
+        // It has run every hook, and for the rest it would need its disk.
+        let kubelet_is_done = self.order.trigger == Trigger::ReadOnly && stopped.is_some();
         for (uid, pod) in &work.pods {
             self.give_up_on_deleting(uid, pod);
             let Some(known) = self.ledger.pods.get(uid) else { continue };
-            if pod.stage > self.stage || !self.needs_takeover(known, pod) {
+            if pod.stage > self.stage || !self.needs_takeover(known, pod, kubelet_is_done) {
                 continue;
             }
             if self.may_touch(uid) {
@@ -116,7 +116,7 @@ impl Engine<'_> {
             self.account.report_once(Event::TookOver, message.to_owned());
         }
 
-        if let Some(count) = self.count_if_all(work, |known| !known.may_write()) {
+        if let Some(count) = stopped {
             let message = format!("{count} pod(s) stopped");
             self.account.milestone(Step::Stop, Event::PodsStopped, count, message, self.now);
         }
@@ -133,7 +133,7 @@ impl Engine<'_> {
         }
     }
 
-    fn needs_takeover(&self, known: &KnownPod, work: &PodWork) -> bool {
+    fn needs_takeover(&self, known: &KnownPod, work: &PodWork, kubelet_is_done: bool) -> bool {
         if known.processes.is_none() {
             return false;
         }
@@ -143,7 +143,7 @@ impl Engine<'_> {
         let is_ending = known.deleted.is_some() || known.settled.is_some();
         let is_overdue = match known.due {
             Some(due) if known.may_write() => self.now >= due + KILL_SLACK,
-            _ => self.is_stalled(),
+            _ => self.is_stalled() || (kubelet_is_done && known.settled.is_none()),
         };
         is_ending && (is_overdue || self.is_kubelet_out())
     }

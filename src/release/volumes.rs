@@ -44,8 +44,8 @@ pub enum State {
     Waiting,
     TearDown(Teardown, Instant),
     Inspect,
-    /// A teardown or an inspection is under way.
-    Busy,
+    /// A teardown or an inspection has been under way since then.
+    Busy(Instant),
     /// Found free before this round. There is a proof only if all its pods are settled.
     Free(Round, Option<Released>),
 }
@@ -184,14 +184,16 @@ impl Engine<'_> {
                     let message = format!("unmounting {}", known.volume);
                     if self.ask(Action::TearDown(known.subject(), how)) {
                         self.account.report_once(Event::TookOver, message);
-                        self.set_state(id, State::Busy);
+                        self.set_state(id, State::Busy(self.now));
                     }
                 }
                 _ => {}
             }
         }
         if !to_inspect.is_empty() && self.ask(Action::Inspect(to_inspect.clone())) {
-            to_inspect.iter().for_each(|subject| self.set_state(&subject.volume.id, State::Busy));
+            for subject in &to_inspect {
+                self.set_state(&subject.volume.id, State::Busy(self.now));
+            }
         }
     }
 
@@ -268,7 +270,9 @@ impl Engine<'_> {
 
     fn accept(&mut self, id: &VolumeId, evidence: &Evidence, proof: Option<Released>) {
         let Some(known) = self.ledger.volumes.get_mut(id) else { return };
-        self.account.step(Step::Unmount, self.now);
+        if let State::Busy(inspection_began) = known.progress.state {
+            self.account.step(Step::Unmount, inspection_began);
+        }
         if proof.is_some() {
             self.account.step(Step::Prove, self.now);
         }

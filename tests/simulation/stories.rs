@@ -9,7 +9,7 @@ use unmoor::release;
 
 use crate::schedule::{order, release, release_until, require_finished, simulate};
 use crate::seams::Sim;
-use crate::world::{Kind, Outsider, World, seconds};
+use crate::world::{Kind, KubeletState, Outsider, World, seconds};
 
 const TIME: Duration = Duration::from_secs(180);
 
@@ -92,6 +92,44 @@ fn a_dead_kubelet_is_not_waited_for() {
         release(sim, TIME).await
     };
     on_nodes(Trigger::KubeletDown, all_move, story, finished_within(4));
+}
+
+#[test]
+fn on_a_read_only_disk_the_kubelet_is_waited_for_only_until_the_writers_have_exited() {
+    let story = async |sim: &Sim| {
+        let hang_after_signalling = async {
+            while sim.world.borrow().pods.iter().any(|pod| pod.signalled.is_none()) {
+                sleep(Duration::from_millis(10)).await;
+            }
+            let world = &mut *sim.world.borrow_mut();
+            world.kubelet.state = KubeletState::Hung;
+            assert!(!said(world, "TookOver"), "the kubelet had no chance to run the hooks");
+        };
+        tokio::join!(release(sim, TIME), hang_after_signalling).0
+    };
+    on_nodes(Trigger::ReadOnly, all_move, story, finished_within(5));
+}
+
+#[test]
+fn on_a_read_only_disk_the_kubelet_stays_for_a_pod_that_is_deleted_late() {
+    let fits =
+        |world: &World| all_move(world) && world.pods.len() > 1 && world.users(0).count() == 1;
+    let story = async |sim: &Sim| {
+        hold(&mut sim.world.borrow_mut(), true);
+        let watch = async {
+            while sim.world.borrow().pods[1..].iter().any(|pod| pod.signalled.is_none()) {
+                sleep(Duration::from_millis(10)).await;
+            }
+            sim.world.borrow_mut().kubelet.state = KubeletState::Hung;
+            sleep(seconds(5)).await;
+            let world = &mut *sim.world.borrow_mut();
+            assert!(!world.kubelet.unit_stopped, "p0 has lost its hook");
+            world.volumes[0].outsider = None;
+            world.kubelet.state = KubeletState::Running;
+        };
+        tokio::join!(release(sim, TIME), watch).0
+    };
+    on_nodes(Trigger::ReadOnly, fits, story, finished_within(12));
 }
 
 #[test]
