@@ -67,20 +67,29 @@ impl Machine {
                 tokio::time::sleep(Duration::from_millis(150)).await;
             }
         });
+        machine.await_volumes(volumes).await;
+        machine
+    }
+
+    pub async fn await_volumes(&self, volumes: usize) {
         eventually(async || {
-            let status = stage.node(node).await["status"].take();
+            let status = self.api.get(&format!("{NODES}/{}", self.node)).await["status"].take();
             let count = |list: &str| status[list].as_array().map_or(0, Vec::len);
             ensure(count("volumesAttached") == volumes && count("volumesInUse") == volumes, &status)
         })
         .await;
-        machine
+    }
+
+    pub fn forget_pods(&self) {
+        drop((self.stopped.take(), self.started.take()));
     }
 
     /// Runs the real engine as an agent that has been idle, and sends its events.
     pub async fn release(&self, agent: Client, trigger: Trigger) -> Record {
-        let live = Live::start(agent.clone(), &self.node);
-        eventually(async || ensure(live.is_synced(), live.last_error())).await;
-        let events = Recorder(Events::start(agent, &self.node, Role::Agent));
+        self.release_by(&Agent::start(agent, &self.node).await, trigger).await
+    }
+
+    pub async fn release_by(&self, agent: &Agent, trigger: Trigger) -> Record {
         let order = Order {
             trigger,
             by: Role::Agent,
@@ -90,9 +99,9 @@ impl Machine {
             dry_run: false,
             started_at: String::new(),
         };
-        let _releasing = live.releasing();
-        let record = release::run(order, &live, self, &events, std::future::pending()).await;
-        events.0.flush(TIME).await;
+        let _releasing = agent.live.releasing();
+        let record = release::run(order, &agent.live, self, agent, std::future::pending()).await;
+        agent.events.flush(TIME).await;
         assert_eq!(*self.detached_while_mounted.borrow(), []);
         assert!(
             u128::from(record.duration_ms) < TIME.as_millis(),
@@ -240,11 +249,23 @@ impl Host for Machine {
     }
 }
 
-struct Recorder(Events);
+/// What an agent keeps from one release to the next.
+pub struct Agent {
+    live: Live,
+    events: Events,
+}
 
-impl Reporter for Recorder {
+impl Agent {
+    pub async fn start(client: Client, node: &str) -> Self {
+        let live = Live::start(client.clone(), node);
+        eventually(async || ensure(live.is_synced(), live.last_error())).await;
+        Self { live, events: Events::start(client, node, Role::Agent) }
+    }
+}
+
+impl Reporter for Agent {
     fn report(&self, event: Event, message: String) {
-        self.0.send(event, message);
+        self.events.send(event, message);
     }
 
     fn blocked(&self, _: usize) {}

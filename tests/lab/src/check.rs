@@ -13,8 +13,7 @@ use crate::progress::step;
 const TIERS: [&str; 2] = ["cluster", "host"];
 
 pub fn run(kubernetes: Option<&str>) -> Result<()> {
-    let tiers = TIERS.into_iter().filter(|tier| source(&format!("tests/{tier}")).exists());
-    let tiers: Vec<_> = tiers.map(|tier| format!("--test={tier}")).collect();
+    let tiers = TIERS.map(|tier| format!("--test={tier}"));
     // The same packages each time, so that Cargo picks the same features and compiles them once.
     let workspace = |verb| {
         let mut cargo = cargo();

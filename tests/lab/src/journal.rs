@@ -35,6 +35,8 @@ pub enum Fact {
         node: Worker,
         clean: Option<bool>,
     },
+    /// The superblock of the scenario's last volume has just said so.
+    AllUnmounted,
     AttachmentGone {
         volume: String,
         node: Worker,
@@ -130,6 +132,7 @@ impl fmt::Display for Fact {
                 };
                 ("storage", format!("{volume} detached from {node}{state}"))
             }
+            Self::AllUnmounted => ("storage", "every volume is unmounted".to_owned()),
             Self::AttachmentGone { volume, node } => {
                 ("cluster", format!("attachment of {volume} to {node} is gone"))
             }

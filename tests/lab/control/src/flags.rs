@@ -70,6 +70,8 @@ pub fn of(component: Component, layout: &Layout, options: &Options) -> Vec<Strin
     if component == Component::ApiServer && options.audit {
         flags.push(format!("--audit-policy-file={dir}/audit-policy.json"));
         flags.push(format!("--audit-log-path={dir}/audit.log"));
+        // Its readers count on one file.
+        flags.push("--audit-log-maxsize=100000".into());
     }
     let extra = options.extra_flags.iter().filter(|(owner, _)| *owner == component);
     flags.extend(extra.map(|(_, flag)| flag.clone()));

@@ -1,16 +1,24 @@
 //! What unmoor costs a node at rest, beside the kubelet in the same guest.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::api::NODES;
 use crate::paths;
 use crate::stage::Stage;
+use crate::worker::Worker;
 
-const SETTLE: f64 = 20.0;
-const WINDOW: f64 = 120.0;
+const SETTLE: f64 = 10.0;
+/// As long as one of unmoor's watches lasts, so that each is renewed just once.
+const WINDOW: f64 = 180.0;
+const FEW_NODES: usize = 10;
+const MANY_NODES: usize = 1000;
 const TICKS_PER_SECOND: f64 = 100.0;
 
 #[derive(Serialize, Deserialize)]
@@ -18,8 +26,8 @@ const TICKS_PER_SECOND: f64 = 100.0;
 pub struct Footprint {
     pub processes: BTreeMap<String, Process>,
     pub image_bytes: u64,
-    /// Of one node's agent and guard together.
-    pub requests_per_minute: f64,
+    /// Of one node's agent and guard together, by the number of Node objects.
+    pub requests_per_minute: BTreeMap<usize, f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -32,38 +40,64 @@ pub struct Process {
 pub fn measure(stage: &mut Stage) -> Result<Footprint> {
     stage.four_volumes()?;
     stage.ready(&[])?;
-    stage.hold(SETTLE, |_| Ok(()))?;
+    let measured = beside_other_nodes(stage);
+    stage.api.delete(&format!("{NODES}?labelSelector=lab=bystander"))?;
+    measured
+}
+
+fn beside_other_nodes(stage: &mut Stage) -> Result<Footprint> {
     let node = stage.node;
+    add_bystanders(stage, Worker::ALL.len()..FEW_NODES)?;
     let pids = [
         ("agent", node.sh("pgrep -of '^/unmoor agent'")?),
         ("guard", node.sh("systemctl show --value -p MainPID unmoor-guard")?),
         ("kubelet", node.sh("pidof kubelet")?),
     ];
-    // User and system time, the process's own and that of the children it has waited for.
-    let ticks = |pid: &str| -> Result<f64> {
-        let stat = node.sh(&format!("cat /proc/{pid}/stat"))?;
-        Ok(stat.split(' ').skip(13).take(4).map(str::parse::<f64>).sum::<Result<f64, _>>()?)
-    };
-    let requests = || -> Result<f64> {
-        let log = std::fs::read_to_string(paths::cluster("audit.log"))?;
-        let ours = log.lines().filter(|line| line.contains("serviceaccount:unmoor:"));
-        let events = ours.filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        let received = events.filter(|event| event["stage"] == "RequestReceived");
-        Ok(received.filter(|event| event["sourceIPs"][0] == node.address().to_string()).count()
-            as f64)
-    };
-
-    let before = pids.iter().map(|(_, pid)| ticks(pid)).collect::<Result<Vec<_>>>()?;
-    let requests_before = requests()?;
-    stage.hold(WINDOW, |_| Ok(()))?;
-    let requests_per_minute = (requests()? - requests_before) * 60.0 / WINDOW;
+    let before = pids.iter().map(|(_, pid)| ticks(node, pid)).collect::<Result<Vec<_>>>()?;
+    let among_few = requests_per_minute(stage)?;
     let mut processes = BTreeMap::new();
     for ((name, pid), before) in pids.iter().zip(before) {
-        let cpu_percent = (ticks(pid)? - before) / TICKS_PER_SECOND / WINDOW * 100.0;
+        let cpu_percent = (ticks(node, pid)? - before) / TICKS_PER_SECOND / WINDOW * 100.0;
         let resident = node.sh(&format!("grep VmRSS /proc/{pid}/status"))?;
         let resident_kib = resident.split_whitespace().nth(1).context("no VmRSS")?.parse()?;
         processes.insert((*name).to_owned(), Process { resident_kib, cpu_percent });
     }
-    let image_bytes = stage.lab.unmoor.archive.metadata()?.len();
-    Ok(Footprint { processes, image_bytes, requests_per_minute })
+    add_bystanders(stage, FEW_NODES..MANY_NODES)?;
+    let among_many = requests_per_minute(stage)?;
+    Ok(Footprint {
+        processes,
+        image_bytes: stage.lab.unmoor.archive.metadata()?.len(),
+        requests_per_minute: [(FEW_NODES, among_few), (MANY_NODES, among_many)].into(),
+    })
+}
+
+/// Node objects with no machine. They name no operating system, so no DaemonSet goes there.
+fn add_bystanders(stage: &mut Stage, numbers: Range<usize>) -> Result<()> {
+    for number in numbers {
+        let metadata =
+            json!({"name": format!("bystander-{number}"), "labels": {"lab": "bystander"}});
+        stage.api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}))?;
+    }
+    stage.hold(SETTLE, |_| Ok(()))
+}
+
+/// User and system time, the process's own and that of the children it has waited for.
+fn ticks(node: Worker, pid: &str) -> Result<f64> {
+    let stat = node.sh(&format!("cat /proc/{pid}/stat"))?;
+    Ok(stat.split(' ').skip(13).take(4).map(str::parse::<f64>).sum::<Result<f64, _>>()?)
+}
+
+/// Takes one window.
+fn requests_per_minute(stage: &mut Stage) -> Result<f64> {
+    let mut log = File::open(paths::cluster("audit.log"))?;
+    log.seek(SeekFrom::End(0))?;
+    stage.hold(WINDOW, |_| Ok(()))?;
+    let (log, address) = (std::io::read_to_string(log)?, stage.node.address().to_string());
+    let ours = log.lines().filter(|line| line.contains("serviceaccount:unmoor:"));
+    let events = ours.filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let received = events
+        .filter(|event| event["stage"] == "RequestReceived" && event["sourceIPs"][0] == address)
+        .count();
+    ensure!(received > 0, "the audit log shows no request of unmoor's, not even a watch");
+    Ok(received as f64 * 60.0 / WINDOW)
 }

@@ -1,8 +1,12 @@
 //! `cargo lab bench`: unmoor and its peers on one cluster, interleaved, with the referee watching.
 
+mod chart;
 mod footprint;
+mod profile;
 mod report;
 mod rows;
+mod targets;
+mod times;
 mod waits;
 
 use std::path::PathBuf;
@@ -11,7 +15,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use self::footprint::Footprint;
+use self::profile::Profile;
 use self::rows::{CAP, Play, Row};
+use self::times::Times;
 use crate::lab::{Lab, Lifetime, Options};
 use crate::stage::{Figures, Stage};
 
@@ -44,21 +50,39 @@ struct Results {
     footprint: Option<Footprint>,
 }
 
+impl Results {
+    /// Of one row. `None` if it was not run.
+    fn times(&self, row: &str, figure: Figure) -> Option<Times> {
+        Times::of(self.samples_of(row).map(figure))
+    }
+
+    fn samples_of(&self, row: &str) -> impl Iterator<Item = &Sample> {
+        self.samples.iter().filter(move |sample| sample.row == row)
+    }
+}
+
+/// `None` if the run never got there.
+type Figure = fn(&Sample) -> Option<f64>;
+const DETACHED: Figure = |sample| sample.figures.detached;
+const WRITTEN: Figure = |sample| sample.figures.written_elsewhere;
+
 #[derive(Serialize, Deserialize)]
 struct Sample {
     row: String,
     kubernetes: String,
     #[serde(flatten)]
     figures: Figures,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<Profile>,
     objections: Vec<String>,
 }
 
 pub fn run(args: &Args, options: Options) -> Result<()> {
     let results = if args.from.is_empty() { measure(args, options)? } else { load(&args.from)? };
     match args.output {
-        Format::Table => print!("{}", report::table(&results)?),
+        Format::Table => print!("{}", report::tables(&results)),
         Format::Json => println!("{}", serde_json::to_string_pretty(&results)?),
-        Format::Svg => print!("{}", report::chart(&results)?),
+        Format::Svg => print!("{}", chart::draw(&results)?),
     }
     Ok(())
 }
@@ -109,7 +133,7 @@ fn measure(args: &Args, options: Options) -> Result<Results> {
     }
     waits::play(&lab, &chosen, &mut report)?;
     if is_wanted(FOOTPRINT) {
-        let mut stage = Stage::new(&lab, FOOTPRINT)?;
+        let mut stage = stage_for(&lab, FOOTPRINT, true)?;
         results.footprint = Some(footprint::measure(&mut stage)?);
         stage.conclude(Ok(()))?;
     }
@@ -135,6 +159,7 @@ impl Sample {
             row: row.name.into(),
             kubernetes: stage.lab.kubernetes.version().to_owned(),
             figures,
+            profile: Profile::of(stage)?,
             objections: stage.objections()?,
         })
     }

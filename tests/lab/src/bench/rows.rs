@@ -1,13 +1,14 @@
 //! What the benchmark compares: each event, met by unmoor and by what people do without it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
 use self::Play::{Fault, Off, Once, Repeated};
 use crate::api::{ATTACHMENTS, name, text};
-use crate::cluster::{Backend, Order};
-use crate::journal::Fact;
+use crate::cluster::{Backend, Order, was_unmounted};
+use crate::journal::{self, Fact, note};
+use crate::progress::PATIENCE;
 use crate::scenarios::{BREAK_ROOT, POWEROFF, STOP_KUBELET, enable_graceful_shutdown};
 use crate::stage::Stage;
 use crate::stage::workload::writer;
@@ -32,6 +33,13 @@ pub enum Play {
     Off(Script),
     /// Breaks the node with this command, and then waits for minutes.
     Fault { command: &'static str, forced: bool },
+}
+
+impl Row {
+    /// The others end with the detach.
+    pub fn awaits_writes(&self) -> bool {
+        !self.name.ends_with("/floor") && !self.name.starts_with("growth/")
+    }
 }
 
 type Script = fn(&mut Stage) -> Result<()>;
@@ -64,17 +72,18 @@ pub const ALL: &[Row] = &[
 fn prepare(stage: &mut Stage) -> Result<()> {
     stage.four_volumes()?;
     stage.ready(&[])?;
-    offset(stage)
+    offset();
+    Ok(())
 }
 
 /// The kubelet reports its status every 10 s. No row may be in step with that.
-pub fn offset(stage: &mut Stage) -> Result<()> {
-    stage.hold(5.0 + 10.0 * fastrand::f64(), |_| Ok(()))
+pub fn offset() {
+    std::thread::sleep(Duration::from_secs_f64(1.0 + 10.0 * fastrand::f64()));
 }
 
 /// Running into the cap is a result, not an error.
 pub fn finish(stage: &mut Stage) -> Result<()> {
-    let spent = stage.seen()?.first().map_or(0.0, |first| crate::journal::now() - first.at);
+    let spent = stage.seen()?.first().map_or(0.0, |first| journal::now() - first.at);
     let left = CAP.saturating_sub(Duration::from_secs_f64(spent));
     let _ = stage.wait_up_to("the move", left, |stage| {
         ensure!(stage.figures()?.written_elsewhere.is_some());
@@ -90,14 +99,26 @@ fn go_off(stage: &mut Stage) -> Result<()> {
 
 fn poweroff(stage: &mut Stage) -> Result<()> {
     go_off(stage)?;
+    note_unmount(&stage.volumes());
     finish(stage)
 }
 
 fn graceful(stage: &mut Stage) -> Result<()> {
     prepare(stage)?;
     enable_graceful_shutdown(stage)?;
-    offset(stage)?;
+    offset();
     stage.go_down(POWEROFF)
+}
+
+/// The usual waits look too seldom for a profile.
+fn note_unmount(volumes: &[String]) {
+    let began = Instant::now();
+    while began.elapsed() < PATIENCE {
+        if volumes.iter().all(|volume| matches!(was_unmounted(volume), Ok(Some(true)))) {
+            return note(Fact::AllUnmounted);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 fn await_detach(stage: &mut Stage) -> Result<()> {
@@ -110,7 +131,12 @@ fn await_detach(stage: &mut Stage) -> Result<()> {
 fn drain(stage: &mut Stage) -> Result<()> {
     prepare(stage)?;
     stage.mark("kubectl drain")?;
-    stage.lab.kubectl(&["drain", stage.node.name(), "--ignore-daemonsets"])?;
+    let (lab, arguments) = (stage.lab, ["drain", stage.node.name(), "--ignore-daemonsets"]);
+    let volumes = stage.volumes();
+    std::thread::scope(|scope| {
+        scope.spawn(|| note_unmount(&volumes));
+        lab.kubectl(&arguments)
+    })?;
     await_detach(stage)?;
     stage.go_down(POWEROFF)?;
     finish(stage)
@@ -153,7 +179,8 @@ fn delete_attachments(stage: &Stage) -> Result<()> {
 
 /// The writers' own exit, the unmounts and the backend's detach, with nothing in between.
 fn floor(stage: &mut Stage) -> Result<()> {
-    prepare(stage)?;
+    stage.four_volumes()?;
+    stage.ready(&[])?;
     let node = stage.node;
     node.sh(STOP_KUBELET)?;
     let writers = node.sh("echo $(pgrep -f '^/pause write')")?;
@@ -171,7 +198,8 @@ fn growth(stage: &mut Stage, count: usize) -> Result<()> {
     stage.deploy("StatefulSet", "db", writer(&volumes))?;
     stage.ready(&[])?;
     Order::SetBackend(Backend::Working(SLOW_DETACH)).send()?;
-    offset(stage)?;
+    offset();
     stage.go_down(POWEROFF)?;
-    finish(stage)
+    await_detach(stage)?;
+    stage.await_power_off().map(drop)
 }

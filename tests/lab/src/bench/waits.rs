@@ -68,7 +68,7 @@ fn suffer<'a>(first: &Stage<'a>, fault: &[Faulted<'a>]) -> Result<Vec<(&'a Row, 
     let [lead, rest @ ..] = &mut stages[..] else { return Ok(Vec::new()) };
     // No row's replacement pods may land here.
     lead.cordon(lead.node, true)?;
-    rows::offset(lead)?;
+    rows::offset();
     rest.iter_mut().try_for_each(|stage| stage.mark(fault[0].command))?;
     lead.act(fault[0].command)?;
     lead.hold(OPERATOR_PATIENCE, |_| Ok(()))?;

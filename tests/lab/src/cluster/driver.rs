@@ -32,6 +32,7 @@ pub fn install(api: &Api) -> Result<()> {
                     "hostNetwork": true,
                     "automountServiceAccountToken": false,
                     "priorityClassName": "system-node-critical",
+                    "nodeSelector": {"kubernetes.io/os": "linux"},
                     "tolerations": [{"operator": "Exists"}],
                     "containers": [{
                         "name": "plugin",

@@ -5,6 +5,7 @@ use fastrand::Rng;
 
 use super::ways_down::KILL_AGENT;
 use super::{BREAK_ROOT, POWEROFF, STOP_KUBELET};
+use crate::cluster::Order;
 use crate::stage::Stage;
 use crate::stage::workload::{stubborn, writer};
 
@@ -33,12 +34,18 @@ pub fn round(stage: &mut Stage, seed: u64) -> Result<()> {
         let kind = if random.bool() { "StatefulSet" } else { "Deployment" };
         stage.deploy(kind, &format!("pod-{pod}"), template)?;
     }
-    stage.ready(&[])?;
+    // The other worker may still be starting its agent, as it would be in a rolling reboot.
+    stage.lab.await_ready(stage.other)?;
+    stage.install(&[])?;
+    stage.await_armed(stage.node)?;
+    stage.settle()?;
     stage.act(FAULTS[random.usize(..FAULTS.len())])?;
     stage.hold(random.f64() * 12.0, |_| Ok(()))?;
     stage.go_down(WAYS_DOWN[random.usize(..WAYS_DOWN.len())])?;
     stage.hold(random.f64() * 6.0, |_| Ok(()))?;
     // Its target, or the whole machine, may be gone by now.
     let _ = stage.act(BLOWS[random.usize(..BLOWS.len())]);
+    stage.await_power_off()?;
+    Order::PowerOn(stage.node).send()?;
     stage.await_handover()
 }

@@ -166,7 +166,10 @@ impl Stage<'_> {
             ensure!(node["status"]["volumesInUse"].is_null(), "volumes are in use");
             ensure!(!stage.is_closed(stage.node)?, "the taint remains");
             // Others may be left from a scenario that ended in a power cut.
-let files = stage.node.sh(&format!("grep -rl --include=vol_data.json 'vol-{}[a-z]' /var/lib/kubelet || true; grep ^/dev/sd /proc/mounts || true", stage.number))?;
+            let records = format!("--include=vol_data.json 'vol-{}[a-z]'", stage.number);
+            let files = stage.node.sh(&format!(
+                "grep -rl {records} /var/lib/kubelet || true; grep ^/dev/sd /proc/mounts || true"
+            ))?;
             if !files.is_empty() {
                 std::thread::sleep(Duration::from_secs(2));
             }

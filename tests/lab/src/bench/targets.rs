@@ -1,0 +1,72 @@
+//! The comparisons that unmoor is held to, each as a ratio of two rows' medians.
+
+use super::rows::CAP;
+use super::{DETACHED, Figure, Results, WRITTEN};
+
+pub struct Target {
+    pub row: &'static str,
+    pub against: &'static str,
+    pub figure: (&'static str, Figure),
+    /// The most that `row` may take of the other's time.
+    pub share: f64,
+}
+
+const DETACH: (&str, Figure) = ("last attachment gone", DETACHED);
+const WRITE: (&str, Figure) = ("first write", WRITTEN);
+
+const fn target(
+    row: &'static str,
+    against: &'static str,
+    figure: (&'static str, Figure),
+    share: f64,
+) -> Target {
+    Target { row, against, figure, share }
+}
+
+pub const ALL: &[Target] = &[
+    target("poweroff/unmoor", "poweroff/stock", WRITE, 1.0 / 20.0),
+    target("poweroff/unmoor", "poweroff/drain", DETACH, 0.7),
+    target("poweroff/unmoor", "poweroff/out-of-service", WRITE, 0.5),
+    target("readonly/unmoor", "readonly/force", WRITE, 1.0 / 15.0),
+    target("kubelet/unmoor", "kubelet/force", WRITE, 1.0 / 4.0),
+    target("growth/8", "growth/1", DETACH, 2.0),
+];
+
+impl Target {
+    /// A peer that is stuck counts as having taken just the time that it was given.
+    pub fn measured(&self, results: &Results) -> Option<f64> {
+        let median = |row| Some(results.times(row, self.figure.1)?.median());
+        Some(median(self.row)? / median(self.against)?.min(CAP.as_secs_f64()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::bench::rows;
+
+    #[test]
+    fn a_stuck_peer_gets_the_cap_and_a_stuck_unmoor_gets_no_credit() {
+        let measured = |ours: Option<f64>, theirs: Option<f64>| {
+            let sample = |row, seconds| {
+                json!({"row": row, "kubernetes": "", "writtenElsewhere": seconds, "records": 0,
+                    "objections": []})
+            };
+            let samples = [sample(ALL[0].row, ours), sample(ALL[0].against, theirs)];
+            ALL[0].measured(&serde_json::from_value(json!({"samples": samples})).unwrap())
+        };
+        assert_eq!(measured(Some(20.0), Some(80.0)), Some(0.25));
+        assert_eq!(measured(Some(90.0), None), Some(0.1));
+        assert_eq!(measured(None, None), Some(f64::INFINITY));
+        assert_eq!(ALL[0].measured(&Results::default()), None);
+    }
+
+    #[test]
+    fn every_target_names_rows_that_exist() {
+        for name in ALL.iter().flat_map(|target| [target.row, target.against]) {
+            assert!(rows::ALL.iter().any(|row| row.name == name), "{name}");
+        }
+    }
+}
