@@ -3,7 +3,6 @@
 //! It runs even unarmed or in dry run, and never beside a release or during a shutdown.
 
 use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
 
 use super::context::{Context, RELEASE_LOCK};
 use super::faults::Faults;
@@ -25,8 +24,7 @@ struct Situation<'a> {
 /// Says whether it is done. It makes no request when the cached Node needs no change.
 pub async fn restore(context: &Context) -> anyhow::Result<bool> {
     let cached = context.own_node().filter(|node| {
-        let before =
-            Marks { taints: node::taints(node).to_vec(), annotations: node.annotations().clone() };
+        let before = Marks::of(node);
         let mut after = before.clone();
         apply(context, node, &mut after);
         after != before
@@ -53,8 +51,7 @@ pub async fn restore(context: &Context) -> anyhow::Result<bool> {
             context
                 .report(Event::NodeReopened, format!("removed the taint {}={cause}", marks::TAINT));
         }
-        let out_of_service = |node| node::taints(node).iter().any(node::is_our_out_of_service);
-        if out_of_service(&before) && !out_of_service(&after) {
+        if node::is_powered_off(&before) && !node::is_powered_off(&after) {
             let message = format!("removed the taint {}", marks::OUT_OF_SERVICE_TAINT);
             context.report(Event::NodeReopened, message);
         }

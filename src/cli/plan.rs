@@ -1,9 +1,10 @@
 //! `unmoor plan NODE`: prints the very plan that a release would run, and changes nothing.
 
+use super::doctor::RuleArgs;
 use super::output::{Output, table};
 use super::{Verdict, block_on};
+use crate::cluster::operator::Overrides;
 use crate::cluster::{Target, node, snapshot};
-use crate::model::{PodRules, Scope, Unmanaged, marks};
 use crate::plan::{Plan, PodAction, PodPlan, VolumePlan, Wave};
 
 const EXAMPLES: &str = "\
@@ -17,12 +18,8 @@ Examples:
 pub struct Args {
     /// The node's name
     node: String,
-    /// Which pods to release [default: as the node's agent is configured]
-    #[arg(long, value_enum)]
-    scope: Option<Scope>,
-    /// What to do with pods that have no controller [default: as the node's agent is configured]
-    #[arg(long, value_enum)]
-    unmanaged: Option<Unmanaged>,
+    #[command(flatten)]
+    rules: RuleArgs,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -33,11 +30,7 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let plan = block_on(async {
         let client = args.target.connect().await?;
         let node = node::get(&client, &args.node).await?;
-        let agent: marks::Status = node::annotation(&node, marks::STATUS).unwrap_or_default();
-        let rules = PodRules {
-            scope: args.scope.unwrap_or(agent.pods.scope),
-            unmanaged: args.unmanaged.unwrap_or(agent.pods.unmanaged),
-        };
+        let rules = Overrides::from(args.rules).rules_for(&node);
         Ok(Plan::new(&snapshot::read_cached(&client, &node).await?, rules))
     })?;
     args.output.print(&plan, || text(&plan))?;

@@ -95,12 +95,10 @@ impl Row {
         let reason = match condition {
             _ if armed => agent.as_ref().and_then(|agent| agent.uncovered.clone()),
             Some(condition) => condition.message.clone().or_else(|| condition.reason.clone()),
-            None if node.labels().get(marks::EXCLUDE).is_some_and(|value| value == "true") => {
-                Some(format!("labelled {}", marks::EXCLUDE))
-            }
+            None if node::is_excluded(node) => Some(format!("labelled {}", marks::EXCLUDE)),
             None => Some("no agent has reported".into()),
         };
-        let is_out = node::taints(node).iter().any(node::is_our_out_of_service);
+        let is_out = node::is_powered_off(node);
         let fault = node::condition(node, marks::FILESYSTEM_CONDITION);
         Self {
             name: node.name_any(),

@@ -1,12 +1,12 @@
+//! `unmoor volumes`: what holds each volume on this machine. It changes nothing.
+
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::output::{Output, printable, progress, table};
 use super::{Verdict, block_on};
+use crate::host::system::RunDir;
 use crate::host::{Machine, VolumeReport};
-
-/// Where an agent on this node keeps its journal.
-const STATE_DIR: &str = "/run/unmoor";
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sudo unmoor volumes -o json")]
@@ -19,7 +19,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let report = block_on(Machine::report(args.kubelet_dir, Path::new(STATE_DIR)))?;
+    let report = block_on(Machine::report(args.kubelet_dir, &RunDir::host().path("")))?;
     report.warnings.iter().for_each(|warning| progress(&format!("warning: {warning}")));
     args.output.print(&report, || text(&report.volumes))?;
     Ok(Verdict::Fine)

@@ -24,6 +24,10 @@ pub struct Marks {
 }
 
 impl Marks {
+    pub fn of(node: &Node) -> Self {
+        Self { taints: taints(node).to_vec(), annotations: node.annotations().clone() }
+    }
+
     /// Sets unmoor's taint, with the trigger as its value.
     pub fn close(&mut self, trigger: Trigger) {
         self.set_taint(marks::TAINT, trigger.as_str(), "NoSchedule");
@@ -68,20 +72,29 @@ pub async fn edit(
     let mut attempt = 1;
     loop {
         let node = get(client, name).await?;
-        let before =
-            Marks { taints: taints(&node).to_vec(), annotations: node.annotations().clone() };
-        let mut after = before.clone();
-        change(&node, &mut after);
-        if after == before {
-            return Ok(node);
-        }
-        let mut patch = difference(&before, &after);
-        patch["metadata"]["resourceVersion"] = json!(node.resource_version());
-        match merge(client, name, patch).await {
+        match write_marks(client, name, &node, &mut change).await {
             Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
-            result => return result,
+            written => return Ok(written?.unwrap_or(node)),
         }
     }
+}
+
+/// Holds only for this version of the Node. `None` if there was nothing to write.
+pub(super) async fn write_marks(
+    client: &Client,
+    name: &str,
+    node: &Node,
+    change: impl FnOnce(&Node, &mut Marks),
+) -> Result<Option<Node>, ApiError> {
+    let before = Marks::of(node);
+    let mut after = before.clone();
+    change(node, &mut after);
+    if after == before {
+        return Ok(None);
+    }
+    let mut patch = difference(&before, &after);
+    patch["metadata"]["resourceVersion"] = json!(node.resource_version());
+    merge(client, name, patch).await.map(Some)
 }
 
 /// Sets one annotation, or with `None` removes it. One request.
@@ -169,6 +182,15 @@ pub fn taints(node: &Node) -> &[Taint] {
 pub fn closed_for(node: &Node) -> Option<&str> {
     let taint = taints(node).iter().find(|taint| taint.key == marks::TAINT)?;
     Some(taint.value.as_deref().unwrap_or_default())
+}
+
+/// Whether `release --powered-off` has put it out of service.
+pub fn is_powered_off(node: &Node) -> bool {
+    taints(node).iter().any(is_our_out_of_service)
+}
+
+pub fn is_excluded(node: &Node) -> bool {
+    node.labels().get(marks::EXCLUDE).is_some_and(|value| value == "true")
 }
 
 pub fn is_our_out_of_service(taint: &Taint) -> bool {

@@ -19,7 +19,7 @@ use crate::model::{Pod, Snapshot, Volume, VolumeId};
 pub(super) const PARALLEL_READS: usize = 4;
 /// More than a kubelet runs by default. Only a first page is sure to come from the server's cache.
 const POD_PAGE: u32 = 250;
-pub(super) const PODS_URL: &str = "/api/v1/pods";
+const PODS_URL: &str = "/api/v1/pods";
 
 /// What is behind a claim.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -143,20 +143,33 @@ pub(super) async fn follow_claim(
     name: &str,
     node: &str,
 ) -> Result<Claim, ApiError> {
+    Ok(behind(bound_volume(client, namespace, name).await?, node))
+}
+
+/// The PersistentVolume of a claim. `None` if either is missing, or they are not bound yet.
+pub(super) async fn bound_volume(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<PersistentVolume>, ApiError> {
     let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
     let claim = optional(call(format!("read claim {namespace}/{name}"), claims.get(name)).await)?;
     match claim.and_then(|claim| claim.spec?.volume_name).filter(|name| !name.is_empty()) {
-        Some(volume) => read_volume(client, &volume, node).await,
-        None => Ok(Claim::Unbound),
+        Some(volume) => read_volume(client, &volume).await,
+        None => Ok(None),
     }
 }
 
-async fn read_volume(client: &Client, name: &str, node: &str) -> Result<Claim, ApiError> {
+async fn read_volume(client: &Client, name: &str) -> Result<Option<PersistentVolume>, ApiError> {
     let volumes = Api::<PersistentVolume>::all(client.clone());
-    Ok(match optional(call(format!("read volume {name}"), volumes.get(name)).await)? {
+    optional(call(format!("read volume {name}"), volumes.get(name)).await)
+}
+
+fn behind(object: Option<PersistentVolume>, node: &str) -> Claim {
+    match object {
         Some(object) => convert::volume(&object, node).map_or(Claim::Local, Claim::Volume),
         None => Claim::Unbound,
-    })
+    }
 }
 
 /// No claim leads to a volume that no pod uses, but its attachment does.
@@ -167,7 +180,7 @@ async fn describe_unused(client: &Client, id: &VolumeId, node: &str) -> Result<V
     let found = optional(call(format!("read attachment {name}"), attachments.get(&name)).await)?;
     volume.persistent_volume = found.and_then(|found| found.spec.source.persistent_volume_name);
     if let Some(name) = &volume.persistent_volume
-        && let Claim::Volume(known) = read_volume(client, name, node).await?
+        && let Claim::Volume(known) = behind(read_volume(client, name).await?, node)
     {
         volume.node_bound = known.node_bound;
     }

@@ -37,8 +37,7 @@ fn order_on(node: &Node, owner: Option<&Owner>) -> Option<&'static str> {
     if owner.is_some_and(|owner| uid == Some(&owner.daemon_set_uid)) {
         return Some("unmoor is being uninstalled");
     }
-    let excluded = node.labels().get(marks::EXCLUDE).is_some_and(|value| value == "true");
-    excluded.then_some("the Node has the label unmoor.io/exclude=true")
+    node::is_excluded(node).then_some("the Node has the label unmoor.io/exclude=true")
 }
 
 /// Resolves once the cluster shows that unmoor was removed with no order given.

@@ -17,10 +17,10 @@ pub struct Restored {
 }
 
 pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> {
-    let is_out = |node: &Node| node::taints(node).iter().any(node::is_our_out_of_service);
     let before = node::get(client, name).await?;
-    let unclean = if is_out(&before) { why_not_clean(client, &before).await? } else { None };
-    let may_serve = is_out(&before) && unclean.is_none();
+    let is_out = node::is_powered_off(&before);
+    let unclean = if is_out { why_not_clean(client, &before).await? } else { None };
+    let may_serve = is_out && unclean.is_none();
     // Longhorn first: without the taint, nothing would show that there is more to undo.
     let withdrew_eviction = longhorn::withdraw_eviction(client, name).await?;
     let after = node::edit(client, name, |node, edit| {

@@ -37,16 +37,6 @@ impl Health {
         notes.sort_unstable();
     }
 
-    /// `name: why` for each check that fails.
-    pub fn failures(&self) -> Vec<String> {
-        let state = lock(&self.0);
-        let failed = state
-            .checks
-            .iter()
-            .filter_map(|(name, result)| result.as_ref().err().map(|why| format!("{name}: {why}")));
-        failed.collect()
-    }
-
     /// Whether it is ready, and a page in the form of the API server's `/readyz`.
     pub(super) fn report(&self, verbose: bool) -> (bool, String) {
         let state = lock(&self.0);
@@ -76,7 +66,7 @@ mod tests {
     fn it_is_ready_only_once_every_check_has_passed() {
         let health = Health::new(&["lock", "api"]);
         health.set("lock", Ok(()));
-        assert_eq!(health.failures(), ["api: not checked yet"]);
+        assert!(health.report(false).1.contains("[-]api failed: not checked yet"));
 
         health.set("api", Err("refused\n[+]forged ok".into()));
         let page = "[+]lock ok\n[-]api failed: refused [+]forged ok\nreadyz check failed\n";

@@ -7,7 +7,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
@@ -16,7 +16,7 @@ pub use search::{Cargo, Demands, Obstacle, Stranded, stranded};
 pub use site::Site;
 
 use super::convert::{self, Draft};
-use super::{ApiError, call, collect, for_each, optional, snapshot};
+use super::{ApiError, collect, for_each, snapshot};
 use crate::model::PodUid;
 
 /// The node's pods that no other node could take, each with the reason. The agent may read all
@@ -30,7 +30,11 @@ pub async fn nowhere_to_go(
     let mut pods = collect(&Api::all(client.clone()), &on_node, "pods", compact).await?;
     for (demands, draft) in &mut pods {
         for claim in &draft.claims {
-            demands.cargo.extend(cargo(client, &draft.pod.namespace, claim, node).await?);
+            if let Some(object) =
+                snapshot::bound_volume(client, &draft.pod.namespace, claim).await?
+            {
+                demands.cargo.push(Cargo::of(&object, convert::volume(&object, node).as_ref()));
+            }
         }
     }
     let sites = read_sites(client, |_| ()).await?;
@@ -57,19 +61,4 @@ pub async fn read_sites(
     })
     .await?;
     Ok(sites)
-}
-
-async fn cargo(
-    client: &Client,
-    namespace: &str,
-    claim: &str,
-    node: &str,
-) -> Result<Option<Cargo>, ApiError> {
-    let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
-    let claim = optional(call(format!("read claim {namespace}/{claim}"), claims.get(claim)).await)?;
-    let bound = claim.and_then(|claim| claim.spec?.volume_name);
-    let Some(name) = bound.filter(|name| !name.is_empty()) else { return Ok(None) };
-    let volumes = Api::<PersistentVolume>::all(client.clone());
-    let object = optional(call(format!("read volume {name}"), volumes.get(&name)).await)?;
-    Ok(object.map(|object| Cargo::of(&object, convert::volume(&object, node).as_ref())))
 }

@@ -20,7 +20,7 @@ use tokio::task::JoinHandle;
 
 use self::feed::Feed;
 use self::sources::{OneAttachment, OwnNode, OwnPods, Part, Shared};
-use super::{ApiError, ErrorKind, budgets, longhorn, node};
+use super::{ApiError, ErrorKind, budgets, longhorn};
 use crate::model::{Attachment, Pod, Snapshot, Trigger, VolumeId};
 use crate::release::{Cluster, Failure, PodReleased, Released};
 
@@ -149,8 +149,7 @@ impl Cluster for Live {
     }
 
     async fn close_node(&self, trigger: Trigger) -> Result<(), Failure> {
-        node::close(self.client(), self.node_name(), trigger).await?;
-        Ok(())
+        Ok(writes::close(self.client(), self.node_name(), self.node().as_deref(), trigger).await?)
     }
 
     async fn delete_pod(
@@ -167,7 +166,7 @@ impl Cluster for Live {
     }
 
     async fn offer(&self, proofs: &[Released]) -> Result<(), Failure> {
-        Ok(writes::offer(self.client(), self.node_name(), proofs).await?)
+        Ok(writes::offer(self.client(), self.node_name(), self.node().as_deref(), proofs).await?)
     }
 
     async fn missing_attacher(&self, driver: &str) -> Result<Option<String>, Failure> {

@@ -1,4 +1,7 @@
 //! The writes of a release. Each names the very object that it means, and can be repeated.
+//!
+//! The cached Node saves a read. It may be old, so a write is guarded against that, and only a
+//! fresh read may show that there is nothing to write.
 
 use std::num::NonZeroU32;
 
@@ -13,6 +16,22 @@ use crate::cluster::node::{self, ATTEMPTS};
 use crate::cluster::{ApiError, ErrorKind, call, convert, optional};
 use crate::model::{Pod, Trigger};
 use crate::release::{PodReleased, Released};
+
+pub async fn close(
+    client: &Client,
+    name: &str,
+    cached: Option<&core::Node>,
+    trigger: Trigger,
+) -> Result<(), ApiError> {
+    if let Some(cached) = cached {
+        match node::write_marks(client, name, cached, |_, marks| marks.close(trigger)).await {
+            Ok(None) => {}
+            Err(error) if error.is_conflict() => {}
+            written => return written.map(drop),
+        }
+    }
+    node::close(client, name, trigger).await.map(drop)
+}
 
 pub async fn delete_pod(
     client: &Client,
@@ -105,9 +124,17 @@ async fn delete(
     call(format!("delete pod {pod}"), pods.delete(&pod.name, &params)).await.map(drop)
 }
 
-pub async fn offer(client: &Client, name: &str, proofs: &[Released]) -> Result<(), ApiError> {
+pub async fn offer(
+    client: &Client,
+    name: &str,
+    cached: Option<&core::Node>,
+    proofs: &[Released],
+) -> Result<(), ApiError> {
     let offered: Vec<String> = proofs.iter().map(|proof| proof.volume().unique_name()).collect();
-    let mut listed = node::names_in_use(&node::get(client, name).await?).to_vec();
+    let mut listed = match cached.map(node::names_in_use) {
+        Some(listed) if offered.iter().all(|one| listed.contains(one)) => listed.to_vec(),
+        _ => node::names_in_use(&node::get(client, name).await?).to_vec(),
+    };
     let mut attempt = 1;
     loop {
         let rest: Vec<&String> = listed.iter().filter(|one| !offered.contains(one)).collect();

@@ -57,14 +57,19 @@ pub struct Overrides {
     pub unmanaged: Option<Unmanaged>,
 }
 
+impl Overrides {
+    pub fn rules_for(self, node: &Node) -> PodRules {
+        let agent: marks::Status = node::annotation(node, marks::STATUS).unwrap_or_default();
+        PodRules {
+            scope: self.scope.unwrap_or(agent.pods.scope),
+            unmanaged: self.unmanaged.unwrap_or(agent.pods.unmanaged),
+        }
+    }
+}
+
 impl Subject {
     fn of(node: &Node, overrides: Overrides) -> Self {
-        let agent: Option<marks::Status> = node::annotation(node, marks::STATUS);
-        let own = agent.as_ref().map(|agent| agent.pods).unwrap_or_default();
-        let rules = PodRules {
-            scope: overrides.scope.unwrap_or(own.scope),
-            unmanaged: overrides.unmanaged.unwrap_or(own.unmanaged),
-        };
+        let (agent, rules) = (node::annotation(node, marks::STATUS), overrides.rules_for(node));
         let snapshot =
             Snapshot { node: node.name_any(), in_use: node::in_use(node), ..Snapshot::default() };
         Self { snapshot, demands: BTreeMap::new(), agent, rules }

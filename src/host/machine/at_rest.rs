@@ -67,11 +67,6 @@ impl Machine {
         self.kubelet.ask_now().await.unwrap_or_default()
     }
 
-    pub async fn has_mounted_volumes(&self) -> Result<bool, Failure> {
-        let inventory = self.inventory(Vec::new()).await.map_err(Failure::new)?;
-        Ok(inventory.present().any(|(_, local)| !local.mounts.is_empty()))
-    }
-
     /// Reads from each mounted volume. The failure names one that does not answer.
     pub async fn data_volumes_respond(&self) -> Result<(), Failure> {
         let inventory = self.inventory(Vec::new()).await.map_err(Failure::new)?;

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use kubelet::{has_stopped_units, start_stopped_units, stop_kubelet_unit};
 use nix::time::{ClockId, clock_gettime};
-pub use process::{container_namespace, enter_host, lock_memory};
+pub use process::{enter_host, lock_memory};
 pub use run_dir::{FileLock, RunDir, remove_file, write_file};
 pub use systemd::is_stopping;
 

@@ -1,15 +1,11 @@
 //! Puts this process where it can work: in the host's mount namespace, and locked in memory.
 
 use std::fs::{self, File};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
-use std::sync::OnceLock;
 
 use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::mman::{MlockAllFlags, mlock, mlockall};
-
-static CONTAINER_NAMESPACE: OnceLock<File> = OnceLock::new();
 
 /// Joins PID 1's mount namespace. The kernel allows that only while there is one thread.
 ///
@@ -22,13 +18,8 @@ pub fn enter_host() -> anyhow::Result<()> {
     let host = File::open("/proc/1/ns/mnt").context(REMEDY)?;
     setns(host, CloneFlags::CLONE_NEWNS).context(REMEDY)?;
     // With no process left in it, the container's namespace would be torn down.
-    let _ = CONTAINER_NAMESPACE.set(own);
+    std::mem::forget(own);
     Ok(())
-}
-
-/// The mount namespace that [`enter_host`] left. No scan of `/proc` finds it.
-pub fn container_namespace() -> Option<BorrowedFd<'static>> {
-    CONTAINER_NAMESPACE.get().map(File::as_fd)
 }
 
 /// After this, running needs nothing from the disk that the program was loaded from.

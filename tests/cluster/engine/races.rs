@@ -132,7 +132,10 @@ fn a_concurrent_taint_survives() {
         let rival = async move { api.patch(&format!("{NODES}/taint"), theirs).await };
 
         let agent = preempted(agent, Method::PATCH, "/nodes/taint", rival);
-        let closed = node::close(&agent, "taint", Trigger::ReadOnly).await.unwrap();
+        let live = Live::start(agent, "taint");
+        live.refresh().await.unwrap();
+        live.close_node(Trigger::ReadOnly).await.unwrap();
+        let closed = node::get(&stage.api.0, "taint").await.unwrap();
         let keys: Vec<&str> = node::taints(&closed).iter().map(|taint| &*taint.key).collect();
         assert_eq!(keys, ["theirs", "unmoor.io/releasing"]);
     });
