@@ -2,8 +2,11 @@
 //!
 //! Run it with `cargo test --test cluster`. `UNMOOR_LAB_KUBERNETES=1.30` picks another version.
 
+mod api;
+mod binary;
 mod chart;
 mod confinement;
 mod engine;
+mod objects;
 mod operator;
 mod support;

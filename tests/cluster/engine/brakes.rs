@@ -14,8 +14,8 @@ use unmoor::trigger::brakes::{Answer, Brakes, Limits, Question};
 
 use super::stage::{LEASES, Stage, ensure, run, skip};
 use super::wire::{preempted, with_outage};
-use crate::operator::objects::{self, With};
-use crate::operator::world::{NODES, name, text};
+use crate::api::{NODES, name, text};
+use crate::objects::{self, With};
 use crate::support::eventually;
 
 const LIMITS: Limits = Limits {

@@ -14,8 +14,8 @@ use unmoor::release::Cluster;
 use super::machine::id;
 use super::stage::{Stage, ensure, run};
 use super::wire::Relay;
-use crate::operator::objects::{self, With};
-use crate::operator::world::{NODES, path, text};
+use crate::api::{NODES, path, text};
+use crate::objects::{self, With};
 use crate::support::eventually;
 
 async fn until_seen(live: &Live, claim: &str) {

@@ -20,8 +20,8 @@ use unmoor::release::ports::{
 use unmoor::release::{self, Backing, Event, Evidence, Failure, Holder, Host, Order, Reporter};
 
 use super::stage::{Stage, ensure};
-use crate::operator::objects::{DRIVER, FINALIZER};
-use crate::operator::world::{ATTACHMENTS, Api, NODES, PODS, name, text};
+use crate::api::{ATTACHMENTS, Api, NODES, PODS, name, text};
+use crate::objects::{DRIVER, FINALIZER};
 use crate::support::eventually;
 
 /// Far more than any test needs: a release that waits for its deadline has failed.

@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 
 use super::machine::{add_in_use, id};
 use super::stage::{Stage, ensure, run};
-use crate::operator::objects::{self, With};
-use crate::operator::world::{NODES, Ran, spawn, text};
+use crate::api::{NODES, text};
+use crate::binary::{Ran, spawn};
+use crate::objects::{self, With};
 use crate::support::eventually;
 
 async fn unmoor(kubeconfig: &Path, words: &str) -> Ran {

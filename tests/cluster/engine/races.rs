@@ -13,8 +13,8 @@ use super::machine::{Machine, finished, id};
 use super::release::assert_released;
 use super::stage::{Stage, run};
 use super::wire::preempted;
-use crate::operator::objects;
-use crate::operator::world::{NODES, PODS};
+use crate::api::{NODES, PODS};
+use crate::objects;
 
 const GRACE: NonZeroU32 = NonZeroU32::new(30).unwrap();
 

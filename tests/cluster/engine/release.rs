@@ -10,8 +10,8 @@ use unmoor::release::Cluster;
 
 use super::machine::Machine;
 use super::stage::{Stage, run};
-use crate::operator::objects::{self, DRIVER, With};
-use crate::operator::world::{NODES, text};
+use crate::api::{NODES, text};
+use crate::objects::{self, DRIVER, With};
 
 #[track_caller]
 pub fn assert_released(record: &Record, volumes: usize) {

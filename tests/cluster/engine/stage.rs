@@ -10,8 +10,8 @@ use unmoor::cluster::{Credentials, node};
 use unmoor::model::Trigger;
 use unmoor_lab_control::{Component, ControlPlane, Options};
 
-use crate::operator::objects::{self, With};
-use crate::operator::world::{Api, NODES, PODS};
+use crate::api::{Api, NODES, PODS};
+use crate::objects::{self, With};
 use crate::support::{eventually, install_chart, start};
 
 pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/unmoor/leases";

@@ -5,8 +5,9 @@ use unmoor::cluster::landing::nowhere_to_go;
 use unmoor::cluster::longhorn::last_replicas;
 use unmoor_lab_control::client_from;
 
-use super::objects::*;
-use super::world::{World, text};
+use super::world::World;
+use crate::api::text;
+use crate::objects::*;
 use crate::support::{install_chart, run};
 
 /// Each finding as `severity check object`.

@@ -4,9 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 
-use super::objects::*;
 use super::proxy::Proxy;
-use super::world::{Ran, World, path, spawn};
+use super::world::World;
+use crate::api::path;
+use crate::binary::{Ran, spawn};
+use crate::objects::*;
 
 const COMMANDS: [&str; 5] = ["status", "doctor", "release a", "restore a", "sweep"];
 

@@ -6,8 +6,10 @@ use unmoor::cluster::longhorn::last_replicas;
 use super::doctor::findings;
 use super::longhorn_stand_in::{self as longhorn, all, reconcile};
 use super::node_stand_in::is_deleting;
-use super::objects::*;
-use super::world::{PODS, Ran, World, name, path};
+use super::world::World;
+use crate::api::{PODS, name, path};
+use crate::binary::Ran;
+use crate::objects::*;
 use crate::support::eventually;
 
 /// A healthy cluster of these nodes, with the volume `data` replicated on `holders`.

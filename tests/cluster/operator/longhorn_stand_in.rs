@@ -8,8 +8,8 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use super::objects::With;
-use super::world::{Api, NODES, name, path, text};
+use crate::api::{Api, NODES, name, path, text};
+use crate::objects::With;
 use crate::support::eventually;
 
 pub const KINDS: [&str; 5] = ["Node", "Volume", "Replica", "Engine", "Setting"];

@@ -10,8 +10,9 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use unmoor::model::VolumeId;
 
-use super::objects::*;
-use super::world::{ATTACHMENTS, Api, NODES, PODS, World, name, path, text};
+use super::world::World;
+use crate::api::{ATTACHMENTS, Api, NODES, PODS, name, path, text};
+use crate::objects::*;
 use crate::support::eventually;
 
 #[derive(Default)]

@@ -13,7 +13,8 @@ use tempfile::NamedTempFile;
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-use super::world::{Ran, World, spawn};
+use super::world::World;
+use crate::binary::{Ran, spawn};
 
 pub struct Proxy {
     kubeconfig: NamedTempFile,

@@ -4,8 +4,10 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::node_stand_in::{Worker, attachments, is_deleting};
-use super::objects::*;
-use super::world::{NODES, PODS, Ran, World, path, spawn, text};
+use super::world::World;
+use crate::api::{NODES, PODS, path, text};
+use crate::binary::{Ran, spawn};
+use crate::objects::*;
 use crate::support::eventually;
 
 pub const CLOSED: &str = "unmoor.io/releasing=request:NoSchedule";

@@ -4,9 +4,11 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, from_value, json};
 use unmoor::trigger::request::{Standing, standing};
 
-use super::objects::*;
 use super::release::CLOSED;
-use super::world::{Ran, World, path, text};
+use super::world::World;
+use crate::api::{path, text};
+use crate::binary::Ran;
+use crate::objects::*;
 use crate::support::eventually;
 
 fn tainted(taints: &[(&str, &str, &str)]) -> Value {

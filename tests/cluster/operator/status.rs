@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::objects::*;
 use super::world::World;
+use crate::objects::*;
 use crate::support::run;
 
 const RECORD: &str = r#"{"version":1,"trigger":"shutdown","by":"guard","outcome":"incomplete",

@@ -6,8 +6,10 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::node_stand_in::is_deleting;
-use super::objects::*;
-use super::world::{ATTACHMENTS, Ran, World, name, path, spawn, text};
+use super::world::World;
+use crate::api::{ATTACHMENTS, name, path, text};
+use crate::binary::{Ran, spawn};
+use crate::objects::*;
 use crate::support::{eventually, install_chart, run};
 
 const STRIP: &str = "sweep --apply --grace 1s --strip-finalizers disk.example.com";
