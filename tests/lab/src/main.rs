@@ -121,7 +121,7 @@ fn run(Cli { command, options }: Cli) -> Result<bool> {
         Command::Bench(args) => bench::run(&args, options)?,
         Command::Torture { rounds, seed } => {
             let lab = Lab::open(&options, Lifetime::ThisCommand)?;
-            return scenarios::torture(&lab, (u64::from(seed)..).take(rounds));
+            return scenarios::torture(&lab, &Vec::from_iter((u64::from(seed)..).take(rounds)));
         }
         Command::Test => {
             check::run(options.kubernetes.as_deref())?;

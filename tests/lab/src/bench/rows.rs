@@ -100,6 +100,7 @@ fn go_off(stage: &mut Stage) -> Result<()> {
 fn poweroff(stage: &mut Stage) -> Result<()> {
     go_off(stage)?;
     note_unmount(&stage.volumes());
+    stage.boot_for_the_next()?;
     finish(stage)
 }
 
@@ -139,6 +140,7 @@ fn drain(stage: &mut Stage) -> Result<()> {
     })?;
     await_detach(stage)?;
     stage.go_down(POWEROFF)?;
+    stage.boot_for_the_next()?;
     finish(stage)
 }
 
@@ -177,10 +179,11 @@ fn delete_attachments(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-/// The writers' own exit, the unmounts and the backend's detach, with nothing in between.
+/// The writers' own exit, the unmounts and the backend's detach, with nothing in between. unmoor
+/// would take no notice for minutes.
 fn floor(stage: &mut Stage) -> Result<()> {
     stage.four_volumes()?;
-    stage.ready(&[])?;
+    stage.ready_alone()?;
     let node = stage.node;
     node.sh(STOP_KUBELET)?;
     let writers = node.sh("echo $(pgrep -f '^/pause write')")?;
@@ -196,7 +199,7 @@ fn floor(stage: &mut Stage) -> Result<()> {
 fn growth(stage: &mut Stage, count: usize) -> Result<()> {
     let volumes = (0..count).map(|_| stage.volume(false)).collect::<Result<Vec<_>>>()?;
     stage.deploy("StatefulSet", "db", writer(&volumes))?;
-    stage.ready(&[])?;
+    stage.ready_alone()?;
     Order::SetBackend(Backend::Working(SLOW_DETACH)).send()?;
     offset();
     stage.go_down(POWEROFF)?;

@@ -56,10 +56,10 @@ pub fn run(lab: &Lab, scenarios: &[&Scenario]) -> Result<bool> {
 }
 
 /// Plays a round for each seed, and says whether they all held.
-pub fn torture(lab: &Lab, seeds: impl Iterator<Item = u64>) -> Result<bool> {
+pub fn torture(lab: &Lab, seeds: &[u64]) -> Result<bool> {
     let mut all_held = true;
-    for seed in seeds {
-        all_held &= holds(lab, &format!("seed-{seed}"), |stage| torture::round(stage, seed))?;
+    for bout in seeds.chunks(torture::ROUNDS_IN_A_BOUT) {
+        all_held &= holds(lab, &format!("bout-{}", bout[0]), |stage| torture::bout(stage, bout))?;
     }
     Ok(all_held)
 }

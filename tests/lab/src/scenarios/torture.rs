@@ -1,14 +1,18 @@
-//! Seeded rounds: some pods, perhaps a fault, a way down, and a blow at a random moment.
+//! Seeded rounds: perhaps a fault, a way down, and a blow at a random moment.
+//!
+//! The rounds of a bout share their pods, which flee from one worker to the other and back. As in a
+//! rolling reboot, their refuge may still be booting.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use fastrand::Rng;
 
 use super::ways_down::KILL_AGENT;
 use super::{BREAK_ROOT, POWEROFF, STOP_KUBELET};
 use crate::cluster::Order;
-use crate::stage::Stage;
 use crate::stage::workload::{stubborn, writer};
+use crate::stage::{Stage, uphold};
 
+pub const ROUNDS_IN_A_BOUT: usize = 5;
 const KILL_PLUGIN: &str = "kill -KILL $(pgrep -f '^/pause csi')";
 const FAULTS: [&str; 5] =
     ["true", "true", BREAK_ROOT, STOP_KUBELET, "kill -STOP $(pidof containerd)"];
@@ -23,8 +27,23 @@ const BLOWS: [&str; 6] = [
     "systemctl kill --signal=KILL containerd --kill-who=main",
 ];
 
-pub fn round(stage: &mut Stage, seed: u64) -> Result<()> {
-    let mut random = Rng::with_seed(seed);
+/// A round for each seed. The first also picks the pods.
+pub fn bout(stage: &mut Stage, seeds: &[u64]) -> Result<()> {
+    for (index, seed) in seeds.iter().enumerate() {
+        let mut random = Rng::with_seed(*seed);
+        if index == 0 {
+            deploy(stage, &mut random)?;
+            stage.ready_alone()?;
+        } else {
+            stage.turn_around()?;
+        }
+        round(stage, &mut random).with_context(|| format!("seed {seed}"))?;
+        println!("        seed {seed}: {}", stage.figures()?);
+    }
+    Ok(())
+}
+
+fn deploy(stage: &mut Stage, random: &mut Rng) -> Result<()> {
     for pod in 0..random.usize(1..=3) {
         let volumes = (0..random.usize(1..=2)).map(|_| stage.volume(random.u8(..4) == 0));
         let mut template = writer(&volumes.collect::<Result<Vec<_>>>()?);
@@ -34,12 +53,16 @@ pub fn round(stage: &mut Stage, seed: u64) -> Result<()> {
         let kind = if random.bool() { "StatefulSet" } else { "Deployment" };
         stage.deploy(kind, &format!("pod-{pod}"), template)?;
     }
-    // The other worker may still be starting its agent, as it would be in a rolling reboot.
-    stage.lab.await_ready(stage.other)?;
-    stage.install(&[])?;
-    stage.await_armed(stage.node)?;
-    stage.settle()?;
-    stage.act(FAULTS[random.usize(..FAULTS.len())])?;
+    Ok(())
+}
+
+fn round(stage: &mut Stage, random: &mut Rng) -> Result<()> {
+    let fault = FAULTS[random.usize(..FAULTS.len())];
+    if fault == BREAK_ROOT {
+        // With nowhere to go, the brakes would leave it all to the shutdown.
+        stage.await_armed(stage.other)?;
+    }
+    stage.act(fault)?;
     stage.hold(random.f64() * 12.0, |_| Ok(()))?;
     stage.go_down(WAYS_DOWN[random.usize(..WAYS_DOWN.len())])?;
     stage.hold(random.f64() * 6.0, |_| Ok(()))?;
@@ -47,5 +70,6 @@ pub fn round(stage: &mut Stage, seed: u64) -> Result<()> {
     let _ = stage.act(BLOWS[random.usize(..BLOWS.len())]);
     stage.await_power_off()?;
     Order::PowerOn(stage.node).send()?;
-    stage.await_handover()
+    stage.await_handover()?;
+    uphold(stage.objections()?)
 }

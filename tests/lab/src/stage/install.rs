@@ -49,6 +49,7 @@ impl Stage<'_> {
         let load = |worker: Worker| -> Result<()> {
             let loaded = worker.file(&format!("image-{}", image.tag));
             if !loaded.exists() {
+                wait("a shell", PATIENCE, || worker.sh("true"))?;
                 worker.sh_with_input(import, &std::fs::read(&image.archive)?)?;
             }
             Ok(std::fs::write(loaded, "")?)

@@ -130,9 +130,28 @@ impl<'a> Stage<'a> {
         self.settle()
     }
 
+    /// As [`Self::ready`], but the other worker may still be booting.
+    pub fn ready_alone(&mut self) -> Result<()> {
+        self.install(&[])?;
+        self.await_armed(self.node)?;
+        self.settle_alone()
+    }
+
+    /// Begins anew from where the volumes have moved to.
+    pub fn turn_around(&mut self) -> Result<()> {
+        std::fs::rename(self.node.file("spoilt"), self.other.file("spoilt"))?;
+        (self.node, self.other, self.start) = (self.other, self.node, None);
+        self.await_armed(self.node)?;
+        self.forget_releases()
+    }
+
     /// As [`Self::ready`], for a scenario that installs unmoor in its own way.
     pub fn settle(&mut self) -> Result<()> {
         self.lab.await_ready(self.other)?;
+        self.settle_alone()
+    }
+
+    fn settle_alone(&mut self) -> Result<()> {
         let (node, volumes) = (self.node, self.volumes());
         step("Waiting for the pods to write", || self.await_writes(node, &volumes))?;
         wait("the pods to be reported", PATIENCE, || {
@@ -144,6 +163,10 @@ impl<'a> Stage<'a> {
             return Ok(());
         }
         wait("the last scenario's pods and volumes to go", PATIENCE, || self.is_alone())?;
+        self.forget_releases()
+    }
+
+    fn forget_releases(&self) -> Result<()> {
         self.api.delete("/apis/coordination.k8s.io/v1/namespaces/unmoor/leases")?;
         let forget = json!({"metadata": {"annotations": {"unmoor.io/last-release": null}}});
         Worker::ALL.into_iter().try_for_each(|worker| self.api.patch(&worker.path(), &forget))
@@ -174,6 +197,13 @@ impl<'a> Stage<'a> {
     pub fn boot(&mut self, worker: Worker) -> Result<()> {
         Order::PowerOn(worker).send()?;
         self.lab.await_ready(worker)
+    }
+
+    /// Once the node has shut down in good order, has it boot while the pods start elsewhere.
+    pub fn boot_for_the_next(&mut self) -> Result<()> {
+        self.await_power_off()?;
+        Order::PowerOn(self.node).send()?;
+        Ok(std::fs::remove_file(self.node.file("spoilt"))?)
     }
 
     /// The node is not fit for another scenario until it has been reset.
