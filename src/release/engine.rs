@@ -15,8 +15,8 @@ use super::pacer::Pacer;
 use super::ports::{Cluster, Event, Failure, Kubelet, Reporter, Stop};
 use super::schedule::{Schedule, Stage};
 use super::work::{VolumeWork, Work};
-use crate::model::Trigger;
 use crate::model::record::Step;
+use crate::model::{Attachment, Trigger};
 use crate::plan::{Holds, Plan};
 
 /// The most that a node with nothing to release waits for the API server.
@@ -91,11 +91,22 @@ impl<'a> Engine<'a> {
             }
         }
         for volume in &work.volumes {
-            let follow = volume.moves() && volume.plan.attachment.is_some() && !self.order.dry_run;
-            self.see_volume(volume, follow.then(|| cluster.attachment(&volume.plan.id)));
+            self.see_volume(volume, self.attachment(volume, cluster));
         }
         self.measure_progress(&work);
         work
+    }
+
+    /// A watch costs two requests, which must not get ahead of the deletions.
+    fn attachment(&self, volume: &VolumeWork, cluster: &impl Cluster) -> Attachment {
+        let mut users = volume.plan.users.iter().filter_map(|uid| self.ledger.pods.get(uid));
+        if !volume.moves() || volume.plan.attachment.is_none() || self.order.dry_run {
+            Attachment::Gone
+        } else if users.all(KnownPod::is_ending) {
+            cluster.attachment(&volume.plan.id)
+        } else {
+            Attachment::Unknown
+        }
     }
 
     pub fn plan(&self) -> Plan {

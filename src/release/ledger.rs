@@ -89,6 +89,10 @@ impl KnownPod {
         matches!(self.presence, Presence::Gone(_))
     }
 
+    pub const fn is_ending(&self) -> bool {
+        self.deleted.is_some() || self.settled.is_some()
+    }
+
     pub fn is_empty_since(&self, round: Round) -> bool {
         self.processes.is_some_and(|(seen, processes)| seen >= round && processes.all == 0)
     }

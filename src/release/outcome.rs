@@ -78,7 +78,7 @@ impl Engine<'_> {
             return (Step::Unmount, self.explain("not unmounted in time".to_owned(), &keys));
         };
         let name = &pod.pod;
-        let is_undeleted = work.moves() && pod.deleted.is_none() && pod.settled.is_none();
+        let is_undeleted = work.moves() && !pod.is_ending();
         if is_undeleted && !pod.stays {
             let keys = [Key::FindOutsiders, Key::Delete(uid.clone())];
             let reason = match known.progress.outsider() {

@@ -128,8 +128,8 @@ impl Engine<'_> {
         let is_hopeless = self.is_api_lost() || self.schedule.is_over(to_leave, self.now);
         let gives_up = self.is_shutdown() && work.leaves && is_hopeless;
         if let Some(known) = self.ledger.pods.get_mut(uid) {
-            let is_undeleted = known.deleted.is_none() && known.settled.is_none();
-            known.stays = (gives_up && is_undeleted) || (known.stays && known.takeover.is_some());
+            known.stays =
+                (gives_up && !known.is_ending()) || (known.stays && known.takeover.is_some());
         }
     }
 
@@ -140,12 +140,11 @@ impl Engine<'_> {
         if work.stage.stays || known.takeover.is_some() {
             return true;
         }
-        let is_ending = known.deleted.is_some() || known.settled.is_some();
         let is_overdue = match known.due {
             Some(due) if known.may_write() => self.now >= due + KILL_SLACK,
             _ => self.is_stalled() || (kubelet_is_done && known.settled.is_none()),
         };
-        is_ending && (is_overdue || self.is_kubelet_out())
+        known.is_ending() && (is_overdue || self.is_kubelet_out())
     }
 
     /// Nothing will start it again if unmoor stops it.

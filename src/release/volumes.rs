@@ -75,7 +75,7 @@ impl Engine<'_> {
     }
 
     /// Withdraws a proof as soon as anything speaks against it.
-    pub(super) fn see_volume(&mut self, work: &VolumeWork, attachment: Option<Attachment>) {
+    pub(super) fn see_volume(&mut self, work: &VolumeWork, attachment: Attachment) {
         let Some(known) = self.ledger.volumes.get(&work.plan.id) else { return };
         let users = || work.plan.users.iter().filter_map(|uid| self.ledger.pods.get(uid));
         let is_doubtful = match &known.progress.state {
@@ -98,7 +98,7 @@ impl Engine<'_> {
             known.progress.detach = Detach::default();
         }
         known.progress.users.clone_from(&work.plan.users);
-        known.progress.detach.attachment = attachment.unwrap_or(Attachment::Gone);
+        known.progress.detach.attachment = attachment;
     }
 
     /// A live kubelet offers a volume once its own mount is gone, whoever else has it open. So

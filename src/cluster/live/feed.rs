@@ -94,14 +94,10 @@ impl Feed {
         Self { asked, answered, task }
     }
 
-    /// Abandons whatever is under way, which may be hanging, and lists anew.
-    pub fn restart(&self) {
-        self.asked.send_modify(|round| *round += 1);
-    }
-
-    /// Resolves with the outcome of a list that began after this call.
+    /// Abandons whatever is under way, which may be hanging, and resolves with the outcome of a
+    /// list that began after this call.
     pub async fn refresh(&self) -> Result<(), ApiError> {
-        self.restart();
+        self.asked.send_modify(|round| *round += 1);
         let round = *self.asked.borrow();
         match self.answered.clone().wait_for(|answer| answer.0 >= round).await {
             Ok(answer) => answer.1.clone(),

@@ -45,8 +45,8 @@ struct Followed {
     _feed: Feed,
 }
 
-/// While it lives, a lost connection is noticed and mended within seconds. When it is dropped,
-/// the watches on attachments end.
+/// From the next refresh until it is dropped, a lost connection is noticed and mended within
+/// seconds. Then the watches on attachments end.
 #[must_use]
 pub struct Releasing(Live);
 
@@ -95,8 +95,6 @@ impl Live {
     /// To be held for as long as a release runs.
     pub fn releasing(&self) -> Releasing {
         self.0.shared.releases.update(|count| count + 1);
-        self.0.node.restart();
-        self.0.pods.restart();
         Releasing(self.clone())
     }
 }
