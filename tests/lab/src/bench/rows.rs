@@ -59,10 +59,10 @@ pub const ALL: &[Row] = &[
     peer("poweroff/out-of-service", Once(out_of_service)),
     peer("poweroff/graceful", Off(graceful)),
     peer("poweroff/stock", Off(go_off)),
-    ours("readonly/unmoor", Repeated(|stage| fault(stage, BREAK_ROOT))),
+    ours("readonly/unmoor", Repeated(read_only)),
     peer("readonly/force", Fault { command: BREAK_ROOT, forced: true }),
     peer("readonly/stock", Fault { command: BREAK_ROOT, forced: false }),
-    ours("kubelet/unmoor", Once(|stage| fault(stage, STOP_KUBELET))),
+    ours("kubelet/unmoor", Once(kubelet_down)),
     peer("kubelet/force", Fault { command: STOP_KUBELET, forced: true }),
     peer("kubelet/stock", Fault { command: STOP_KUBELET, forced: false }),
     ours("growth/1", Repeated(|stage| growth(stage, 1))),
@@ -71,6 +71,8 @@ pub const ALL: &[Row] = &[
 
 fn prepare(stage: &mut Stage) -> Result<()> {
     stage.four_volumes()?;
+    // While the other worker boots.
+    if stage.with_unmoor { stage.upgrade(&[]) } else { stage.uninstall() }?;
     stage.ready(&[])?;
     offset();
     Ok(())
@@ -154,9 +156,18 @@ fn out_of_service(stage: &mut Stage) -> Result<()> {
     stage.lab.kubectl(&["taint", "node", node.name(), &format!("{TAINT}-")]).map(drop)
 }
 
-fn fault(stage: &mut Stage, script: &str) -> Result<()> {
+fn read_only(stage: &mut Stage) -> Result<()> {
     prepare(stage)?;
-    stage.act(script)?;
+    stage.act(BREAK_ROOT)?;
+    await_detach(stage)?;
+    Order::CutPower(stage.node).send()?;
+    stage.boot_for_the_next()?;
+    finish(stage)
+}
+
+fn kubelet_down(stage: &mut Stage) -> Result<()> {
+    prepare(stage)?;
+    stage.act(STOP_KUBELET)?;
     finish(stage)
 }
 

@@ -199,7 +199,7 @@ impl<'a> Stage<'a> {
         self.lab.await_ready(worker)
     }
 
-    /// Once the node has shut down in good order, has it boot while the pods start elsewhere.
+    /// Once the node is off with nothing attached, has it boot while the pods start elsewhere.
     pub fn boot_for_the_next(&mut self) -> Result<()> {
         self.await_power_off()?;
         Order::PowerOn(self.node).send()?;
