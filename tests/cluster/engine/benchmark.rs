@@ -1,5 +1,6 @@
 //! Whether memory grows from release to release. It runs on demand:
 //! `cargo test --test cluster benchmark -- --ignored --nocapture`.
+//! Set `GLIBC_TUNABLES=glibc.malloc.tcache_count=0`, or freed blocks in glibc's caches count as used.
 
 use serde_json::json;
 use unmoor::model::Trigger;
