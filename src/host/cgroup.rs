@@ -87,13 +87,16 @@ impl Pods {
         Ok(!self.pids(pod)?.is_empty())
     }
 
-    pub fn count(&self, pod: &PodUid) -> io::Result<Processes> {
-        let pids = self.pids(pod)?;
+    /// What the pod holds, and the files in which v2 announces that a container has emptied.
+    pub fn count(&self, pod: &PodUid) -> io::Result<(Processes, Vec<PathBuf>)> {
+        let groups = self.groups(pod)?;
+        let pids = pids_in(&groups)?;
         let mut writers = 0;
         for pid in &pids {
             writers += usize::from(!is_scaffolding(*pid));
         }
-        Ok(Processes { all: pids.len(), writers })
+        let events = groups.iter().map(|group| group.join("cgroup.events")).collect();
+        Ok((Processes { all: pids.len(), writers }, events))
     }
 
     /// Asks each container's first process to end.
@@ -140,16 +143,7 @@ impl Pods {
     }
 
     fn pids(&self, pod: &PodUid) -> io::Result<BTreeSet<u32>> {
-        let mut pids = BTreeSet::new();
-        for group in self.groups(pod)? {
-            let listed = match files::text(group.join("cgroup.procs")) {
-                // A threaded cgroup's processes are listed by its parent.
-                Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => continue,
-                listed => listed.map_err(about(group.display()))?.unwrap_or_default(),
-            };
-            pids.extend(parse_pids(&listed).map_err(about(group.display()))?);
-        }
-        Ok(pids)
+        pids_in(&self.groups(pod)?)
     }
 
     fn groups(&self, pod: &PodUid) -> io::Result<Vec<PathBuf>> {
@@ -161,6 +155,19 @@ impl Pods {
         }
         Ok(groups)
     }
+}
+
+fn pids_in(groups: &[PathBuf]) -> io::Result<BTreeSet<u32>> {
+    let mut pids = BTreeSet::new();
+    for group in groups {
+        let listed = match files::text(group.join("cgroup.procs")) {
+            // A threaded cgroup's processes are listed by its parent.
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => continue,
+            listed => listed.map_err(about(group.display()))?.unwrap_or_default(),
+        };
+        pids.extend(parse_pids(&listed).map_err(about(group.display()))?);
+    }
+    Ok(pids)
 }
 
 pub(super) fn parse_pids(listed: &str) -> io::Result<Vec<u32>> {

@@ -121,6 +121,12 @@ impl Inventory {
     pub fn present(&self) -> impl Iterator<Item = (&VolumeId, &Local)> {
         self.volumes.iter().filter(|(_, local)| local.is_present() && !local.inline)
     }
+
+    /// The directories that the kubelet empties once it has unmounted. None is a mount point.
+    pub fn slot_directories(&self) -> impl Iterator<Item = PathBuf> {
+        let slots = self.present().flat_map(|(_, local)| &local.slots);
+        slots.filter_map(|slot| Some(self.root.join(slot.path().parent()?)))
+    }
 }
 
 /// The mounts that the node itself lives on, each with the directory that it needs.

@@ -12,6 +12,7 @@ mod kubelet;
 mod machine;
 pub(crate) mod mountinfo;
 mod namespace;
+mod path_watch;
 mod process;
 mod proof;
 mod source;

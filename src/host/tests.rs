@@ -208,7 +208,7 @@ fn a_pods_first_process_is_asked_to_end_and_its_placeholder_is_killed() {
     };
     let (mut sandbox, mut app) = (start("sandbox", &[]), start("app", &["-s"]));
     let pods = Pods::under(tree.path()).unwrap();
-    let count = pods.count(&pod).unwrap();
+    let (count, _) = pods.count(&pod).unwrap();
     assert_eq!((count.all, count.writers), (2, 1));
 
     pods.terminate(&pod).unwrap();

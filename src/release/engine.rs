@@ -23,7 +23,7 @@ use crate::plan::{Holds, Plan};
 const EMPTY_NODE_WAIT: Duration = Duration::from_secs(1);
 /// The most that deletions wait for the taint and for the reading of the budgets.
 const PREPARATION_WAIT: Duration = Duration::from_secs(3);
-/// Neither a cgroup that empties nor a directory that goes wakes the engine, so it looks.
+/// Not every host announces a cgroup that empties or a directory that goes, so the engine looks.
 const BUSY_TICK: Duration = Duration::from_millis(100);
 const IDLE_TICK: Duration = Duration::from_millis(500);
 /// While no step waits for a glance, it only has to show a stall.
@@ -55,6 +55,8 @@ pub struct Engine<'a> {
     last_glance: Option<(Instant, Duration)>,
     /// Something has changed since then.
     is_stirred: bool,
+    /// When the glance that had to wait is due.
+    next_glance: Option<Instant>,
 }
 
 impl<'a> Engine<'a> {
@@ -77,6 +79,7 @@ impl<'a> Engine<'a> {
             progressed: now,
             last_glance: None,
             is_stirred: false,
+            next_glance: None,
         }
     }
 
@@ -171,7 +174,8 @@ impl<'a> Engine<'a> {
 
     /// When to run a round although nothing has happened.
     pub fn wake_at(&self) -> Instant {
-        (self.now + self.tick()).min(self.schedule.deadline())
+        let tick = (self.now + self.tick()).min(self.schedule.deadline());
+        self.next_glance.filter(|due| *due > self.now).map_or(tick, |due| due.min(tick))
     }
 
     /// Something changed, so the host is worth a look at once.
@@ -312,8 +316,8 @@ impl<'a> Engine<'a> {
     }
 
     /// Looking takes the processor from the kubelet, which on a small node is the slow part.
-    fn is_glance_due(&self, work: &Work) -> bool {
-        let Some((began, took)) = self.last_glance else { return true };
+    fn glance_due_at(&self, work: &Work) -> Instant {
+        let Some((began, took)) = self.last_glance else { return self.now };
         let is_awaited = |known: &KnownPod| match known.processes {
             None => true,
             Some(_) if known.settled.is_some() => !known.is_empty_since(0),
@@ -335,11 +339,12 @@ impl<'a> Engine<'a> {
             (true, false) => self.tick(),
             (false, _) => LAZY_GLANCE,
         };
-        self.now >= began + gap.max((took * 3).min(LAZY_GLANCE))
+        began + gap.max((took * 3).min(LAZY_GLANCE))
     }
 
     fn keep_looking(&mut self, work: &Work) {
-        if !self.pacer.is_running(&Key::Glance) && self.is_glance_due(work) {
+        self.next_glance = (!self.pacer.is_running(&Key::Glance)).then(|| self.glance_due_at(work));
+        if self.next_glance.is_some_and(|due| due <= self.now) {
             let pods = work.pods.keys().cloned().collect();
             let volumes = self.ledger.volumes.values().map(|known| known.volume.clone()).collect();
             if self.ask(Action::Glance(pods, volumes)) {
@@ -391,5 +396,45 @@ impl<'a> Engine<'a> {
             self.progressed = self.now;
         }
         self.remaining = remaining;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{PodRules, Role};
+    use crate::release::ports::Glance;
+
+    struct Deaf;
+
+    impl Reporter for Deaf {
+        fn report(&self, _: Event, _: String) {}
+        fn blocked(&self, _: usize) {}
+    }
+
+    #[test]
+    fn a_glance_that_had_to_wait_does_not_wait_for_the_tick_as_well() {
+        let order = Order {
+            trigger: Trigger::Shutdown,
+            by: Role::Agent,
+            time: Duration::from_secs(60),
+            rules: PodRules::default(),
+            holds: BTreeMap::new(),
+            dry_run: false,
+            started_at: String::new(),
+        };
+        let (start, work) = (Instant::now(), Work::default());
+        let mut engine = Engine::new(order, &Deaf, start);
+        engine.keep_looking(&work);
+        let glance = engine.pacer.take_due().remove(0);
+        engine.apply(glance, Ok(Reply::Glance(Glance::default())), start);
+
+        engine.now = start + LAZY_GLANCE - BUSY_TICK / 2;
+        engine.keep_looking(&work);
+        assert_eq!(engine.wake_at(), start + LAZY_GLANCE);
+
+        // A cancelled release asks for no glance, and must not spin on the one that is due.
+        engine.now = start + LAZY_GLANCE;
+        assert_eq!(engine.wake_at(), engine.now + BUSY_TICK);
     }
 }

@@ -55,7 +55,8 @@ pub trait Cluster {
 }
 
 pub trait Host {
-    /// Resolves when the mount table may have changed since it last resolved.
+    /// Resolves when the mount table, or a pod or volume of the last glance, may have changed
+    /// since it last resolved. It may miss a change to a pod or a directory.
     async fn changed(&self);
     /// A cheap look, taken several times a second. It reports these pods, every pod that has a
     /// volume on the host, and every such volume. `volumes` are those that the cluster knows of.

@@ -4,6 +4,7 @@
 //! what it started. Run it with `cargo test --test host`.
 
 mod benchmark;
+mod changes;
 mod command;
 mod discovery;
 mod grpc;

@@ -308,17 +308,3 @@ fn an_in_tree_disk_is_found_with_its_plugins_own_mount() {
         assert_eq!(becomes_free(&machine, &of).await.backing, Backing::Idle);
     });
 }
-
-#[test]
-fn a_change_to_the_mount_table_is_heard_once() {
-    isolated(async |node| {
-        let machine = node.machine().await;
-        assert!(machine.glance(&[], &[]).await.unwrap().volumes.is_empty());
-        node.volume("a", "ext4");
-        machine.changed().await;
-        let quiet = tokio::time::timeout(std::time::Duration::from_millis(100), machine.changed());
-        assert!(quiet.await.is_err());
-        assert_eq!(machine.glance(&[], &[]).await.unwrap().volumes.len(), 1);
-        machine.data_volumes_respond().await.unwrap();
-    });
-}

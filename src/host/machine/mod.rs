@@ -23,6 +23,7 @@ use super::kubelet::directory;
 use super::kubelet::install::Clues;
 use super::kubelet::running::Running;
 use super::mountinfo::{self, Watch};
+use super::path_watch::PathWatch;
 use super::takeover::cri;
 use super::threads::{Threads, lock};
 use crate::model::{PodUid, Volume, VolumeId};
@@ -46,7 +47,8 @@ pub struct Machine {
     saves: bool,
     /// How long the last test took, for each device that was slow to pass it.
     slow_devices: Arc<Mutex<BTreeMap<String, Duration>>>,
-    watch: Watch,
+    mount_watch: Watch,
+    path_watch: PathWatch,
 }
 
 impl Machine {
@@ -85,7 +87,8 @@ impl Machine {
             journal: Arc::new(Mutex::new(Journal::new(state_dir.join(JOURNAL_FILE)))),
             saves: true,
             slow_devices: Arc::default(),
-            watch: Watch::new()?,
+            mount_watch: Watch::new()?,
+            path_watch: PathWatch::new(threads.clone()),
             threads,
         })
     }
@@ -154,16 +157,28 @@ impl Machine {
         let wanted: BTreeSet<PodUid> = pods.iter().chain(users).cloned().collect();
         let count = move || {
             let cgroups = Pods::find(&inventory.mounts)?;
-            wanted.into_iter().map(|pod| cgroups.count(&pod).map(|count| (pod, count))).collect()
+            let mut pods = BTreeMap::new();
+            let mut telltales: BTreeSet<_> =
+                inventory.slot_directories().filter(|_| inventory.listed).collect();
+            for pod in wanted {
+                let (processes, events) = cgroups.count(&pod)?;
+                pods.insert(pod, processes);
+                telltales.extend(events);
+            }
+            Ok((pods, telltales))
         };
-        let pods = self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
+        let (pods, telltales) = self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
+        self.path_watch.follow(telltales);
         Ok(Glance { kubelet, kubelet_hosts_api: self.kubelet_hosts_api(), pods, volumes })
     }
 }
 
 impl Host for Machine {
     async fn changed(&self) {
-        self.watch.changed().await;
+        tokio::select! {
+            () = self.mount_watch.changed() => {}
+            () = self.path_watch.changed() => {}
+        }
     }
 
     async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<Glance, Failure> {

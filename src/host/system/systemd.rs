@@ -4,15 +4,17 @@
 
 use std::fmt::Write;
 use std::path::Path;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use futures::{Stream, StreamExt, stream};
 use nix::sys::signal::Signal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep, timeout};
-use zbus::Message;
+use tokio::time::{Instant, timeout};
 use zbus::zvariant::{DynamicType, OwnedObjectPath, OwnedValue, Type};
+use zbus::{Message, MessageStream};
 
 use super::{bus, private};
 
@@ -23,6 +25,7 @@ const UNIT: &str = "org.freedesktop.systemd1.Unit";
 
 const BUS_LIMIT: Duration = Duration::from_secs(3);
 const DIRECT_LIMIT: Duration = Duration::from_secs(20);
+/// The bus that would signal a change may be gone.
 const POLL: Duration = Duration::from_millis(100);
 
 /// Whether the whole system is going down, as opposed to one unit.
@@ -44,13 +47,26 @@ pub async fn is_outdated(unit: &str) -> anyhow::Result<bool> {
 /// Whether the unit came to rest within `limit`.
 pub async fn wait_until_dead(unit: &str, limit: Duration) -> anyhow::Result<bool> {
     let deadline = Instant::now() + limit;
+    let mut changes = pin!(changes_of(unit));
     while is_alive(unit).await? {
         if Instant::now() >= deadline {
             return Ok(false);
         }
-        sleep(POLL).await;
+        let _ = timeout(POLL, changes.next()).await;
     }
     Ok(true)
+}
+
+/// An item once it listens, and one whenever the unit may have changed. With no bus it is silent.
+fn changes_of(unit: &str) -> impl Stream<Item = ()> {
+    let rule = format!("type='signal',member='PropertiesChanged',path='{}'", unit_path(unit));
+    let listen = async move {
+        let bus = bus::connect(BUS_LIMIT).await.ok()?;
+        let signals = MessageStream::for_match_rule(rule.as_str(), &bus, None).await.ok()?;
+        bus.call_method(Some(SERVICE), PATH, Some(MANAGER), "Subscribe", &()).await.ok()?;
+        Some(stream::iter([()]).chain(signals.map(drop)))
+    };
+    stream::once(listen).flat_map(stream::iter).flatten().chain(stream::pending())
 }
 
 pub async fn start(unit: &str) -> anyhow::Result<()> {

@@ -1,0 +1,157 @@
+//! Hears when a file changes or a directory loses an entry, so that a release looks at once.
+//!
+//! It is a hint and never a reading. Where the node is out of inotify watches or the disk hangs,
+//! it stays silent, and the release finds the change on its next tick.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
+
+use super::threads::{Threads, lock};
+
+const ADDING_LIMIT: Duration = Duration::from_secs(2);
+const CHANGES: AddWatchFlags = AddWatchFlags::IN_MODIFY
+    .union(AddWatchFlags::IN_DELETE)
+    .union(AddWatchFlags::IN_DELETE_SELF)
+    .union(AddWatchFlags::IN_DONT_FOLLOW);
+
+pub struct PathWatch {
+    threads: Threads,
+    events: Option<AsyncFd<OwnedFd>>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    wanted: Mutex<BTreeSet<PathBuf>>,
+    /// Only the thread that adds watches takes this lock, since it may hang with it.
+    watches: Mutex<BTreeSet<WatchDescriptor>>,
+    added: Notify,
+}
+
+impl PathWatch {
+    pub fn new(threads: Threads) -> Self {
+        let events = open().inspect_err(|error| tracing::debug!(%error, "cannot use inotify"));
+        Self { threads, events: events.ok(), shared: Arc::default() }
+    }
+
+    /// Watches these paths from now on, and returns at once. None may be in a volume.
+    pub fn follow(&self, paths: BTreeSet<PathBuf>) {
+        let mut wanted = lock(&self.shared.wanted);
+        let has_new = !paths.is_subset(&wanted);
+        *wanted = paths;
+        let Some(events) = self.events.as_ref().filter(|_| has_new) else { return };
+        let Ok(copy) = events.get_ref().try_clone() else { return };
+        let (threads, shared) = (self.threads.clone(), self.shared.clone());
+        tokio::spawn(async move {
+            let lent = shared.clone();
+            let renew = move |inotify: BorrowedFd| lent.renew(inotify);
+            match threads.run_on("path watch", ADDING_LIMIT, copy, renew).await {
+                // Nobody heard what happened between the caller's reading and now.
+                Ok(()) => shared.added.notify_one(),
+                Err(error) => tracing::debug!(%error, "cannot watch the pods' paths"),
+            }
+        });
+    }
+
+    /// Resolves when a path may have changed since it last resolved.
+    pub async fn changed(&self) {
+        tokio::select! {
+            () = self.shared.added.notified() => {}
+            Some(()) = self.next_events() => {}
+        }
+    }
+
+    async fn next_events(&self) -> Option<()> {
+        let mut unread = [0; 4096];
+        let read = |events: &OwnedFd| Ok(nix::unistd::read(events, &mut unread)?);
+        self.events.as_ref()?.async_io(Interest::READABLE, read).await.ok().map(drop)
+    }
+}
+
+impl Shared {
+    fn renew(&self, inotify: BorrowedFd) -> io::Result<()> {
+        // SAFETY: it is a new copy of the descriptor that `open` made.
+        let inotify = unsafe { Inotify::from_owned_fd(inotify.try_clone_to_owned()?) };
+        let wanted = lock(&self.wanted).clone();
+        let mut watches = lock(&self.watches);
+        // A path that has gone needs no watch, and cgroup v1 has no file to watch.
+        let add = |path| inotify.add_watch::<PathBuf>(path, CHANGES).ok();
+        let renewed: BTreeSet<_> = wanted.iter().filter_map(add).collect();
+        for unwanted in watches.difference(&renewed) {
+            // The kernel has removed those of deleted directories, but keeps those of cgroups.
+            let _ = inotify.rm_watch(*unwanted);
+        }
+        *watches = renewed;
+        Ok(())
+    }
+}
+
+fn open() -> io::Result<AsyncFd<OwnedFd>> {
+    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
+    let events = inotify.as_fd().try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(events, Interest::READABLE) }?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use futures::FutureExt;
+    use tokio::time::timeout;
+
+    use super::*;
+
+    async fn hears(watch: &PathWatch) {
+        timeout(Duration::from_secs(60), watch.changed()).await.expect("nothing was heard");
+    }
+
+    async fn is_quiet(watch: &PathWatch) -> bool {
+        timeout(Duration::from_millis(50), watch.changed()).await.is_err()
+    }
+
+    #[tokio::test]
+    async fn only_the_latest_paths_are_heard_and_a_missing_one_spoils_nothing() {
+        let directory = tempfile::tempdir().unwrap();
+        let [absent, first, second] = ["a", "b", "c"].map(|name| directory.path().join(name));
+        let watch = PathWatch::new(Threads::default());
+        for file in [&first, &second] {
+            fs::write(file, "populated 1").unwrap();
+            watch.follow([absent.clone(), file.clone()].into());
+            watch.shared.added.notified().await;
+            while !is_quiet(&watch).await {}
+            fs::write(file, "populated 0").unwrap();
+            hears(&watch).await;
+        }
+        while !is_quiet(&watch).await {}
+        fs::write(&first, "populated 1").unwrap();
+        assert!(is_quiet(&watch).await);
+    }
+
+    #[tokio::test]
+    async fn new_watches_ask_for_one_more_look_and_old_ones_for_none() {
+        let directory = tempfile::tempdir().unwrap();
+        let paths = BTreeSet::from([directory.path().to_owned()]);
+        let watch = PathWatch::new(Threads::default());
+        watch.follow(paths.clone());
+        hears(&watch).await;
+        watch.follow(paths);
+        assert!(is_quiet(&watch).await);
+    }
+
+    #[tokio::test]
+    async fn with_no_inotify_it_is_silent() {
+        let watch = PathWatch { events: None, ..PathWatch::new(Threads::default()) };
+        watch.follow([std::env::temp_dir()].into());
+        assert_eq!(watch.changed().now_or_never(), None);
+    }
+}

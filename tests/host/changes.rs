@@ -1,0 +1,51 @@
+//! What a release waits for on the host wakes it, with no tick to help.
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+use unmoor::host::Machine;
+use unmoor::release::Host;
+
+use crate::node::*;
+
+async fn hears(machine: &Machine) {
+    timeout(PATIENCE, machine.changed()).await.expect("the change was not heard");
+}
+
+async fn is_quiet(machine: &Machine) -> bool {
+    timeout(Duration::from_millis(100), machine.changed()).await.is_err()
+}
+
+#[test]
+fn a_change_to_the_mount_table_is_heard_once() {
+    isolated(async |node| {
+        let machine = node.machine().await;
+        assert!(machine.glance(&[], &[]).await.unwrap().volumes.is_empty());
+        node.volume("a", "ext4");
+        hears(&machine).await;
+        assert!(is_quiet(&machine).await);
+        assert_eq!(machine.glance(&[], &[]).await.unwrap().volumes.len(), 1);
+        machine.data_volumes_respond().await.unwrap();
+    });
+}
+
+#[test]
+fn the_kubelet_is_heard_removing_a_volumes_directories() {
+    isolated(async |node| {
+        let (disk, machine) = (node.volume("a", "ext4"), node.machine().await);
+        while !is_quiet(&machine).await {}
+        machine.glance(&[], &[]).await.unwrap();
+        hears(&machine).await;
+        // A watch must not keep the volume busy.
+        disk.unmount("");
+        becomes_free(&machine, &disk.subject).await;
+
+        for point in [&disk.publish, &disk.stage] {
+            assert!(footprint(&machine, &disk.subject).await.is_some());
+            while !is_quiet(&machine).await {}
+            sh(&format!("rm -r $(dirname {point})"));
+            hears(&machine).await;
+        }
+        assert_eq!(footprint(&machine, &disk.subject).await, None);
+    });
+}
