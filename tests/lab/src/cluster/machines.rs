@@ -52,10 +52,11 @@ impl Machines {
     /// A machine that reboots stays off, until this is called again.
     pub fn power_on(&self, worker: Worker) -> Result<()> {
         let mut state = self.state();
-        state.notice_power_off();
-        if state.running.contains_key(&worker) {
+        // QEMU closes its monitor a moment before it exits, and the caller goes by the monitor.
+        if worker.is_on() && state.running.contains_key(&worker) {
             return Ok(());
         }
+        state.cut_power(worker);
         let checked = Tool::E2FSCK.command()?.arg("-y").arg(worker.file("disk")).output()?;
         ensure!(checked.status.code().is_some_and(|code| code < 4), "{worker}: {checked:?}");
 
@@ -102,9 +103,7 @@ impl Machines {
     }
 
     pub fn cut_power(&self, worker: Worker) {
-        if self.state().running.remove(&worker).is_some() {
-            note(Fact::PoweredOff(worker));
-        }
+        self.state().cut_power(worker);
     }
 
     pub fn attach(&self, volume: &str, node: Worker) -> Result<()> {
@@ -148,6 +147,12 @@ impl Machines {
 }
 
 impl State {
+    fn cut_power(&mut self, worker: Worker) {
+        if self.running.remove(&worker).is_some() {
+            note(Fact::PoweredOff(worker));
+        }
+    }
+
     fn notice_power_off(&mut self) {
         let ended = self.running.extract_if(.., |_, machine| machine.ensure_running().is_err());
         ended.for_each(|(worker, _)| note(Fact::PoweredOff(worker)));
