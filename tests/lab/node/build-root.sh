@@ -4,7 +4,7 @@ set -eu
 
 if [ "$1" = unpack ]; then
     # Unpacked and not installed: the kernel would pull in an initramfs, which a root on NVMe does
-    # not need, and the NFS server would pull in Python.
+    # not need, and the NFS server would pull in a port mapper.
     root=$2
     export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
     kernel=$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends: linux-image/ { print $2 }')
@@ -18,8 +18,20 @@ if [ "$1" = unpack ]; then
     mv "$root"/boot/vmlinuz-* "$root/boot/vmlinuz"
     chroot "$root" depmod "${kernel#linux-image-}"
     chroot "$root" ldconfig
-    chroot "$root" passwd --delete root
 
+    # The storage clients sleep until a scenario wants them: their rules run for every disk.
+    mkdir -p "$root/usr/lib/lab/rules.d"
+    find "$root/usr/lib/udev/rules.d" -regextype egrep -regex '.*(multipath|mpath|sg3|iscsi).*' \
+        -exec mv -t "$root/usr/lib/lab/rules.d" {} +
+    find "$root/usr/lib/udev/rules.d" -regextype egrep -regex '.*(kpartx|dm-parts|part-nodes).*' -delete
+    find "$root/etc/systemd/system" "$root/usr/lib/modules-load.d" -regextype egrep \
+        -regex '.*(multipath|iscsi|rbdmap|ceph)[^/]*' ! -type d -delete
+    exit
+fi
+
+if [ "$1" = trim ]; then
+    root=$2
+    chroot "$root" passwd --delete root
     # Under emulation, each program that runs at boot costs about half a second.
     find "$root/usr/lib/systemd/system-generators" -type f ! -name '*fstab*' -delete
     for unit in getty.target timers.target e2scrub_reap.service modprobe@.service \
@@ -36,9 +48,12 @@ fi
 mmdebstrap --variant=essential \
     --include=systemd,systemd-sysv,dbus,udev,kmod,mount,procps,iproute2,e2fsprogs,xfsprogs \
     --include=containerd,runc,dropbear-bin,libgssapi-krb5-2,netbase \
+    --include=ceph-common,open-iscsi,multipath-tools,cryptsetup-bin,dmsetup \
+    --include=containernetworking-plugins,iptables \
     --dpkgopt=force-unsafe-io \
     --dpkgopt='path-exclude=/usr/share/doc/*' \
     --dpkgopt='path-exclude=/usr/share/locale/*' \
     --dpkgopt='path-exclude=/usr/share/man/*' \
     --customize-hook="sh '$0' unpack \"\$1\"" \
+    --customize-hook="sh '$0' trim \"\$1\"" \
     bookworm "$1"

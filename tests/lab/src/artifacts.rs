@@ -9,6 +9,7 @@ use unmoor_lab_control::Tool;
 use unmoor_lab_control::process::run;
 use unmoor_lab_control::tools::{cache_dir, lock};
 
+use crate::lab::outside;
 use crate::paths::{fresh, source};
 use crate::progress::step;
 
@@ -42,20 +43,54 @@ pub fn show(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// The workers' root, built once for each version of its recipe.
-pub fn guest_root() -> Result<PathBuf> {
-    let recipe = source("tests/lab/node/build-root.sh");
-    let root = cache_dir().join(format!("root-{}", fingerprint(&recipe)?));
-    Tool::MMDEBSTRAP.path()?;
-    let _lock = lock("root")?;
-    if !root.exists() {
-        let unfinished = fresh(cache_dir().join("root-unfinished"))?;
-        step("Building the workers' Debian root", || {
-            run(Command::new("sh").arg(&recipe).arg(&unfinished))
-        })?;
-        std::fs::rename(unfinished, &root)?;
+/// A Debian root, built once for each version of its recipe.
+#[derive(Clone, Copy)]
+pub enum Root {
+    Worker,
+    NewerWorker,
+    Servers,
+}
+
+impl Root {
+    pub fn path(self) -> Result<PathBuf> {
+        let (recipe, whose) = match self {
+            Self::Worker => ("node/build-root.sh", "workers'"),
+            Self::NewerWorker => ("node/build-newer-root.sh", "newer workers'"),
+            Self::Servers => ("servers/build-root.sh", "servers'"),
+        };
+        let recipe = source("tests/lab").join(recipe);
+        let root = cache_dir().join(format!("root-{}", fingerprint(&recipe)?));
+        if root.exists() {
+            return Ok(root);
+        }
+        Tool::MMDEBSTRAP.path()?;
+        let _lock = lock("root")?;
+        if !root.exists() {
+            let unfinished = fresh(cache_dir().join("root-unfinished"))?;
+            step(&format!("Building the {whose} Debian root"), || {
+                outside(|| run(Command::new("sh").arg(&recipe).arg(&unfinished)))
+            })?;
+            std::fs::rename(unfinished, &root)?;
+        }
+        Ok(root)
     }
-    Ok(root)
+}
+
+/// Debian's PostgreSQL, from the servers' root.
+pub fn postgres() -> Result<Image> {
+    let dockerfile = source("tests/lab/servers/postgres.Dockerfile");
+    let binary = Root::Servers.path()?.join("usr/lib/postgresql/15/bin/postgres");
+    let files = fingerprint(&source("tests/lab/servers/postgres.sh"))?;
+    let tag = format!("{}{}{files}", fingerprint(&binary)?, fingerprint(&dockerfile)?);
+    let dir = cache_dir().join("postgres-image");
+    let archive = dir.join(format!("{tag}.tar"));
+    if !archive.exists() {
+        step("Building the image postgres", || {
+            crate::stacks::postgres::image_files(&fresh(dir.clone())?)?;
+            build(&format!("localhost/postgres:{tag}"), &dockerfile, &dir, &archive)
+        })?;
+    }
+    Ok(Image { binary, archive, tag })
 }
 
 /// unmoor, in the image that its Dockerfile makes. The release build is the one that ships; the

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Result, anyhow};
 use unmoor_lab_control::{Kubernetes, Tool};
 
-use crate::artifacts::{cargo, guest_root, show};
+use crate::artifacts::{Root, cargo, show};
 use crate::paths::source;
 use crate::progress::step;
 
@@ -49,7 +49,7 @@ fn install(kubernetes: Option<&str>) -> Result<()> {
     for tool in [Tool::CARGO_DENY, Tool::ACTIONLINT, Tool::QEMU, Tool::BUILDAH, Tool::IP] {
         tool.path()?;
     }
-    guest_root().map(drop)
+    [Root::Worker, Root::Servers].into_iter().try_for_each(|root| root.path().map(drop))
 }
 
 fn shellcheck() -> Result<()> {

@@ -35,6 +35,22 @@ pub enum Fact {
         node: Worker,
         clean: Option<bool>,
     },
+    /// At its detach, the server still listed this watcher or lock of the node's.
+    StillClaimed {
+        volume: String,
+        node: Worker,
+        claim: String,
+    },
+    /// The slow driver has finished its teardown.
+    Unstaged {
+        volume: String,
+        node: Worker,
+    },
+    /// The database's log says that it has run crash recovery.
+    Recovered {
+        volume: String,
+        node: Worker,
+    },
     /// The superblock of the scenario's last volume has just said so.
     AllUnmounted,
     AttachmentGone {
@@ -131,6 +147,13 @@ impl fmt::Display for Fact {
                     None => "",
                 };
                 ("storage", format!("{volume} detached from {node}{state}"))
+            }
+            Self::StillClaimed { volume, node, claim } => {
+                ("storage", format!("{volume} STILL HAS {claim} of {node}"))
+            }
+            Self::Unstaged { volume, node } => ("driver", format!("{volume} is unstaged on {node}")),
+            Self::Recovered { volume, node } => {
+                ("workload", format!("{volume} needed CRASH RECOVERY on {node}"))
             }
             Self::AllUnmounted => ("storage", "every volume is unmounted".to_owned()),
             Self::AttachmentGone { volume, node } => {

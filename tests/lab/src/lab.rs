@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns};
@@ -10,7 +11,7 @@ use unmoor_lab_control::process::{Daemon, run, tail};
 use unmoor_lab_control::{Kubernetes, Tool};
 
 use crate::api::{Api, is, items};
-use crate::artifacts::{self, Image};
+use crate::artifacts::{self, Image, Root};
 use crate::cluster::{self, Order};
 use crate::paths;
 use crate::progress::{PATIENCE, step, wait};
@@ -24,6 +25,9 @@ pub struct Options {
     /// Use unmoor's release build, which takes minutes longer to compile
     #[arg(long, global = true)]
     pub release: bool,
+    /// Run the workers under KVM in place of emulation, if this starts the cluster (untried)
+    #[arg(long, global = true)]
+    pub kvm: bool,
 }
 
 pub struct Lab {
@@ -48,12 +52,19 @@ impl Lab {
         );
         let running = cluster::connect().is_ok().then(running_version).transpose()?;
         let kubernetes = Kubernetes::get(options.kubernetes.as_deref().or(running.as_deref()))?;
-        for tool in [Tool::ETCD, Tool::OPENSSL, Tool::HELM, Tool::IP, Tool::QEMU, Tool::E2FSCK] {
+        let for_disks = [Tool::E2FSCK, Tool::QEMU_IMG, Tool::BUILDAH, Tool::MMDEBSTRAP];
+        for tool in [Tool::ETCD, Tool::OPENSSL, Tool::HELM, Tool::IP, Tool::QEMU].iter().chain(&for_disks) {
             tool.path()?;
+        }
+        if options.kvm {
+            let device = File::options().read(true).write(true).open("/dev/kvm");
+            device.context("cannot open /dev/kvm: turn on virtualization, or leave out --kvm")?;
+            let is_emulated = running.is_some() && !paths::cluster("kvm").exists();
+            ensure!(!is_emulated, "the lab runs under emulation: `cargo lab down` first");
         }
         let unmoor = artifacts::unmoor(options.release)?;
         let owned = match running {
-            None => start(&kubernetes, lifetime)?,
+            None => start(&kubernetes, options.kvm, lifetime)?,
             Some(version) if version == kubernetes.version() => None,
             Some(version) => {
                 anyhow::bail!("the lab runs Kubernetes {version}: `cargo lab down` first")
@@ -76,7 +87,7 @@ impl Lab {
             ensure!(node["status"]["nodeInfo"]["bootID"] == boot, "its kubelet has not reported");
             ensure!(is(&node, "Ready"), "it is not Ready");
             let drivers = self.api.get(&format!("/apis/storage.k8s.io/v1/csinodes/{worker}"))?;
-            ensure!(items(&drivers["spec"]["drivers"]).len() == 2, "it lacks the CSI drivers");
+            ensure!(items(&drivers["spec"]["drivers"]).len() >= 2, "it lacks the CSI drivers");
             Ok(())
         })?;
         // The CSINode may be that of the last boot.
@@ -105,19 +116,35 @@ pub fn running_version() -> Result<String> {
     Ok(std::fs::read_to_string(paths::cluster("version"))?)
 }
 
+/// The network that this process began in, once it has left it.
+static OUTSIDE: OnceLock<File> = OnceLock::new();
+
+/// For fetching packages, which the lab's network cannot reach.
+pub fn outside<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let leave_and_work = || {
+        OUTSIDE.get().into_iter().try_for_each(|it| setns(it, CloneFlags::CLONE_NEWNET))?;
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(leave_and_work).join().expect("it does not panic"))
+}
+
 /// Moves this thread into the lab's network namespace.
 pub fn enter() -> Result<()> {
     cluster::connect()?;
     let owner = std::fs::read_to_string(paths::cluster("pid"))?;
     let namespace = File::open(format!("/proc/{owner}/ns/net"))?;
+    let _ = OUTSIDE.set(File::open("/proc/thread-self/ns/net")?);
     setns(namespace, CloneFlags::CLONE_NEWNET).context("cannot enter the lab's network")
 }
 
-fn start(kubernetes: &Kubernetes, lifetime: Lifetime) -> Result<Option<Daemon>> {
-    let (root, guest) = (artifacts::guest_root()?, artifacts::guest()?);
+fn start(kubernetes: &Kubernetes, kvm: bool, lifetime: Lifetime) -> Result<Option<Daemon>> {
+    let (root, guest) = (Root::Worker.path()?, artifacts::guest()?);
     std::fs::create_dir(paths::fresh(paths::cluster(""))?.join("volumes"))?;
     std::fs::write(paths::cluster("version"), kubernetes.version())?;
     std::fs::write(paths::cluster("journal"), "")?;
+    if kvm {
+        std::fs::write(paths::cluster("kvm"), "")?;
+    }
 
     let log = paths::cluster("lab.log");
     let mut serve = Command::new(std::env::current_exe()?);

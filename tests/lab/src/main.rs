@@ -11,6 +11,7 @@ mod paths;
 mod progress;
 mod referee;
 mod scenarios;
+mod stacks;
 mod stage;
 mod worker;
 
@@ -40,7 +41,7 @@ struct Cli {
 enum Command {
     /// Play one scenario and print its timeline
     Demo {
-        #[arg(default_value = "poweroff")]
+        #[arg(default_value = "rbd-poweroff")]
         scenario: String,
         /// See what stock Kubernetes does
         #[arg(long)]
@@ -67,7 +68,7 @@ enum Command {
         #[arg(long, default_value_t = 1)]
         seed: u32,
     },
-    /// Format, lints, every tier, and the poweroff scenario
+    /// Format, lints, every tier, and the scenarios poweroff and rbd-poweroff
     Test,
     /// Start a cluster that stays, and that the other commands then use
     Up,
@@ -126,7 +127,8 @@ fn run(Cli { command, options }: Cli) -> Result<bool> {
         Command::Test => {
             check::run(options.kubernetes.as_deref())?;
             let lab = Lab::open(&options, Lifetime::ThisCommand)?;
-            return scenarios::run(&lab, &[scenarios::find("poweroff")?]);
+            let chosen = [scenarios::find("poweroff")?, scenarios::find("rbd-poweroff")?];
+            return scenarios::run(&lab, &chosen);
         }
         Command::Up => {
             let lab = Lab::open(&options, Lifetime::UntilDown)?;

@@ -47,6 +47,21 @@ pub fn records(journal: &[Entry], contents: &BTreeMap<String, Vec<u8>>) -> Vec<S
         .collect()
 }
 
+/// No volume is detached while its server lists a watcher or a lock that keeps the next node out,
+/// and no database has to recover. After a power cut, neither can be helped.
+pub fn handovers(journal: &[Entry]) -> Vec<String> {
+    let objection = |entry: &Entry| match &entry.fact {
+        Fact::StillClaimed { volume, node, claim } => {
+            Some(format!("{volume} was given up while {node} still had {claim} on it"))
+        }
+        Fact::Recovered { volume, node } => {
+            Some(format!("the database on {volume} ran crash recovery on {node}"))
+        }
+        _ => None,
+    };
+    journal.iter().filter_map(objection).collect()
+}
+
 /// Each volume was detached from `node` before that powered off.
 pub fn detached_in_time(journal: &[Entry], node: Worker, volumes: &[String]) -> Vec<String> {
     let mut left: BTreeSet<_> = volumes.iter().collect();
@@ -107,6 +122,14 @@ mod tests {
         );
         assert_eq!(attachments(&journal([attached(A), attached(B)]), true).len(), 1);
         assert_eq!(attachments(&journal([attached(A), detached(A, false)]), false).len(), 1);
+    }
+
+    #[test]
+    fn objects_to_a_watcher_that_stays_and_to_crash_recovery() {
+        assert!(handovers(&journal([attached(A), detached(A, true)])).is_empty());
+        let watched = Fact::StillClaimed { volume: "v".into(), node: A, claim: "a watcher".into() };
+        let recovered = Fact::Recovered { volume: "v".into(), node: B };
+        assert_eq!(handovers(&journal([watched, recovered])).len(), 2);
     }
 
     #[test]

@@ -66,6 +66,11 @@ impl Worker {
         paths::cluster(&format!("{self}.{extension}"))
     }
 
+    /// Its root disk: one with the newer root while there is such a file.
+    pub fn disk(self) -> PathBuf {
+        Some(self.file("newer.disk")).filter(|it| it.exists()).unwrap_or(self.file("disk"))
+    }
+
     /// Runs a script under `sh -e`, and returns what it printed.
     pub fn sh(self, script: &str) -> Result<String> {
         self.sh_with_input(script, &[])

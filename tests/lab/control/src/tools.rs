@@ -47,6 +47,7 @@ impl Tool {
     pub const OPENSSL: Self = Self::debian("openssl", "openssl").or_conda("openssl");
     pub const PROMTOOL: Self = Self::debian("promtool", "prometheus").or_conda("prometheus");
     pub const QEMU: Self = Self::debian("qemu-system-x86_64", "qemu-system-x86");
+    pub const QEMU_IMG: Self = Self::debian("qemu-img", "qemu-utils");
     pub const SHELLCHECK: Self = Self::debian("shellcheck", "shellcheck").or_conda("shellcheck");
     pub const SSH: Self = Self::debian("ssh", "openssh-client");
 
@@ -194,7 +195,7 @@ fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }
 
-fn on_path(program: &str) -> Option<PathBuf> {
+pub fn on_path(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path)
         .chain(["/usr/sbin".into(), "/sbin".into()])

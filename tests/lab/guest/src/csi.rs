@@ -2,7 +2,7 @@
 //! believes that a volume is gone once its own `umount` has succeeded.
 //!
 //! A volume is a hot-plugged disk whose serial number is the handle, or, with the attribute
-//! `server`, an NFS export.
+//! `server`, an NFS export. A handle that ends in a [`Backend`]'s name is staged by that.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -14,6 +14,7 @@ use nix::errno::Errno;
 use nix::mount::{MsFlags, mount, umount};
 use prost::Message;
 
+use crate::backend::Backend;
 use crate::{grpc, registrar};
 
 pub fn run(drivers: &[&str]) -> Result<()> {
@@ -49,7 +50,7 @@ impl Plugin {
             "NodeStageVolume" => stage(&Stage::decode(body)?).map(done)?,
             "NodePublishVolume" => publish(&Publish::decode(body)?).map(done)?,
             "NodeUnpublishVolume" => unpublish(&Undo::decode(body)?.path).map(done)?,
-            "NodeUnstageVolume" => unmount(&Undo::decode(body)?.path).map(done)?,
+            "NodeUnstageVolume" => unstage(&Undo::decode(body)?).map(done)?,
             _ => return Ok(None),
         }))
     }
@@ -57,6 +58,9 @@ impl Plugin {
 
 fn stage(request: &Stage) -> Result<()> {
     let target = request.staging.as_str();
+    if let Some(backend) = Backend::of(&request.handle) {
+        return backend.run("stage", &request.handle, target);
+    }
     if is_block(&request.capability) || is_mounted(target)? {
         return Ok(());
     }
@@ -79,7 +83,10 @@ fn publish(request: &Publish) -> Result<()> {
     } else {
         // Some drivers would bind the bare directory. The referee is there to notice.
         std::fs::create_dir_all(target)?;
-        request.staging.clone()
+        match Backend::of(&request.handle) {
+            Some(_) => format!("{}/{}", request.staging, request.handle),
+            None => request.staging.clone(),
+        }
     };
     mount(Some(source.as_str()), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
         .with_context(|| format!("bind {source}"))
@@ -94,6 +101,13 @@ fn unpublish(target: &str) -> Result<()> {
         std::fs::remove_file(path).with_context(|| format!("remove {target}"))?;
     }
     Ok(())
+}
+
+fn unstage(request: &Undo) -> Result<()> {
+    match Backend::of(&request.handle) {
+        Some(backend) => backend.run("unstage", &request.handle, &request.path),
+        None => unmount(&request.path),
+    }
 }
 
 fn unmount(target: &str) -> Result<()> {
@@ -152,6 +166,8 @@ struct Publish {
 
 #[derive(Message)]
 struct Undo {
+    #[prost(string, tag = "1")]
+    handle: String,
     #[prost(string, tag = "2")]
     path: String,
 }

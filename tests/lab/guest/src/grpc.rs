@@ -14,6 +14,16 @@ use tokio::net::UnixListener;
 /// From a method's name and its request to its reply; `None` means not implemented. It may block.
 pub type Handler = Arc<dyn Fn(&str, &[u8]) -> Result<Option<Vec<u8>>> + Send + Sync>;
 
+/// CSI's answer while another call works on the same volume.
+#[derive(Debug)]
+pub struct Aborted;
+
+impl std::fmt::Display for Aborted {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("an operation on this volume is under way")
+    }
+}
+
 pub fn framed(message: &[u8]) -> Vec<u8> {
     [&[0], &(message.len() as u32).to_be_bytes()[..], message].concat()
 }
@@ -50,8 +60,9 @@ async fn call(
         }
         Ok(None) => 12,
         Err(error) => {
-            trailers.insert("grpc-message", format!("{error:#}").parse()?);
-            13
+            let message = format!("{error:#}").replace(|c: char| !c.is_ascii_graphic(), " ");
+            trailers.insert("grpc-message", message.parse()?);
+            if error.is::<Aborted>() { 10 } else { 13 }
         }
     };
     trailers.insert("grpc-status", status.into());

@@ -1,5 +1,6 @@
 //! What the lab runs inside its guests. It shares no code with unmoor.
 
+mod backend;
 mod csi;
 mod grpc;
 mod registrar;

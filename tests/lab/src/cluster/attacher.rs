@@ -47,6 +47,9 @@ pub fn start(api: &Api, machines: Arc<Machines>) -> Arc<Attacher> {
         let mut tenders = HashMap::new();
         watcher.api.watch(ATTACHMENTS, |attachment, gone| {
             let uid = text(&attachment["metadata"]["uid"]).to_owned();
+            if attachment["spec"]["attacher"] != DISK_DRIVER {
+                return watcher.witness(attachment, gone);
+            }
             if gone {
                 tenders.remove(&uid);
                 if let Some((volume, node)) = subject(attachment) {
@@ -94,6 +97,20 @@ impl Attacher {
         let attachments = self.api.list(ATTACHMENTS)?;
         let mut detaching = attachments.iter().filter(|it| is_deleting(it)).filter_map(subject);
         Ok(detaching.any(|(other, _)| other == volume))
+    }
+
+    /// Upstream's attacher looks after it, and the referee still has to know.
+    fn witness(&self, attachment: &Value, gone: bool) {
+        let Some((volume, node)) = subject(attachment) else { return };
+        let noted = if gone {
+            note(Fact::AttachmentGone { volume: volume.to_owned(), node });
+            self.machines.detach(volume, node)
+        } else {
+            self.machines.attach(volume, node)
+        };
+        if let Err(error) = noted {
+            eprintln!("{}: {error:#}", name(attachment));
+        }
     }
 
     /// Looks after one attachment until it is gone.

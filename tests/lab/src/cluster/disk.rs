@@ -10,17 +10,29 @@ use unmoor_lab_control::{ControlPlane, Tool};
 use crate::paths;
 use crate::worker::Worker;
 
-pub fn make_roots(plane: &ControlPlane, root: &Path, binary: &Path, image: &Path) -> Result<()> {
+/// What each disk gets, whichever root it has.
+pub struct Contents<'a> {
+    /// The root whose kernel every worker boots.
+    pub kernel_root: &'a Path,
+    pub binary: &'a Path,
+    pub image: &'a Path,
+}
+
+impl Contents<'_> {
+pub fn make(&self, plane: &ControlPlane, root: &Path, workers: &[Worker], name: &str) -> Result<()> {
     let staging = paths::cluster("staging");
     let copy = |how: &str, from: &Path, to: &Path| {
         run(Command::new("cp").args([how, "--remove-destination", "-RT"]).arg(from).arg(to))
     };
     copy("-al", root, &staging)?;
+    if root != self.kernel_root {
+        copy("-al", &self.kernel_root.join("usr/lib/modules"), &staging.join("usr/lib/modules"))?;
+    }
     let add = |from: &Path, to: &str| copy("-L", from, &staging.join(to));
     add(&paths::source("tests/lab/node/overlay"), "")?;
     add(&plane.kubernetes().program("kubelet"), "usr/local/bin/kubelet")?;
-    add(binary, "usr/local/bin/lab")?;
-    add(image, "var/lib/lab-image.tar")?;
+    add(self.binary, "usr/local/bin/lab")?;
+    add(self.image, "var/lib/lab-image.tar")?;
     add(&plane.ca_certificate(), "etc/kubernetes/ca.crt")?;
     add(&plane.dir().join("pki/apiserver.crt"), "etc/kubernetes/kubelet.crt")?;
     add(&plane.dir().join("pki/apiserver.key"), "etc/kubernetes/kubelet.key")?;
@@ -36,9 +48,13 @@ pub fn make_roots(plane: &ControlPlane, root: &Path, binary: &Path, image: &Path
     // The name comes from the kernel's command line.
     let _ = std::fs::remove_file(staging.join("etc/hostname"));
 
-    let [first, copies @ ..] = Worker::WITH_SPARE.map(|worker| worker.file("disk"));
+    let first = paths::cluster("first.disk");
     let options = ["-q", "-e", "remount-ro", "-E", "lazy_itable_init=0", "-d"];
     run(Tool::MKFS_EXT4.command()?.args(options).arg(&staging).arg(&first).arg("8G"))?;
-    copies.iter().try_for_each(|disk| copy("--sparse=always", &first, disk).map(drop))?;
+    for worker in workers {
+        copy("--sparse=always", &first, &worker.file(name))?;
+    }
+    std::fs::remove_file(first)?;
     Ok(std::fs::remove_dir_all(staging)?)
+}
 }

@@ -30,6 +30,8 @@ pub fn install(api: &Api) -> Result<()> {
                 "metadata": {"labels": labels},
                 "spec": {
                     "hostNetwork": true,
+                    // Its backends run the node's programs.
+                    "hostPID": true,
                     "automountServiceAccountToken": false,
                     "priorityClassName": "system-node-critical",
                     "nodeSelector": {"kubernetes.io/os": "linux"},

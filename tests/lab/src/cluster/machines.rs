@@ -17,6 +17,7 @@ use unmoor_lab_control::process::Daemon;
 use crate::journal::{Fact, note};
 use crate::paths;
 use crate::progress::{PATIENCE, wait};
+use crate::stacks::Storage;
 use crate::worker::Worker;
 
 const KERNEL_OPTIONS: &str = "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 \
@@ -57,17 +58,19 @@ impl Machines {
             return Ok(());
         }
         state.cut_power(worker);
-        let checked = Tool::E2FSCK.command()?.arg("-y").arg(worker.file("disk")).output()?;
+        let checked = Tool::E2FSCK.command()?.arg("-y").arg(worker.disk()).output()?;
         ensure!(checked.status.code().is_some_and(|code| code < 4), "{worker}: {checked:?}");
 
-        let [disk, qmp, journal, console] = ["disk", "qmp", "log", "console.log"]
-            .map(|name| worker.file(name).display().to_string());
+        let [qmp, journal, console] =
+            ["qmp", "log", "console.log"].map(|name| worker.file(name).display().to_string());
+        let disk = worker.disk().display().to_string();
         let (address, number) = (worker.address(), worker as u8 + 11);
         let mut qemu = Tool::QEMU.command()?;
         qemu.args(["-nodefaults", "-no-reboot"]).arg("-kernel").arg(&self.kernel);
         let mut set = |option: &str, value: &str| _ = qemu.args([option, value]);
-        set("-accel", "tcg,tb-size=1024");
-        set("-cpu", "Westmere,+rdrand");
+        let has_kvm = paths::cluster("kvm").exists();
+        set("-accel", if has_kvm { "kvm" } else { "tcg,tb-size=1024" });
+        set("-cpu", if has_kvm { "host" } else { "Westmere,+rdrand" });
         set("-m", "2G");
         set("-display", "none");
         set(
@@ -87,7 +90,10 @@ impl Machines {
         set("-device", "virtio-serial-pci");
         set("-device", "virtconsole,chardev=journal");
         set("-device", "virtio-scsi-pci");
-        for ((_, volume), id) in state.plugged.iter().filter(|((owner, _), _)| *owner == worker) {
+        for ((owner, volume), id) in &state.plugged {
+            if *owner != worker || !Storage::of(volume).is_hot_plugged() {
+                continue;
+            }
             set("-drive", &drive(volume, id));
             set("-device", &format!("scsi-hd,id={id},drive={id},serial={volume}"));
         }
@@ -114,7 +120,9 @@ impl Machines {
         }
         state.ids_used += 1;
         let id = format!("disk{}", state.ids_used);
-        if state.running.contains_key(&node) {
+        let storage = Storage::of(volume);
+        storage.grant(volume, node)?;
+        if storage.is_hot_plugged() && state.running.contains_key(&node) {
             let add = format!("drive_add 0 {}", drive(volume, &id));
             node.qmp("human-monitor-command", json!({"command-line": add}))?;
             node.qmp(
@@ -132,11 +140,17 @@ impl Machines {
         state.notice_power_off();
         let key = (node, volume.to_owned());
         let Some(id) = state.plugged.get(&key) else { return Ok(()) };
-        if state.running.contains_key(&node) {
+        let storage = Storage::of(volume);
+        if storage.is_hot_plugged() && state.running.contains_key(&node) {
             node.qmp("device_del", json!({"id": id}))?;
         }
+        // A server takes its time, in which a machine may power off.
+        drop(state);
         let clean = was_unmounted(volume)?;
-        state.plugged.remove(&key);
+        for claim in storage.revoke(volume, node)? {
+            note(Fact::StillClaimed { volume: volume.to_owned(), node, claim });
+        }
+        self.state().plugged.remove(&key);
         note(Fact::Detached { volume: volume.to_owned(), node, clean });
         Ok(())
     }
@@ -170,7 +184,15 @@ pub fn was_unmounted(volume: &str) -> Result<Option<bool>> {
     const INCOMPATIBLE_FEATURES: usize = 0x60;
     const NEEDS_RECOVERY: u8 = 0x04;
     let mut superblock = [0; 128];
-    File::open(paths::volume(volume))?.read_exact_at(&mut superblock, 1024)?;
+    let image = match Storage::of(volume) {
+        storage if storage.is_hot_plugged() => File::open(paths::volume(volume))?,
+        storage => {
+            let head = tempfile::NamedTempFile::new()?;
+            storage.export(volume, head.path(), true)?;
+            File::open(head.path())?
+        }
+    };
+    image.read_exact_at(&mut superblock, 1024)?;
     let is_ext4 = superblock[MAGIC..MAGIC + 2] == [0x53, 0xef];
     Ok(is_ext4.then_some(superblock[INCOMPATIBLE_FEATURES] & NEEDS_RECOVERY == 0))
 }

@@ -7,16 +7,17 @@ mod driver;
 mod machines;
 mod observer;
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sched::{CloneFlags, unshare};
 use serde::{Deserialize, Serialize};
-use unmoor_lab_control::process::run;
+use unmoor_lab_control::process::{Daemon, run};
 use unmoor_lab_control::{Component, ControlPlane, Options, SERVICE_ADDRESS, Tool};
 
 pub use self::attacher::Backend;
@@ -25,9 +26,10 @@ use self::machines::Machines;
 pub use self::machines::was_unmounted;
 use crate::api::Api;
 use crate::paths;
+use crate::stacks::Server;
 use crate::worker::Worker;
 
-const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
@@ -36,6 +38,11 @@ pub enum Order {
     CutPower(Worker),
     SetBackend(Backend),
     RunApiServer(bool),
+    /// Unless it runs.
+    Start(Server),
+    Restart(Server),
+    /// Gives each worker, which must be off, a disk with this root in place of its own.
+    UseNewerRoot(PathBuf),
     Down,
 }
 
@@ -66,13 +73,15 @@ pub fn serve(kubernetes: &str, root: &Path, guest_binary: &Path, guest_image: &P
         audit: true,
         ..Options::default()
     }))?;
-    disk::make_roots(&plane, root, guest_binary, guest_image)?;
+    let roots = disk::Contents { kernel_root: root, binary: guest_binary, image: guest_image };
+    roots.make(&plane, root, &Worker::WITH_SPARE, "disk")?;
 
     let api = Api::connect(&plane.kubeconfig())?;
     let machines = Machines::new(root.join("boot/vmlinuz"));
     driver::install(&api)?;
     observer::start(&api)?;
     let attacher = attacher::start(&api, Arc::clone(&machines));
+    let mut servers = BTreeMap::new();
 
     for stream in UnixListener::bind(paths::cluster("orders"))?.incoming().flatten() {
         let mut line = String::new();
@@ -95,9 +104,17 @@ pub fn serve(kubernetes: &str, root: &Path, guest_binary: &Path, guest_image: &P
                 plane.stop_component(Component::ApiServer);
                 Ok(())
             }
+            Order::Start(server) if servers.contains_key(&server) => Ok(()),
+            Order::Start(server) | Order::Restart(server) => {
+                servers.remove(&server);
+                let log = paths::cluster(&format!("{server:?}.log"));
+                let started = server.command().and_then(|command| Daemon::spawn(command, &log));
+                started.map(|daemon| drop(servers.insert(server, daemon)))
+            }
+            Order::UseNewerRoot(newer) => roots.make(&plane, &newer, &Worker::ALL, "newer.disk"),
             Order::Down => {
                 Worker::WITH_SPARE.into_iter().for_each(|worker| machines.cut_power(worker));
-                drop(plane);
+                drop((plane, servers));
                 serde_json::to_writer(&stream, &Ok::<(), ()>(()))?;
                 std::process::exit(0);
             }
@@ -114,6 +131,8 @@ fn make_network() -> Result<()> {
     ip("link set lo up")?;
     ip("link add lab address 52:54:00:77:00:01 up type bridge")?;
     ip(&format!("address add {GATEWAY}/24 dev lab"))?;
+    // The iSCSI target's second portal.
+    ip("address add 10.77.0.2/24 dev lab")?;
     ip(&format!("address add {SERVICE_ADDRESS}/32 dev lab"))?;
     for worker in Worker::WITH_SPARE {
         ip(&format!("tuntap add {worker} mode tap"))?;

@@ -16,7 +16,7 @@ pub fn start(api: &Api) -> Result<()> {
     std::thread::spawn(move || {
         for writer in reports.incoming().flatten() {
             let lines = BufReader::new(writer).lines().map_while(Result::ok);
-            std::thread::spawn(|| lines.filter_map(|line| acknowledged(&line)).for_each(note));
+            std::thread::spawn(|| lines.filter_map(|line| reported(&line)).for_each(note));
         }
     });
     follow(api, PODS, pod);
@@ -50,8 +50,12 @@ fn follow(api: &Api, path: &'static str, fact_of: fn(&Value, bool) -> Option<Fac
     });
 }
 
-fn acknowledged(line: &str) -> Option<Fact> {
+/// A line from a writer, or from the slow driver.
+fn reported(line: &str) -> Option<Fact> {
     let [volume, slot, record] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { return None };
+    if let ("unstaged", Some(node)) = (volume, Worker::named(record)) {
+        return Some(Fact::Unstaged { volume: slot.into(), node });
+    }
     let node = Worker::named(record.split(' ').next()?)?;
     Some(Fact::Acknowledged {
         volume: volume.into(),

@@ -2,7 +2,9 @@
 
 mod broken;
 mod operating;
+mod real_nodes;
 mod shutdown;
+mod stacks;
 mod torture;
 mod volumes;
 mod ways_down;
@@ -33,6 +35,7 @@ const fn scenario(
 
 pub fn all() -> impl Iterator<Item = &'static Scenario> {
     [shutdown::ALL, broken::ALL, ways_down::ALL, operating::ALL, volumes::ALL].into_iter().flatten()
+    .chain(stacks::ALL).chain(real_nodes::ALL)
 }
 
 pub fn find(name: &str) -> Result<&'static Scenario> {

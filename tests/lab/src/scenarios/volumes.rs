@@ -157,20 +157,17 @@ fn storage_last(stage: &mut Stage) -> Result<()> {
 fn proof_bypassed(stage: &mut Stage) -> Result<()> {
     stage.one_volume()?;
     stage.settle()?;
+    detach_with_no_proof(stage)?;
+    stage.expect_objections(&["while mounted"])
+}
+
+pub fn detach_with_no_proof(stage: &mut Stage) -> Result<()> {
     stage.act(STOP_KUBELET)?;
     stage.mark("the pod is force-deleted and volumesInUse is cleared, with no proof")?;
     stage.api.delete(&format!("{}?gracePeriodSeconds=0", stage.pod_path("db-0")))?;
     let status = format!("{}/status", stage.node.path());
     stage.api.patch(&status, &json!({"status": {"volumesInUse": null}}))?;
     stage.wait("the detach", |stage| stage.when(|fact| matches!(fact, Fact::Detached { .. })))?;
-    let objections = stage.objections()?;
-    ensure!(
-        objections.iter().any(|line| line.contains("while mounted")),
-        "the referee let it pass"
-    );
-    stage.mark(&format!("the referee objects: {}", objections.join("; ")))?;
-    stage.may_be_dirty = true;
-    stage.discard_node();
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! unmoor gets into the cluster as a user's would: its image, its chart, its own service account.
 
 use std::process::Command;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, ensure};
 use unmoor_lab_control::Tool;
@@ -8,6 +9,7 @@ use unmoor_lab_control::process::run;
 
 use super::Stage;
 use crate::api::{PODS, condition, is_deleting, name};
+use crate::artifacts::Image;
 use crate::lab::as_administrator;
 use crate::paths;
 use crate::progress::{PATIENCE, wait};
@@ -27,7 +29,7 @@ impl Stage<'_> {
         let tag = format!("--set-string=image.tag={}", self.lab.unmoor.tag);
         let mut helm = helm()?;
         helm.args(["upgrade", "--install", "--create-namespace", "--reset-values", "unmoor", &tag]);
-        // The lab has no pod network.
+        // Most scenarios have no pod network.
         helm.args(["--set=uninstallHook.hostNetwork=true", "--set=daemonSet.maxUnavailable=100%"]);
         helm.args(values.iter().map(|value| format!("--set={value}")));
         run(helm.arg("--history-max=2").arg(paths::source("daemonset/chart"))).map(drop)
@@ -45,17 +47,8 @@ impl Stage<'_> {
     /// Stands in for a registry.
     pub fn load_image(&self) -> Result<()> {
         let image = &self.lab.unmoor;
-        let import = "ctr --namespace k8s.io images import - >/dev/null; sync";
-        let load = |worker: Worker| -> Result<()> {
-            let loaded = worker.file(&format!("image-{}", image.tag));
-            if !loaded.exists() {
-                wait("a shell", PATIENCE, || worker.sh("true"))?;
-                worker.sh_with_input(import, &std::fs::read(&image.archive)?)?;
-            }
-            Ok(std::fs::write(loaded, "")?)
-        };
         std::thread::scope(|scope| {
-            let loading = Worker::ALL.map(|worker| scope.spawn(move || load(worker)));
+            let loading = Worker::ALL.map(|worker| scope.spawn(move || load(image, worker)));
             loading.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
         })
     }
@@ -112,6 +105,12 @@ impl Stage<'_> {
         run(as_administrator(Command::new(&self.lab.unmoor.binary)).args(args))
     }
 
+    /// What `unmoor status` prints, whatever its exit code. It is no step of the timeline.
+    pub fn status(&self) -> Result<String> {
+        let output = as_administrator(Command::new(&self.lab.unmoor.binary)).arg("status").output()?;
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
     fn expects_guard(&self) -> Result<bool> {
         let Some(config) = self.api.find("/api/v1/namespaces/unmoor/configmaps/unmoor")? else {
             return Ok(false);
@@ -120,6 +119,18 @@ impl Stage<'_> {
         let has_pods = self.api.find(DAEMON_SET)?.is_some();
         Ok(has_pods && config.contains("enabled: true") && config.contains("dryRun: false"))
     }
+}
+
+pub(super) fn load(image: &Image, worker: Worker) -> Result<()> {
+    // The newer disks are made anew each time.
+    let made = worker.disk().metadata()?.created()?.duration_since(UNIX_EPOCH)?.as_nanos();
+    let loaded = worker.file(&format!("{made}.image-{}", image.tag));
+    if !loaded.exists() {
+        wait("a shell", PATIENCE, || worker.sh("true"))?;
+        let import = "ctr --namespace k8s.io images import - >/dev/null; sync";
+        worker.sh_with_input(import, &std::fs::read(&image.archive)?)?;
+    }
+    Ok(std::fs::write(loaded, "")?)
 }
 
 fn helm() -> Result<Command> {

@@ -3,11 +3,14 @@
 //! The worker that the last scenario left standing is the next to be broken, so its pods start
 //! while the other one boots.
 
+mod database;
 mod install;
+mod network;
 mod observe;
 mod verdict;
 pub mod workload;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -16,11 +19,13 @@ use unmoor_lab_control::tools::cache_dir;
 
 pub use self::verdict::{Figures, uphold};
 use crate::api::{ATTACHMENTS, Api, NAMESPACES, PODS, VOLUMES, is, name, text};
+use crate::artifacts::Root;
 use crate::cluster::{Backend, Order};
 use crate::journal::{self, Fact, Reader};
 use crate::lab::Lab;
 use crate::paths;
 use crate::progress::{PATIENCE, step, wait};
+use crate::stacks::postgres;
 use crate::worker::Worker;
 
 /// What is kept of each scenario.
@@ -51,6 +56,10 @@ pub struct Stage<'a> {
     pub may_be_forced: bool,
     number: u32,
     volumes: Vec<workload::Volume>,
+    /// The client of each volume that holds a database.
+    databases: BTreeMap<String, postgres::Client>,
+    /// Objections that the scenario asked for.
+    provoked: Vec<String>,
     journal: Reader,
     /// Where in the journal the scenario first acted.
     start: Option<usize>,
@@ -98,6 +107,8 @@ impl<'a> Stage<'a> {
             may_be_forced: false,
             number,
             volumes: Vec::new(),
+            databases: BTreeMap::new(),
+            provoked: Vec::new(),
             journal: Reader::open()?,
             start: None,
             printed: 0,
@@ -140,9 +151,27 @@ impl<'a> Stage<'a> {
     /// Begins anew from where the volumes have moved to.
     pub fn turn_around(&mut self) -> Result<()> {
         std::fs::rename(self.node.file("spoilt"), self.other.file("spoilt"))?;
-        (self.node, self.other, self.start) = (self.other, self.node, None);
+        (self.node, self.other) = (self.other, self.node);
         self.await_armed(self.node)?;
+        self.begin_again()
+    }
+
+    /// The next act is the timeline's zero.
+    pub fn begin_again(&mut self) -> Result<()> {
+        self.start = None;
         self.forget_releases()
+    }
+
+    /// Boots both workers from new disks with the newer root, until the next scenario.
+    pub fn use_newer_roots(&mut self) -> Result<()> {
+        let root = Root::NewerWorker.path()?;
+        // A pod of the last scenario would never end on a disk that has not seen it.
+        self.lab.await_ready(self.other)?;
+        wait("the last scenario's pods and volumes to go", PATIENCE, || self.is_alone())?;
+        Worker::ALL.into_iter().try_for_each(|worker| Order::CutPower(worker).send())?;
+        Order::UseNewerRoot(root).send()?;
+        Worker::ALL.into_iter().try_for_each(|worker| Order::PowerOn(worker).send())?;
+        step("Booting the newer workers", || self.lab.await_ready(self.node))
     }
 
     /// As [`Self::ready`], for a scenario that installs unmoor in its own way.
@@ -234,7 +263,8 @@ fn reset(api: &Api) -> Result<Worker> {
     Order::RunApiServer(true).send()?;
     Order::SetBackend(Backend::PROMPT).send()?;
     for worker in Worker::ALL {
-        if std::fs::remove_file(worker.file("spoilt")).is_ok() {
+        let was_newer = std::fs::remove_file(worker.file("newer.disk")).is_ok();
+        if std::fs::remove_file(worker.file("spoilt")).is_ok() || was_newer {
             Order::CutPower(worker).send()?;
         }
         if api.find(&worker.path())?.is_some() {

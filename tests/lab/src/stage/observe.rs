@@ -168,7 +168,7 @@ impl Stage<'_> {
             // Others may be left from a scenario that ended in a power cut.
             let records = format!("--include=vol_data.json 'vol-{}[a-z]'", stage.number);
             let files = stage.node.sh(&format!(
-                "grep -rl {records} /var/lib/kubelet || true; grep ^/dev/sd /proc/mounts || true"
+                "grep -rl {records} /var/lib/kubelet || true; grep -E '^/dev/(sd|rbd)' /proc/mounts || true"
             ))?;
             if !files.is_empty() {
                 std::thread::sleep(Duration::from_secs(2));

@@ -12,6 +12,7 @@ use unmoor_lab_control::Tool;
 
 use super::{LOGS, Stage};
 use crate::journal::Fact;
+use crate::stacks::{Storage, postgres};
 use crate::worker::Worker;
 use crate::{paths, referee};
 
@@ -64,19 +65,38 @@ impl Stage<'_> {
     /// The rules that hold in every scenario.
     pub fn objections(&mut self) -> Result<Vec<String>> {
         let ours = self.volumes();
+        // Read before the disks are: what is acknowledged later need not be on the copies.
         let mut journal = self.journal.entries()?.to_vec();
         journal.retain(|entry| match &entry.fact {
             Fact::Acknowledged { volume, .. } => ours.contains(volume) || volume == "nameless",
-            Fact::Attached { volume, .. } | Fact::Detached { volume, .. } => ours.contains(volume),
+            Fact::Attached { volume, .. }
+            | Fact::Detached { volume, .. }
+            | Fact::StillClaimed { volume, .. }
+            | Fact::Recovered { volume, .. } => ours.contains(volume),
             _ => false,
         });
         let mut objections = referee::attachments(&journal, self.may_be_dirty);
         objections.extend(referee::records(&journal, &self.read_volumes()?));
+        if !self.may_be_dirty {
+            objections.extend(referee::handovers(&journal));
+        }
         if !self.may_be_forced {
             let log = self.log_text("kube-controller-manager.log")?;
             objections.extend(referee::forced_detaches(&log, &ours));
         }
+        objections.retain(|line| !self.provoked.contains(line));
         Ok(objections)
+    }
+
+    /// For a scenario that does wrong on purpose: the referee must object with each of these words.
+    pub fn expect_objections(&mut self, expected: &[&str]) -> Result<()> {
+        self.provoked = self.objections()?;
+        let said = self.provoked.join("; ");
+        for words in expected {
+            ensure!(said.contains(words), "the referee let it pass: no {words:?} in {said:?}");
+        }
+        self.discard_node();
+        self.mark(&format!("the referee objects: {said}"))
     }
 
     /// Adds the referee's verdict to the scenario's own, and keeps the logs.
@@ -163,8 +183,8 @@ impl Stage<'_> {
             |command| Worker::WITH_SPARE.map(|worker| worker.qmp(command, json!({})).ok());
         tell_machines("stop");
         let copied = self.volumes.iter().try_for_each(|volume| {
-            std::fs::copy(paths::volume(&volume.handle), copies.path().join(&volume.handle))
-                .map(drop)
+            let handle = &volume.handle;
+            Storage::of(handle).export(handle, &copies.path().join(handle), false)
         });
         tell_machines("cont");
         copied?;
@@ -175,7 +195,16 @@ impl Stage<'_> {
                 std::fs::read(copy)?
             } else {
                 Tool::E2FSCK.command()?.args(["-y", "-E", "journal_only"]).arg(&copy).output()?;
-                Tool::DEBUGFS.command()?.args(["-R", "cat data/records"]).arg(copy).output()?.stdout
+                let read = |request: &str| -> Result<Vec<u8>> {
+                    Ok(Tool::DEBUGFS.command()?.args(["-R", request]).arg(&copy).output()?.stdout)
+                };
+                if self.databases.contains_key(&volume.handle) {
+                    let files = super::database::open_directory()?;
+                    read(&format!("rdump data \"{}\"", files.path().display()))?;
+                    postgres::records(files.path())?
+                } else {
+                    read("cat data/records")?
+                }
             };
             contents.insert(volume.handle.clone(), log);
         }

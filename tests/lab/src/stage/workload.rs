@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -14,6 +15,7 @@ use crate::cluster::{DISK_DRIVER, IMAGE};
 use crate::paths;
 use crate::progress::{PATIENCE, wait};
 use crate::referee::SLOT;
+use crate::stacks::Storage;
 
 const SIZE: u64 = 16 << 20;
 
@@ -59,20 +61,42 @@ impl Stage<'_> {
 
     /// A new disk that the referee watches.
     pub fn disk(&mut self, raw: bool) -> Result<Volume> {
-        let handle = format!("vol-{}{}", self.number, char::from(b'a' + self.volumes.len() as u8));
-        let (path, first_slot) = (paths::volume(&handle), format!("{handle:SLOT$}"));
-        let disk = File::create(&path)?;
-        disk.set_len(SIZE)?;
-        if raw {
-            disk.write_all_at(first_slot.as_bytes(), 0)?;
-        } else {
-            let content = tempfile::tempdir()?;
-            std::fs::create_dir(content.path().join("data"))?;
-            std::fs::write(content.path().join("data/records"), first_slot)?;
-            run(Tool::MKFS_EXT4.command()?.args(["-q", "-d"]).arg(content.path()).arg(&path))?;
+        if !raw {
+            return self.log_on(Storage::Disk);
         }
+        let handle = self.blank(Storage::Disk, SIZE)?;
+        let disk = File::options().write(true).open(paths::volume(&handle))?;
+        disk.write_all_at(format!("{handle:SLOT$}").as_bytes(), 0)?;
         self.volumes.push(Volume { handle: handle.clone(), raw });
         Ok(Volume { handle, raw })
+    }
+
+    /// A new filesystem with a writer's empty log.
+    pub fn log_on(&mut self, storage: Storage) -> Result<Volume> {
+        let (content, handle) = (tempfile::tempdir()?, self.next_handle(storage));
+        std::fs::create_dir(content.path().join("data"))?;
+        std::fs::write(content.path().join("data/records"), format!("{handle:SLOT$}"))?;
+        self.filesystem(storage, SIZE, content.path())
+    }
+
+    pub(super) fn filesystem(&mut self, storage: Storage, size: u64, content: &Path) -> Result<Volume> {
+        let handle = self.blank(storage, size)?;
+        run(Tool::MKFS_EXT4.command()?.args(["-q", "-d"]).arg(content).arg(paths::volume(&handle)))?;
+        storage.import(&handle)?;
+        self.volumes.push(Volume { handle: handle.clone(), raw: false });
+        Ok(Volume { handle, raw: false })
+    }
+
+    fn blank(&self, storage: Storage, size: u64) -> Result<String> {
+        let handle = self.next_handle(storage);
+        File::create(paths::volume(&handle))?.set_len(size)?;
+        Ok(handle)
+    }
+
+    fn next_handle(&self, storage: Storage) -> String {
+        let letter = char::from(b'a' + self.volumes.len() as u8);
+        let backend = storage.backend().map(|name| format!("-{name}")).unwrap_or_default();
+        format!("vol-{}{letter}{backend}", self.number)
     }
 
     /// A PersistentVolume, in a class of the same name.
@@ -105,7 +129,7 @@ impl Stage<'_> {
         }))
     }
 
-    /// One pod with this template, run by a StatefulSet, a Deployment or (`Pod`) nothing.
+    /// One pod with this template, run by a controller of this kind or (`Pod`) by nothing.
     pub fn deploy(&self, kind: &str, name: &str, mut template: Value) -> Result<()> {
         // The namespace's own account appears a moment after the namespace.
         self.api.apply(&json!({
