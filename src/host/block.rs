@@ -1,5 +1,6 @@
 //! Block devices. A device is known by more than its number, which the kernel reuses.
 
+use std::collections::VecDeque;
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -47,6 +48,23 @@ fn number_at(directory: &Path) -> io::Result<Option<Dev>> {
     Ok(files::text(directory.join("dev"))?.and_then(|text| Dev::parse(&text, 10)))
 }
 
+fn numbers_beneath(top: &Path) -> io::Result<Vec<Dev>> {
+    let (mut found, mut pending) = (Vec::new(), VecDeque::from([top.to_owned()]));
+    while let Some(directory) = pending.pop_front() {
+        let slaves = directory.join("slaves");
+        let mut lower: Vec<_> = files::names(&slaves)?.iter().map(|it| slaves.join(it)).collect();
+        lower.sort();
+        lower.extend(directory.join("partition").exists().then(|| directory.join("..")));
+        for directory in lower {
+            if let Some(number) = number_at(&directory)?.filter(|it| !found.contains(it)) {
+                found.push(number);
+                pending.push_back(directory);
+            }
+        }
+    }
+    Ok(found)
+}
+
 impl Device {
     /// The device that has this number now.
     pub fn numbered(number: Dev) -> io::Result<Option<Self>> {
@@ -91,6 +109,12 @@ impl Device {
             family.extend(number_at(&directory.join(entry))?);
         }
         Ok(family)
+    }
+
+    /// The devices that it is made of, upper ones first. A partition is made of its disk.
+    pub fn beneath(&self) -> io::Result<Vec<Self>> {
+        let numbers = numbers_beneath(&sysfs(self.number))?;
+        numbers.into_iter().filter_map(|number| Self::numbered(number).transpose()).collect()
     }
 
     /// Succeeds when nothing in the kernel claims it and nothing is left to write to it.
@@ -243,5 +267,33 @@ impl Loop {
             Ok(_) | Err(Errno::ENXIO) => Ok(()),
             Err(error) => Err(about(format!("cannot detach {}", self.device.path))(error.into())),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn luks_on_a_multipath_partition_leads_down_to_each_path_once() {
+        let sys = tempfile::tempdir().unwrap();
+        let add = |name: &str, number: &str, slaves: &[&str]| {
+            let directory = sys.path().join(name);
+            fs::create_dir_all(directory.join("slaves")).unwrap();
+            fs::write(directory.join("dev"), number).unwrap();
+            for (at, slave) in slaves.iter().enumerate() {
+                symlink(sys.path().join(slave), directory.join(format!("slaves/{at}"))).unwrap();
+            }
+        };
+        add("sda", "8:0", &[]);
+        add("sda/sda1", "8:1", &[]);
+        fs::write(sys.path().join("sda/sda1/partition"), "1").unwrap();
+        add("sdb", "8:16", &[]);
+        add("dm-0", "253:0", &["sda/sda1", "sdb", "sdb"]);
+        add("dm-1", "253:1", &["dm-0"]);
+        let found = numbers_beneath(&sys.path().join("dm-1")).unwrap();
+        assert_eq!(found, [Dev(253, 0), Dev(8, 1), Dev(8, 16), Dev(8, 0)]);
     }
 }

@@ -37,6 +37,9 @@ pub struct Local {
     /// The kubelet's loop devices over those.
     pub loops: Vec<Loop>,
     pub sources: Vec<Source>,
+    /// Its own devices and all those beneath them, top first. Some may have left since, and under
+    /// LVM or a partition the lower ones serve other volumes too.
+    pub stack: Vec<Device>,
     /// It has a slot whose teardown the driver has not confirmed.
     pub set_up: bool,
     pub inline: bool,
@@ -205,7 +208,14 @@ fn note_source(
         vital.iter().any(|(mount, path)| tree.is_some_and(|tree| tree.covers(mount, path)))
     };
     if let Some(source) = source.filter(|source| !is_node(source)) {
-        journal.edit(slot, |note| note.source = Some(source));
+        let beneath = source.own_device().map(Device::beneath).transpose()?.unwrap_or_default();
+        journal.edit(slot, |note| {
+            // A map that was removed by force has lost its table, but the devices are still there.
+            if !beneath.is_empty() || note.device() != source.own_device() {
+                note.beneath = beneath;
+            }
+            note.source = Some(source);
+        });
     }
     Ok(())
 }
@@ -285,6 +295,11 @@ fn group(mounted: &BTreeMap<Slot, Vec<Mount>>, journal: &Journal) -> BTreeMap<Vo
         let is_history =
             |source: &Source| note.gone && source.device().is_some_and(Device::has_left);
         local.sources.extend(note.source.clone().filter(|source| !is_history(source)));
+        for device in note.stack().filter(|device| !note.gone || !device.has_left()) {
+            // Moved to the end, so that it comes after everything that lies on it.
+            local.stack.retain(|known| known != device);
+            local.stack.push(device.clone());
+        }
     }
     volumes
 }

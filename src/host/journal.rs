@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::block::Device;
+use super::block::{self, Device};
 use super::files;
 use super::kubelet::directory::Identity;
 use super::kubelet::layout::Slot;
@@ -24,6 +24,9 @@ pub struct Note {
     pub identity: Option<Identity>,
     /// What was last seen mounted in the slot.
     pub source: Option<Source>,
+    /// The devices beneath the source's own, upper ones first. They may outlast it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub beneath: Vec<Device>,
     /// The driver has since confirmed a teardown.
     pub torn_down: bool,
     /// The kubelet has removed the slot.
@@ -35,6 +38,19 @@ pub struct Note {
 impl Note {
     pub fn device(&self) -> Option<&Device> {
         self.source.as_ref()?.own_device()
+    }
+
+    /// Its own device and those beneath it, top first.
+    pub fn stack(&self) -> impl Iterator<Item = &Device> {
+        self.device().into_iter().chain(&self.beneath)
+    }
+
+    /// Takes over what an older note knows and this one does not.
+    fn complete(&mut self, older: Self) {
+        self.source = self.source.take().or(older.source.clone());
+        if self.beneath.is_empty() && self.source == older.source {
+            self.beneath = older.beneath;
+        }
     }
 }
 
@@ -75,13 +91,12 @@ impl Journal {
         if std::mem::replace(&mut self.read, version) == version {
             return;
         }
-        for (slot, theirs) in files::load::<Vec<(Slot, Note)>>(&self.file).unwrap_or_default() {
+        for (slot, mut theirs) in files::load::<Vec<(Slot, Note)>>(&self.file).unwrap_or_default() {
             let ours = self.notes.entry(slot).or_default();
             if theirs.changed > ours.changed {
-                *ours = Note { source: theirs.source.or(ours.source.take()), ..theirs };
-            } else if ours.source.is_none() {
-                ours.source = theirs.source;
+                std::mem::swap(ours, &mut theirs);
             }
+            ours.complete(theirs);
         }
     }
 
@@ -103,8 +118,12 @@ impl Journal {
             };
             let recent = now.saturating_sub(note.changed) < KEPT_WITHOUT_DEVICE;
             let Some(device) = source.own_device() else { return recent };
+            // A lower device that serves another upper one, as under LVM, is no trace of this one.
+            let is_bare = |it: &Device| block::stacked_on(it.number).is_ok_and(|it| it.is_empty());
+            let mut rest = note.stack().filter(|it| !it.has_left());
+            let Some(device) = rest.find(|it| *it == device || is_bare(it)) else { return false };
             let key = (note.identity.clone(), device.clone());
-            let keep = !kept.contains(&key) && !device.has_left();
+            let keep = !kept.contains(&key);
             kept.push(key);
             keep
         });

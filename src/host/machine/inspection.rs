@@ -1,5 +1,6 @@
 //! Runs the proof: one scan for all volumes, then each device's test on a thread of its own.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use crate::host::inventory::Inventory;
 use crate::host::proof::{self, Draft, Finding, Scanned};
 use crate::host::takeover::csi;
 use crate::host::threads::lock;
-use crate::model::{PodUid, Volume};
+use crate::model::{PodUid, Volume, VolumeId};
 use crate::release::ports::Subject;
 use crate::release::{Backing, Evidence, Holder};
 
@@ -145,6 +146,21 @@ impl Machine {
         let subjects = of.to_vec();
         let scan = self.threads.run("scan", KERNEL_LIMIT, move || read(&inventory, &subjects));
         scan.await.map_err(about("cannot scan the processes"))
+    }
+
+    /// The holders that neither a volume's pods nor the storage stack account for, each with the
+    /// pod that it belongs to. It fails when there may be others.
+    pub(crate) async fn holding_pods(
+        &self,
+        of: &[Subject],
+    ) -> io::Result<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>> {
+        let found = self.unexpected(of).await?;
+        if let Some(why) = found.blind_spot {
+            return Err(io::Error::other(why));
+        }
+        let with_pods = |all: Vec<Finding>| all.into_iter().map(|it| (it.holder, it.pod)).collect();
+        let ids = of.iter().map(|subject| subject.volume.id.clone());
+        Ok(ids.zip(found.each.into_iter().map(with_pods)).collect())
     }
 
     /// The holds on each volume that neither its pods nor the storage stack account for.
