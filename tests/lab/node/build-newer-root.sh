@@ -1,6 +1,6 @@
 #!/bin/sh
-# Builds a worker's root from Debian testing in the directory $1, for a current systemd and
-# containerd 2. It boots the other root's kernel.
+# Builds a worker's root from Debian 13 in the directory $1, for systemd 257. It boots the other
+# root's kernel.
 set -eu
 
 mmdebstrap --variant=essential \
@@ -11,4 +11,4 @@ mmdebstrap --variant=essential \
     --dpkgopt='path-exclude=/usr/share/locale/*' \
     --dpkgopt='path-exclude=/usr/share/man/*' \
     --customize-hook="sh '$(dirname "$0")/build-root.sh' trim \"\$1\"" \
-    testing "$1"
+    trixie "$1"

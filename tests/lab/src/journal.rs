@@ -151,7 +151,9 @@ impl fmt::Display for Fact {
             Self::StillClaimed { volume, node, claim } => {
                 ("storage", format!("{volume} STILL HAS {claim} of {node}"))
             }
-            Self::Unstaged { volume, node } => ("driver", format!("{volume} is unstaged on {node}")),
+            Self::Unstaged { volume, node } => {
+                ("driver", format!("{volume} is unstaged on {node}"))
+            }
             Self::Recovered { volume, node } => {
                 ("workload", format!("{volume} needed CRASH RECOVERY on {node}"))
             }

@@ -53,7 +53,9 @@ impl Lab {
         let running = cluster::connect().is_ok().then(running_version).transpose()?;
         let kubernetes = Kubernetes::get(options.kubernetes.as_deref().or(running.as_deref()))?;
         let for_disks = [Tool::E2FSCK, Tool::QEMU_IMG, Tool::BUILDAH, Tool::MMDEBSTRAP];
-        for tool in [Tool::ETCD, Tool::OPENSSL, Tool::HELM, Tool::IP, Tool::QEMU].iter().chain(&for_disks) {
+        for tool in
+            [Tool::ETCD, Tool::OPENSSL, Tool::HELM, Tool::IP, Tool::QEMU].iter().chain(&for_disks)
+        {
             tool.path()?;
         }
         if options.kvm {

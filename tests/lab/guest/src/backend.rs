@@ -28,7 +28,8 @@ impl Backend {
         if !busy().insert(handle.to_owned()) {
             return Err(anyhow!(Aborted));
         }
-        let script = format!(r#"exec sh -eu /usr/local/lib/lab/{}.sh {verb} "$HANDLE" "$STAGING""#, self.0);
+        let script =
+            format!(r#"exec sh -eu /usr/local/lib/lab/{}.sh {verb} "$HANDLE" "$STAGING""#, self.0);
         let mut on_host = Command::new("/pause");
         on_host.args(["on-host", &script]).env("HANDLE", handle).env("STAGING", staging);
         let output = on_host.output();

@@ -19,42 +19,52 @@ pub struct Contents<'a> {
 }
 
 impl Contents<'_> {
-pub fn make(&self, plane: &ControlPlane, root: &Path, workers: &[Worker], name: &str) -> Result<()> {
-    let staging = paths::cluster("staging");
-    let copy = |how: &str, from: &Path, to: &Path| {
-        run(Command::new("cp").args([how, "--remove-destination", "-RT"]).arg(from).arg(to))
-    };
-    copy("-al", root, &staging)?;
-    if root != self.kernel_root {
-        copy("-al", &self.kernel_root.join("usr/lib/modules"), &staging.join("usr/lib/modules"))?;
-    }
-    let add = |from: &Path, to: &str| copy("-L", from, &staging.join(to));
-    add(&paths::source("tests/lab/node/overlay"), "")?;
-    add(&plane.kubernetes().program("kubelet"), "usr/local/bin/kubelet")?;
-    add(self.binary, "usr/local/bin/lab")?;
-    add(self.image, "var/lib/lab-image.tar")?;
-    add(&plane.ca_certificate(), "etc/kubernetes/ca.crt")?;
-    add(&plane.dir().join("pki/apiserver.crt"), "etc/kubernetes/kubelet.crt")?;
-    add(&plane.dir().join("pki/apiserver.key"), "etc/kubernetes/kubelet.key")?;
-    for worker in Worker::WITH_SPARE {
-        let user = format!("system:node:{worker}");
-        let kubeconfig = plane.kubeconfig_for_user(&user, &["system:nodes"])?;
-        add(&kubeconfig, &format!("etc/kubernetes/{worker}.kubeconfig"))?;
-        // For the agent as a host unit.
-        let kubeconfig =
-            plane.kubeconfig_for_user(&format!("unmoor:node:{worker}"), &["unmoor:nodes"])?;
-        std::fs::rename(kubeconfig, worker.file("unmoor.kubeconfig"))?;
-    }
-    // The name comes from the kernel's command line.
-    let _ = std::fs::remove_file(staging.join("etc/hostname"));
+    pub fn make(
+        &self,
+        plane: &ControlPlane,
+        root: &Path,
+        workers: &[Worker],
+        name: &str,
+    ) -> Result<()> {
+        let staging = paths::cluster("staging");
+        let copy = |how: &str, from: &Path, to: &Path| {
+            run(Command::new("cp").args([how, "--remove-destination", "-RT"]).arg(from).arg(to))
+        };
+        copy("-al", root, &staging)?;
+        if root != self.kernel_root {
+            copy(
+                "-al",
+                &self.kernel_root.join("usr/lib/modules"),
+                &staging.join("usr/lib/modules"),
+            )?;
+        }
+        let add = |from: &Path, to: &str| copy("-L", from, &staging.join(to));
+        add(&paths::source("tests/lab/node/overlay"), "")?;
+        add(&plane.kubernetes().program("kubelet"), "usr/local/bin/kubelet")?;
+        add(self.binary, "usr/local/bin/lab")?;
+        add(self.image, "var/lib/lab-image.tar")?;
+        add(&plane.ca_certificate(), "etc/kubernetes/ca.crt")?;
+        add(&plane.dir().join("pki/apiserver.crt"), "etc/kubernetes/kubelet.crt")?;
+        add(&plane.dir().join("pki/apiserver.key"), "etc/kubernetes/kubelet.key")?;
+        for worker in Worker::WITH_SPARE {
+            let user = format!("system:node:{worker}");
+            let kubeconfig = plane.kubeconfig_for_user(&user, &["system:nodes"])?;
+            add(&kubeconfig, &format!("etc/kubernetes/{worker}.kubeconfig"))?;
+            // For the agent as a host unit.
+            let kubeconfig =
+                plane.kubeconfig_for_user(&format!("unmoor:node:{worker}"), &["unmoor:nodes"])?;
+            std::fs::rename(kubeconfig, worker.file("unmoor.kubeconfig"))?;
+        }
+        // The name comes from the kernel's command line.
+        let _ = std::fs::remove_file(staging.join("etc/hostname"));
 
-    let first = paths::cluster("first.disk");
-    let options = ["-q", "-e", "remount-ro", "-E", "lazy_itable_init=0", "-d"];
-    run(Tool::MKFS_EXT4.command()?.args(options).arg(&staging).arg(&first).arg("8G"))?;
-    for worker in workers {
-        copy("--sparse=always", &first, &worker.file(name))?;
+        let first = paths::cluster("first.disk");
+        let options = ["-q", "-e", "remount-ro", "-E", "lazy_itable_init=0", "-d"];
+        run(Tool::MKFS_EXT4.command()?.args(options).arg(&staging).arg(&first).arg("8G"))?;
+        for worker in workers {
+            copy("--sparse=always", &first, &worker.file(name))?;
+        }
+        std::fs::remove_file(first)?;
+        Ok(std::fs::remove_dir_all(staging)?)
     }
-    std::fs::remove_file(first)?;
-    Ok(std::fs::remove_dir_all(staging)?)
-}
 }

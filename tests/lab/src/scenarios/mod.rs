@@ -34,8 +34,11 @@ const fn scenario(
 }
 
 pub fn all() -> impl Iterator<Item = &'static Scenario> {
-    [shutdown::ALL, broken::ALL, ways_down::ALL, operating::ALL, volumes::ALL].into_iter().flatten()
-    .chain(stacks::ALL).chain(real_nodes::ALL)
+    [shutdown::ALL, broken::ALL, ways_down::ALL, operating::ALL, volumes::ALL]
+        .into_iter()
+        .flatten()
+        .chain(stacks::ALL)
+        .chain(real_nodes::ALL)
 }
 
 pub fn find(name: &str) -> Result<&'static Scenario> {

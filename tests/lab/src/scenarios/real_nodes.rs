@@ -15,7 +15,7 @@ use crate::worker::Worker;
 
 pub const ALL: &[Scenario] = &[
     scenario("neighbours", neighbours, "a pod network, and DaemonSets that mount the host"),
-    scenario("newer-host", newer_host, "a current systemd and containerd 2: three ways down"),
+    scenario("newer-host", newer_host, "systemd 257, and containerd 2 from PATH: three ways down"),
 ];
 
 /// Each one's name, the host's directory that it mounts, and how.
@@ -74,7 +74,8 @@ fn neighbour(node: Worker, name: &str, directory: &str, propagation: &str, work:
         sleep infinity 3<&- & wait"
     );
     let mut volumes = vec![json!({"name": "host", "hostPath": {"path": directory}})];
-    let mut mounts = vec![json!({"name": "host", "mountPath": "/host", "mountPropagation": propagation})];
+    let mut mounts =
+        vec![json!({"name": "host", "mountPath": "/host", "mountPropagation": propagation})];
     for name in ["usr", "lib", "lib64"] {
         volumes.push(json!({"name": name, "hostPath": {"path": format!("/{name}")}}));
         mounts.push(json!({"name": name, "mountPath": format!("/{name}")}));
@@ -101,8 +102,7 @@ fn newer_host(stage: &mut Stage) -> Result<()> {
     let versions = node.sh("systemctl --version | head -n 1; containerd --version")?;
     let words: Vec<&str> = versions.split_whitespace().collect();
     let has_systemd = words.get(1).and_then(|it| it.parse().ok()).is_some_and(|it: u32| it >= 257);
-    let has_containerd = words.iter().any(|word| word.trim_start_matches('v').starts_with("2."));
-    ensure!(has_systemd && has_containerd, "too old: {versions}");
+    ensure!(has_systemd, "too old: {versions}");
     println!("host    {}", versions.replace('\n', "; "));
 
     let volume = stage.volume(false)?;

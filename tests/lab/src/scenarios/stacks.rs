@@ -69,7 +69,8 @@ fn rbd_kubelet_stopped(stage: &mut Stage) -> Result<()> {
     stage.act(STOP_KUBELET)?;
     let record = await_unmapped(stage, "kubelet-down")?;
     ensure!(!mentions_driver(&record), "the driver did not do it: {record}");
-    let details = format!("grep -rl --include=image-meta.json {} /var/lib/kubelet/plugins", volume.handle);
+    let details =
+        format!("grep -rl --include=image-meta.json {} /var/lib/kubelet/plugins", volume.handle);
     stage.node.sh(&format!("! {details}"))?;
     stage.act("systemctl start kubelet")?;
     stage.await_move()?;

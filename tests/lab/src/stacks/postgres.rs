@@ -77,7 +77,8 @@ impl Client {
 fn session(volume: &str, node: Worker, port: u16, alive: &Weak<()>) -> Result<()> {
     drop(TcpStream::connect_timeout(&(node.address(), port).into(), PAUSE)?);
     let mut psql = psql(node, port)?;
-    let mut psql = psql.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let mut psql =
+        psql.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     let (mut input, output) = psql.stdin.take().zip(psql.stdout.take()).context("its pipes")?;
     let mut answers = BufReader::new(output).lines();
     let mut ask = move |statement: &str| -> Result<String> {
@@ -90,7 +91,8 @@ fn session(volume: &str, node: Worker, port: u16, alive: &Weak<()>) -> Result<()
         }
         while alive.strong_count() > 0 {
             let record = format!("{node} {}", SystemTime::UNIX_EPOCH.elapsed()?.as_nanos());
-            let insert = format!("INSERT INTO records (record) VALUES ('{record}') RETURNING slot;");
+            let insert =
+                format!("INSERT INTO records (record) VALUES ('{record}') RETURNING slot;");
             let slot = ask(&insert)?.parse()?;
             note(Fact::Acknowledged { volume: volume.to_owned(), slot, node, record });
             std::thread::sleep(PAUSE);

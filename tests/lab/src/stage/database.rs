@@ -30,7 +30,8 @@ impl Stage<'_> {
         let content = open_directory()?;
         postgres::create(content.path())?;
         let volume = self.filesystem(storage, SIZE, content.path())?;
-        self.databases.insert(volume.handle.clone(), postgres::Client::start(&volume.handle, self.port()));
+        self.databases
+            .insert(volume.handle.clone(), postgres::Client::start(&volume.handle, self.port()));
         self.provide(&volume)?;
 
         let mut pod = writer(std::slice::from_ref(&volume));
@@ -38,7 +39,8 @@ impl Stage<'_> {
         container["name"] = json!("postgres");
         container["image"] = json!(format!("localhost/postgres:{}", artifacts::postgres()?.tag));
         container["command"] = Value::Null;
-        container["args"] = json!(["-D", format!("/{}/data", volume.handle), "-p", self.port().to_string()]);
+        container["args"] =
+            json!(["-D", format!("/{}/data", volume.handle), "-p", self.port().to_string()]);
         Ok((volume, pod))
     }
 
@@ -53,7 +55,9 @@ impl Stage<'_> {
         if Storage::of(&volume.handle) == Storage::Rbd {
             match Upstream::find()? {
                 Some(upstream) => {
-                    println!("driver  upstream's cephcsi, csi-attacher and csi-node-driver-registrar");
+                    println!(
+                        "driver  upstream's cephcsi, csi-attacher and csi-node-driver-registrar"
+                    );
                     upstream.install(self.api, &ceph::start()?)?;
                     csi = Upstream::source(&volume.handle);
                 }

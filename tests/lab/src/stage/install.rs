@@ -107,7 +107,8 @@ impl Stage<'_> {
 
     /// What `unmoor status` prints, whatever its exit code. It is no step of the timeline.
     pub fn status(&self) -> Result<String> {
-        let output = as_administrator(Command::new(&self.lab.unmoor.binary)).arg("status").output()?;
+        let output =
+            as_administrator(Command::new(&self.lab.unmoor.binary)).arg("status").output()?;
         Ok(String::from_utf8(output.stdout)?)
     }
 

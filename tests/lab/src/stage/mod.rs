@@ -6,6 +6,7 @@
 mod database;
 mod install;
 mod network;
+mod newer;
 mod observe;
 mod verdict;
 pub mod workload;
@@ -19,7 +20,6 @@ use unmoor_lab_control::tools::cache_dir;
 
 pub use self::verdict::{Figures, uphold};
 use crate::api::{ATTACHMENTS, Api, NAMESPACES, PODS, VOLUMES, is, name, text};
-use crate::artifacts::Root;
 use crate::cluster::{Backend, Order};
 use crate::journal::{self, Fact, Reader};
 use crate::lab::Lab;
@@ -160,18 +160,6 @@ impl<'a> Stage<'a> {
     pub fn begin_again(&mut self) -> Result<()> {
         self.start = None;
         self.forget_releases()
-    }
-
-    /// Boots both workers from new disks with the newer root, until the next scenario.
-    pub fn use_newer_roots(&mut self) -> Result<()> {
-        let root = Root::NewerWorker.path()?;
-        // A pod of the last scenario would never end on a disk that has not seen it.
-        self.lab.await_ready(self.other)?;
-        wait("the last scenario's pods and volumes to go", PATIENCE, || self.is_alone())?;
-        Worker::ALL.into_iter().try_for_each(|worker| Order::CutPower(worker).send())?;
-        Order::UseNewerRoot(root).send()?;
-        Worker::ALL.into_iter().try_for_each(|worker| Order::PowerOn(worker).send())?;
-        step("Booting the newer workers", || self.lab.await_ready(self.node))
     }
 
     /// As [`Self::ready`], for a scenario that installs unmoor in its own way.

@@ -79,9 +79,18 @@ impl Stage<'_> {
         self.filesystem(storage, SIZE, content.path())
     }
 
-    pub(super) fn filesystem(&mut self, storage: Storage, size: u64, content: &Path) -> Result<Volume> {
+    pub(super) fn filesystem(
+        &mut self,
+        storage: Storage,
+        size: u64,
+        content: &Path,
+    ) -> Result<Volume> {
         let handle = self.blank(storage, size)?;
-        run(Tool::MKFS_EXT4.command()?.args(["-q", "-d"]).arg(content).arg(paths::volume(&handle)))?;
+        run(Tool::MKFS_EXT4
+            .command()?
+            .args(["-q", "-d"])
+            .arg(content)
+            .arg(paths::volume(&handle)))?;
         storage.import(&handle)?;
         self.volumes.push(Volume { handle: handle.clone(), raw: false });
         Ok(Volume { handle, raw: false })
