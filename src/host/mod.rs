@@ -10,6 +10,7 @@ mod inventory;
 mod journal;
 mod kubelet;
 mod machine;
+mod mapping;
 pub(crate) mod mountinfo;
 mod namespace;
 mod path_watch;

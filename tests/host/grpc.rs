@@ -9,6 +9,7 @@ use hyper::body::{Bytes, Frame, Incoming};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::UnixListener;
 
+pub const ABORTED: u16 = 10;
 pub const UNIMPLEMENTED: u16 = 12;
 pub const INTERNAL: u16 = 13;
 

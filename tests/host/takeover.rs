@@ -8,7 +8,7 @@ use unmoor::model::PodUid;
 use unmoor::release::ports::{Stop, Teardown};
 use unmoor::release::{Backing, Blocked, Host};
 
-use crate::grpc::{INTERNAL, UNIMPLEMENTED, field, serve, small_number};
+use crate::grpc::{ABORTED, INTERNAL, UNIMPLEMENTED, field, serve, small_number};
 use crate::node::*;
 
 type Calls = Arc<Mutex<Vec<String>>>;
@@ -19,6 +19,8 @@ enum Manner {
     /// It unmounts, but cannot remove the directory.
     OnReadOnlyDisk,
     Refusing,
+    /// The kubelet's own NodeUnstage lasts for two more calls.
+    Occupied,
     WithoutStaging,
 }
 
@@ -61,6 +63,9 @@ fn driver(disks: &[&Disk], manner: Manner) -> Calls {
         log.lock().unwrap().push((*call).to_owned());
         if manner == Manner::Refusing {
             return Err(INTERNAL);
+        }
+        if manner == Manner::Occupied && *call == "Unstage" && log.lock().unwrap().len() < 4 {
+            return Err(ABORTED);
         }
         sh(&format!("if mountpoint -q {path}; then umount {path}; fi"));
         if manner == Manner::OnReadOnlyDisk && *call == "Unpublish" {
@@ -191,5 +196,27 @@ fn a_frozen_runtime_is_given_up_on() {
         let grace = Stop::Runtime(Duration::from_secs(3600));
         let failure = node.machine().await.stop_pod(&PodUid(POD.into()), grace).await.unwrap_err();
         assert!(failure.0.contains("no answer"), "{failure}");
+    });
+}
+
+#[test]
+fn a_driver_that_is_at_work_on_the_volume_is_asked_again() {
+    isolated(async |node| {
+        let (disk, machine) = (node.volume("a", "ext4"), node.machine().await);
+        let calls = driver(&[&disk], Manner::Occupied);
+        machine.tear_down(&disk.subject, Teardown::Driver).await.unwrap();
+        assert_eq!(*calls.lock().unwrap(), ["Unpublish", "Unstage", "Unstage", "Unstage"]);
+        assert!(disk.is_clean());
+    });
+}
+
+#[test]
+fn a_frozen_driver_is_given_up_on_though_its_registrar_answers() {
+    isolated(async |node| {
+        let (disk, machine) = (node.volume("a", "ext4"), node.machine().await);
+        register("z.sock", "CSIPlugin", DRIVER, "/run/csi.sock");
+        let _frozen = std::os::unix::net::UnixListener::bind("/run/csi.sock").unwrap();
+        let failure = machine.tear_down(&disk.subject, Teardown::Driver).await.unwrap_err();
+        assert!(failure.0.contains("the driver is frozen"), "{failure}");
     });
 }

@@ -4,6 +4,7 @@ mod at_rest;
 mod inspection;
 mod presence;
 mod teardown;
+mod unmapping;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};

@@ -93,11 +93,15 @@ impl Machine {
     }
 
     pub(super) async fn unmount(&self, of: &Subject) -> io::Result<()> {
-        let Local { mounts, loops, sources, .. } = self.local(of).await?;
-        self.unmount_here(of, loops, mounts).await?;
-        if self.is_unclaimed(&sources).await {
-            return Ok(());
+        let local = self.local(of).await?;
+        self.unmount_here(of, local.loops.clone(), local.mounts.clone()).await?;
+        if !self.is_unclaimed(&local.sources).await {
+            self.unmount_copies(of).await?;
         }
+        self.unmap(&local).await
+    }
+
+    async fn unmount_copies(&self, of: &Subject) -> io::Result<()> {
         let found =
             self.scan(self.inventory_of(from_ref(of)).await?, from_ref(of), proof::find).await?;
         let copies = found.each.into_iter().flatten().map(|finding| finding.hold).filter(
@@ -141,9 +145,11 @@ impl Machine {
     }
 
     /// A process is ended only for having the volume open, never for the namespace that it is in.
+    /// A pod is left alone: it stops in its own turn, with its own grace.
     pub(super) async fn evict(&self, of: &Subject, force: Force) -> io::Result<()> {
         let (mut processes, mut mounts) = (Vec::new(), Vec::new());
-        for finding in self.unexpected(from_ref(of)).await?.each.into_iter().flatten() {
+        let findings = self.unexpected(from_ref(of)).await?.each.into_iter().flatten();
+        for finding in findings.filter(|finding| finding.pod.is_none()) {
             match finding.hold {
                 Hold::Process(process) => processes.push(process),
                 hold => mounts.push(hold),

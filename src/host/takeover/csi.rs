@@ -3,12 +3,14 @@
 //! The registry is only asked. A registration status is never sent: it can end the registrar.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use tonic::Code;
+use tokio::time::{sleep, timeout};
+use tonic::{Code, Status};
 
 use super::grpc::{self, Client, Nothing, PROMPT};
 use crate::host::kubelet::running::socket_path;
@@ -17,7 +19,11 @@ use crate::host::{Threads, files};
 use crate::model::PodUid;
 
 const REGISTRY: &str = "plugins_registry";
+const CAPABILITIES: &str = "/csi.v1.Node/NodeGetCapabilities";
 const STAGE_UNSTAGE_VOLUME: i32 = 1;
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// A driver that cannot say what it can do within this time is not working on anything.
+const SILENCE: Duration = Duration::from_secs(6);
 
 pub struct Driver(Client);
 
@@ -43,7 +49,7 @@ impl Driver {
     }
 
     pub async fn stages(&self) -> anyhow::Result<bool> {
-        let all: Capabilities = self.0.ask("/csi.v1.Node/NodeGetCapabilities", Nothing {}).await?;
+        let all: Capabilities = self.0.ask(CAPABILITIES, Nothing {}).await?;
         let mut calls = all.capabilities.iter().filter_map(|capability| capability.rpc.as_ref());
         Ok(calls.any(|rpc| rpc.kind == STAGE_UNSTAGE_VOLUME))
     }
@@ -56,9 +62,35 @@ impl Driver {
         self.undo("/csi.v1.Node/NodeUnstageVolume", handle, path).await
     }
 
+    /// It stays pending only for as long as the driver shows that it lives.
     async fn undo(&self, method: &'static str, handle: &str, path: &Path) -> anyhow::Result<()> {
         let request = Undo { volume_id: handle.to_owned(), path: path.display().to_string() };
-        self.0.order(method, request, Code::Ok).await
+        let call = async {
+            loop {
+                match self.0.call::<Nothing>(method, request.clone()).await {
+                    // Another call, such as the kubelet's, is at work on the volume.
+                    Err(status) if status.code() == Code::Aborted => sleep(RETRY_AFTER).await,
+                    answer => return answer.map(drop).map_err(|it| grpc::failure(method, &it)),
+                }
+            }
+        };
+        tokio::select! {
+            answer = call => answer,
+            () = self.falls_silent() => {
+                Err(grpc::failure(method, &Status::deadline_exceeded("the driver is frozen")))
+            }
+        }
+    }
+
+    /// Any answer will do, an error too.
+    async fn falls_silent(&self) {
+        loop {
+            sleep(PROMPT).await;
+            let probe = self.0.call::<Capabilities>(CAPABILITIES, Nothing {});
+            if timeout(SILENCE, probe).await.is_err() {
+                return;
+            }
+        }
     }
 }
 

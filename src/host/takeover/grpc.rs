@@ -74,7 +74,7 @@ impl Client {
     }
 }
 
-fn failure(method: &str, status: &Status) -> anyhow::Error {
+pub fn failure(method: &str, status: &Status) -> anyhow::Error {
     let name = method.rsplit('/').next().unwrap_or(method);
     anyhow::anyhow!("{name} failed ({:?}): {}", status.code(), status.message())
 }

@@ -1,0 +1,62 @@
+//! Finishes what a driver's NodeUnstage would have done after the unmount.
+
+use std::io;
+use std::time::Duration;
+
+use super::{KERNEL_LIMIT, Machine};
+use crate::host::block::{Device, Flush};
+use crate::host::inventory::Local;
+use crate::host::mapping::Mapping;
+
+/// udev opens a device for a moment after each change, and the kernel then refuses.
+const ATTEMPTS: usize = 10;
+const PAUSE: Duration = Duration::from_millis(200);
+/// Deleting a path that has just failed waits for its timeouts, and nothing depends on it.
+const PATH_LIMIT: Duration = Duration::from_secs(2);
+
+impl Machine {
+    /// From the top of the stack down, each after a test that flushes it.
+    pub(super) async fn unmap(&self, volume: &Local) -> io::Result<()> {
+        let mut had_multipath = false;
+        for device in &volume.stack {
+            let (name, read) = (format!("mapping {}", device.path), device.clone());
+            let mapping = self.threads.run(&name, KERNEL_LIMIT, move || Mapping::of(&read)).await?;
+            match mapping {
+                Some(mapping @ Mapping::Rbd { .. }) => self.remove(device, mapping).await?,
+                // What a driver has left after a teardown that succeeded, it left on purpose.
+                Some(mapping @ Mapping::DeviceMapper { .. }) if volume.set_up => {
+                    had_multipath |= mapping.is_multipath();
+                    self.remove(device, mapping).await?;
+                }
+                // multipathd would build the map again. A lone disk is the attach's, and stays.
+                Some(path @ Mapping::Path(_)) if had_multipath => {
+                    let device = device.clone();
+                    let deleted = self.threads.run(&name, PATH_LIMIT, move || path.remove(&device));
+                    if let Err(error) = deleted.await {
+                        tracing::warn!(%error, "a path of a removed multipath map remains");
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove(&self, device: &Device, mapping: Mapping) -> io::Result<()> {
+        self.test(device.clone(), Flush::Yes).await?;
+        let (path, device) = (device.path.clone(), device.clone());
+        let remove = move || {
+            for _ in 1..ATTEMPTS {
+                match mapping.remove(&device) {
+                    Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+                    ended => return ended,
+                }
+                std::thread::sleep(PAUSE);
+            }
+            mapping.remove(&device)
+        };
+        self.threads.run(&format!("unmap {path}"), KERNEL_LIMIT, remove).await?;
+        tracing::info!(device = path, "removed a mapping that its driver left");
+        Ok(())
+    }
+}
