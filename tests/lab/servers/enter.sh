@@ -11,7 +11,8 @@ mount --bind "$3" "$root/lab"
 mount --bind "$(dirname "$0")" "$root/opt"
 mount --bind /dev "$root/dev"
 mount --types tmpfs shm "$root/dev/shm"
-mount --types proc proc "$root/proc"
+# tgtd would raise a limit of the whole machine.
+mount --types proc --read-only proc "$root/proc"
 shift 3
 exec prlimit --data=$((3 << 30)) chroot "$root" env -i LC_ALL=C CEPH_CONF=/lab/ceph/ceph.conf \
     PATH=/usr/lib/postgresql/15/bin:/usr/sbin:/usr/bin:/lab/bin "$@"
