@@ -125,7 +125,7 @@ fn target_dir() -> PathBuf {
     std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| source("target"), PathBuf::from)
 }
 
-fn image(name: &str, built: &Path, dockerfile: &Path, tag: Option<&str>) -> Result<Image> {
+pub fn image(name: &str, built: &Path, dockerfile: &Path, tag: Option<&str>) -> Result<Image> {
     let version = format!("{}{}", fingerprint(built)?, fingerprint(dockerfile)?);
     let dir = target_dir().join("lab-images").join(name);
     let (binary, archive) = (dir.join("dist").join(name), dir.join(format!("{version}.tar")));

@@ -8,6 +8,7 @@ mod stacks;
 mod torture;
 mod volumes;
 mod ways_down;
+mod workloads;
 
 use std::time::Instant;
 
@@ -39,6 +40,7 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         .flatten()
         .chain(stacks::ALL)
         .chain(real_nodes::ALL)
+        .chain(workloads::ALL)
 }
 
 pub fn find(name: &str) -> Result<&'static Scenario> {
