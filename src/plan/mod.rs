@@ -90,8 +90,21 @@ impl Plan {
     }
 
     pub fn with_holds(snapshot: &Snapshot, rules: PodRules, holds: &Holds) -> Self {
-        let mut pods: Vec<PodPlan> =
-            snapshot.pods.iter().map(|pod| plan_pod(pod, snapshot, rules, holds)).collect();
+        Self::with_holders(snapshot, rules, holds, &BTreeSet::new())
+    }
+
+    /// `holders` have another pod's volume open. They go or stay as if they had one of their own.
+    pub(crate) fn with_holders(
+        snapshot: &Snapshot,
+        rules: PodRules,
+        holds: &Holds,
+        holders: &BTreeSet<&PodUid>,
+    ) -> Self {
+        let mut pods: Vec<PodPlan> = snapshot
+            .pods
+            .iter()
+            .map(|pod| plan_pod(pod, snapshot, rules, holds, holders.contains(&pod.uid)))
+            .collect();
         if holds.spread {
             keep_sharers(&mut pods, &snapshot.pods);
         }
@@ -149,11 +162,17 @@ impl VolumeAction {
     }
 }
 
-fn plan_pod(pod: &Pod, snapshot: &Snapshot, rules: PodRules, holds: &Holds) -> PodPlan {
+fn plan_pod(
+    pod: &Pod,
+    snapshot: &Snapshot,
+    rules: PodRules,
+    holds: &Holds,
+    is_holder: bool,
+) -> PodPlan {
     let can_move = |id: &&VolumeId| !snapshot.volumes.get(id).is_some_and(|v| v.node_bound);
     let volumes: Vec<VolumeId> = pod.volumes.iter().filter(can_move).cloned().collect();
     let goes_last = pod.serves_storage || pod.preference == Some(Preference::Last);
-    let (action, reason) = if volumes.is_empty() {
+    let (action, reason) = if volumes.is_empty() && !is_holder {
         without_volumes(pod, rules, goes_last)
     } else {
         with_volumes(pod, rules)

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use super::ports::{Cluster, Failure, Force, Glance, Host, Stop, Subject, Teardown};
-use super::{Evidence, Holder, PodReleased, Released};
+use super::outsiders::Found;
+use super::ports::{Cluster, Failure, Force, Glance, Host, Stop, StopOrder, Subject, Teardown};
+use super::{Evidence, PodReleased, Released};
 use crate::model::{Pod, PodUid, Trigger, Volume, VolumeId};
 
 /// Counts the engine's decisions. An action started in a round comes after all that was known in
@@ -26,9 +27,13 @@ pub enum Action {
     FindOutsiders(Vec<Subject>),
     Inspect(Vec<Subject>),
     EndOutsiders(Subject, Force),
+    CheckKubeletsShutdown,
     StopKubelet,
-    StopPod(PodUid, Stop),
-    TearDown(Subject, Teardown),
+    StopPod(PodUid, Stop, StopOrder),
+    /// With what is left of the pod's grace.
+    SignalSidecars(PodUid, Duration, StopOrder),
+    /// With its time limit.
+    TearDown(Subject, Teardown, Duration),
 }
 
 /// Actions with the same key never overlap.
@@ -46,17 +51,20 @@ pub enum Key {
     FindOutsiders,
     Inspect,
     EndOutsiders(VolumeId),
+    CheckKubeletsShutdown,
     StopKubelet,
     StopThroughRuntime(PodUid),
     Signal(PodUid),
+    SignalSidecars(PodUid),
     TearDown(VolumeId),
 }
 
 pub enum Reply {
     Done,
+    Answer(bool),
     Lines(Vec<String>),
     Glance(Glance),
-    Outsiders(BTreeMap<VolumeId, Vec<Holder>>),
+    Outsiders(BTreeMap<VolumeId, Found>),
     Evidence(BTreeMap<VolumeId, Evidence>),
 }
 
@@ -64,6 +72,8 @@ pub struct Task {
     pub action: Action,
     pub round: Round,
     pub limit: Duration,
+    /// It was given up on at its limit.
+    pub ran_out: bool,
 }
 
 impl Key {
@@ -74,10 +84,17 @@ impl Key {
     }
 
     pub const fn changes_host(&self) -> bool {
-        use Key::{EndOutsiders, Signal, StopKubelet, StopThroughRuntime, TearDown};
+        use Key::{
+            EndOutsiders, Signal, SignalSidecars, StopKubelet, StopThroughRuntime, TearDown,
+        };
         matches!(
             self,
-            EndOutsiders(_) | StopKubelet | StopThroughRuntime(_) | Signal(_) | TearDown(_)
+            EndOutsiders(_)
+                | StopKubelet
+                | StopThroughRuntime(_)
+                | Signal(_)
+                | SignalSidecars(_)
+                | TearDown(_)
         )
     }
 }
@@ -97,10 +114,12 @@ impl Action {
             Self::FindOutsiders(_) => Key::FindOutsiders,
             Self::Inspect(_) => Key::Inspect,
             Self::EndOutsiders(subject, _) => Key::EndOutsiders(subject.volume.id.clone()),
+            Self::CheckKubeletsShutdown => Key::CheckKubeletsShutdown,
             Self::StopKubelet => Key::StopKubelet,
-            Self::StopPod(pod, Stop::Runtime(_)) => Key::StopThroughRuntime(pod.clone()),
-            Self::StopPod(pod, Stop::Terminate | Stop::Kill) => Key::Signal(pod.clone()),
-            Self::TearDown(subject, _) => Key::TearDown(subject.volume.id.clone()),
+            Self::StopPod(pod, Stop::Runtime(_), _) => Key::StopThroughRuntime(pod.clone()),
+            Self::StopPod(pod, Stop::Terminate | Stop::Kill, _) => Key::Signal(pod.clone()),
+            Self::SignalSidecars(pod, ..) => Key::SignalSidecars(pod.clone()),
+            Self::TearDown(subject, ..) => Key::TearDown(subject.volume.id.clone()),
         }
     }
 
@@ -108,8 +127,10 @@ impl Action {
     pub fn limit(&self, patience: Duration, failures: u32) -> Duration {
         let growing = |first: u64| Duration::from_secs(first) * (failures.min(2) + 1);
         match self {
-            Self::StopPod(_, Stop::Runtime(grace)) => *grace + patience,
-            Self::TearDown(..) => patience,
+            Self::StopPod(_, Stop::Runtime(grace), _) | Self::SignalSidecars(_, grace, _) => {
+                *grace + patience
+            }
+            Self::TearDown(.., limit) => *limit,
             Self::FindOutsiders(_) | Self::Inspect(_) | Self::StopKubelet => growing(10),
             _ => growing(5),
         }
@@ -129,23 +150,30 @@ impl Action {
             Self::Finish(proof) => cluster.finish_pod(proof).await.map(done),
             Self::Offer(proofs) => cluster.offer(proofs).await.map(done),
             Self::Glance(pods, volumes) => host.glance(pods, volumes).await.map(Reply::Glance),
-            Self::FindOutsiders(of) => host.outsiders(of).await.map(Reply::Outsiders),
+            Self::FindOutsiders(of) => host.outsiders_with_pods(of).await.map(Reply::Outsiders),
             Self::Inspect(of) => host.inspect(of).await.map(Reply::Evidence),
             Self::EndOutsiders(of, force) => host.end_outsiders(of, *force).await.map(done),
+            Self::CheckKubeletsShutdown => host.kubelet_shuts_down().await.map(Reply::Answer),
             Self::StopKubelet => host.stop_kubelet().await.map(done),
-            Self::StopPod(pod, how) => host.stop_pod(pod, *how).await.map(done),
-            Self::TearDown(of, how) => host.tear_down(of, *how).await.map(done),
+            Self::StopPod(pod, how, order) => {
+                host.stop_pod_in_order(pod, *how, order).await.map(Reply::Lines)
+            }
+            Self::SignalSidecars(pod, grace, order) => {
+                host.signal_sidecars(pod, *grace, order).await.map(done)
+            }
+            Self::TearDown(of, how, _) => host.tear_down(of, *how).await.map(done),
         }
     }
 }
 
 impl Task {
     pub async fn run(
-        self,
+        mut self,
         cluster: &impl Cluster,
         host: &impl Host,
     ) -> (Self, Result<Reply, Failure>) {
         let result = tokio::time::timeout(self.limit, self.action.perform(cluster, host)).await;
+        self.ran_out = result.is_err();
         let late = |_| Err(Failure(format!("no answer within {} s", self.limit.as_secs())));
         let result = result.unwrap_or_else(late);
         (self, result)

@@ -14,6 +14,7 @@ use super::ledger::{KnownPod, Ledger};
 use super::pacer::Pacer;
 use super::ports::{Cluster, Event, Failure, Kubelet, Reporter, Stop};
 use super::schedule::{Schedule, Stage};
+use super::teardown::Shortfall;
 use super::work::{VolumeWork, Work};
 use crate::model::record::Step;
 use crate::model::{Attachment, Trigger};
@@ -45,6 +46,8 @@ pub struct Engine<'a> {
     /// The first rounds after the node was closed and after the kubelet's unit was stopped.
     closed: Option<Round>,
     pub kubelet_stopped: Option<Round>,
+    /// Whether its own graceful shutdown is under way, as last heard.
+    pub kubelet_shuts_down: Option<bool>,
     /// Since when the API server owes an answer.
     api_awaited: Option<Instant>,
     api_failure: Option<Failure>,
@@ -73,6 +76,7 @@ impl<'a> Engine<'a> {
             missing_attachers: BTreeMap::new(),
             closed: None,
             kubelet_stopped: None,
+            kubelet_shuts_down: None,
             api_awaited: None,
             api_failure: None,
             remaining: usize::MAX,
@@ -86,7 +90,8 @@ impl<'a> Engine<'a> {
     /// Takes in the cluster's view, and plans.
     pub fn observe(&mut self, cluster: &impl Cluster, now: Instant) -> Work {
         (self.round, self.now) = (self.round + 1, now);
-        self.ledger.see_cluster(cluster.snapshot(), self.round, now);
+        self.ledger.see_cluster(cluster.snapshot(), |pod| cluster.sidecars(pod), self.round, now);
+        self.ledger.see_holders(self.round);
         let work = Work::new(self.plan(), &self.ledger, self.is_shutdown());
         for (uid, pod) in &work.pods {
             if let Some(known) = self.ledger.pods.get(uid) {
@@ -172,6 +177,13 @@ impl<'a> Engine<'a> {
             && work.volumes.iter().all(|volume| self.is_volume_finished(volume))
     }
 
+    /// For a release that was cancelled then. A driver may take minutes, and needs no one to wait.
+    pub fn has_wound_down(&self, since: Instant) -> bool {
+        let is_let_be =
+            |key: &Key| matches!(key, Key::TearDown(_)) && self.now >= since + self.patience();
+        self.pacer.running().all(|key| !key.changes_host() || is_let_be(key))
+    }
+
     /// When to run a round although nothing has happened.
     pub fn wake_at(&self) -> Instant {
         let tick = (self.now + self.tick()).min(self.schedule.deadline());
@@ -230,7 +242,15 @@ impl<'a> Engine<'a> {
                 }
             }
             (Action::FindOutsiders(subjects), Ok(Reply::Outsiders(found))) => {
-                self.see_outsiders(&subjects, found);
+                self.see_outsiders(&subjects, found, task.round);
+            }
+            (Action::EndOutsiders(subject, _), _) => {
+                if let Some(known) = self.ledger.volumes.get_mut(&subject.volume.id) {
+                    known.progress.outsiders.swept.get_or_insert(next_round);
+                }
+            }
+            (Action::CheckKubeletsShutdown, Ok(Reply::Answer(is_under_way))) => {
+                self.kubelet_shuts_down = Some(is_under_way);
             }
             (Action::Inspect(subjects), Ok(Reply::Evidence(found))) => {
                 self.see_evidence(&subjects, Ok(&found), task.round);
@@ -239,12 +259,12 @@ impl<'a> Engine<'a> {
                 self.see_evidence(&subjects, Err(&failure), task.round);
             }
             (Action::StopKubelet, Ok(_)) => self.kubelet_stopped = Some(next_round),
-            (Action::StopPod(uid, Stop::Terminate), Ok(_)) => {
-                let takeover = self.ledger.pods.get_mut(&uid).and_then(|k| k.takeover.as_mut());
-                takeover.into_iter().for_each(|takeover| takeover.signalled = Some(now));
+            (Action::StopPod(uid, how, _), Ok(Reply::Lines(lacks))) => {
+                self.see_stop(&uid, how == Stop::Terminate, lacks);
             }
-            (Action::TearDown(subject, how), result) => {
-                self.see_teardown(&subject, how, result.is_ok());
+            (Action::TearDown(subject, how, _), result) => {
+                let kind = if task.ran_out { Shortfall::Unfinished } else { Shortfall::Failed };
+                self.see_teardown(&subject, how, result.err().map(kind));
             }
             _ => {}
         }
@@ -368,8 +388,11 @@ impl<'a> Engine<'a> {
             return;
         }
         let pods = work.pods.iter().filter(|(uid, _)| !self.is_stopped(uid)).map(|(_, p)| p.stage);
-        let volumes =
-            work.volumes.iter().filter(|v| self.holds_up_later_stages(v)).map(|v| v.stage);
+        let volumes = work
+            .volumes
+            .iter()
+            .filter(|v| self.holds_up_later_stages(v) && !self.is_slow_teardown(v))
+            .map(|v| v.stage);
         let unfinished =
             pods.chain(volumes).filter(|stage| !self.schedule.is_over(*stage, self.now));
         self.stage = self.stage.max(unfinished.min().unwrap_or(Stage::LAST));

@@ -48,6 +48,13 @@ pub struct KnownPod {
     pub processes: Option<(Round, Processes)>,
     /// To be stopped and unmounted without the API server.
     pub stays: bool,
+    /// It could not wait for a pod that holds its volume, and keeps the later stage's time.
+    pub was_held_up: bool,
+    /// It is part of the release because it holds a volume that it does not name.
+    pub holds_volume: bool,
+    /// A kubelet has answered since its deletion, and so runs its hooks.
+    pub is_kubelets_to_stop: bool,
+    pub sidecars: Vec<String>,
     pub takeover: Option<Takeover>,
     on_host: BTreeSet<VolumeId>,
 }
@@ -80,9 +87,19 @@ impl KnownPod {
             settled: None,
             processes: None,
             stays: false,
+            was_held_up: false,
+            holds_volume: false,
+            is_kubelets_to_stop: false,
+            sidecars: Vec::new(),
             takeover: None,
             on_host: BTreeSet::new(),
         }
+    }
+
+    fn unlisted(uid: &PodUid, round: Round) -> Self {
+        let (namespace, name) = ("(unlisted)".to_owned(), uid.to_string());
+        let pod = Pod { namespace, name, uid: uid.clone(), grace: DEFAULT_GRACE, ..Pod::default() };
+        Self::new(pod, Presence::Unlisted(round))
     }
 
     pub const fn is_gone(&self) -> bool {
@@ -115,10 +132,16 @@ impl KnownPod {
 }
 
 impl Ledger {
-    pub fn see_cluster(&mut self, snapshot: Snapshot, round: Round, now: Instant) {
+    pub fn see_cluster(
+        &mut self,
+        snapshot: Snapshot,
+        sidecars_of: impl Fn(&Pod) -> Vec<String>,
+        round: Round,
+        now: Instant,
+    ) {
         let listed: BTreeSet<PodUid> = snapshot.pods.iter().map(|pod| pod.uid.clone()).collect();
         for pod in snapshot.pods {
-            self.see_pod(pod, round, now);
+            self.see_pod(pod, &sidecars_of, round, now);
         }
         for (uid, known) in &mut self.pods {
             let vanished = match known.presence {
@@ -146,7 +169,13 @@ impl Ledger {
         self.in_use = snapshot.in_use;
     }
 
-    fn see_pod(&mut self, pod: Pod, round: Round, now: Instant) {
+    fn see_pod(
+        &mut self,
+        pod: Pod,
+        sidecars_of: impl Fn(&Pod) -> Vec<String>,
+        round: Round,
+        now: Instant,
+    ) {
         let is_new = self.pods.get(&pod.uid).is_none_or(|k| k.presence != Presence::Listed);
         if let Some(controller) = pod.controller.as_ref().filter(|_| is_new) {
             let replaces = |k: &KnownPod| k.deleted.is_some() && k.pod.controller == pod.controller;
@@ -164,6 +193,10 @@ impl Ledger {
         if known.is_gone() && pod.deleting.is_none() && !pod.finished {
             // The view was wrong about it, so nothing that followed from that stands.
             (known.deleted, known.due, known.settled) = (None, None, None);
+            known.is_kubelets_to_stop = false;
+        }
+        if is_new {
+            known.sidecars = sidecars_of(&pod);
         }
         known.presence = Presence::Listed;
         if let Some(grace) = pod.deleting.filter(|_| !pod.is_static) {
@@ -201,9 +234,10 @@ impl Ledger {
             let processes = glance.pods.get(uid).copied().unwrap_or_default();
             known.processes = Some((began, processes));
 
+            let was_deleted = known.deleted.is_some_and(|(since, _)| since <= began);
+            known.is_kubelets_to_stop |= was_deleted && glance.kubelet == Kubelet::Answering;
             // A kubelet that starts later learns of the deletion before it starts anything.
-            let forgotten = glance.kubelet == Kubelet::Absent
-                && known.deleted.is_some_and(|(since, _)| since <= began);
+            let forgotten = was_deleted && glance.kubelet == Kubelet::Absent;
             let mounted = |volume: &KnownVolume| {
                 volume.footprint.mounts > 0 && volume.footprint.pods.contains(uid)
             };
@@ -226,18 +260,20 @@ impl Ledger {
         let is_leftover = !known.followed;
         known.footprint = footprint.clone();
         for uid in footprint.pods.iter().filter(|_| !is_leftover) {
-            let unlisted = || {
-                let (namespace, name) = ("(unlisted)".to_owned(), uid.to_string());
-                let pod = Pod {
-                    namespace,
-                    name,
-                    uid: uid.clone(),
-                    grace: DEFAULT_GRACE,
-                    ..Pod::default()
-                };
-                KnownPod::new(pod, Presence::Unlisted(round))
-            };
+            let unlisted = || KnownPod::unlisted(uid, round);
             self.pods.entry(uid.clone()).or_insert_with(unlisted).on_host.insert(id.clone());
+        }
+    }
+
+    /// A pod that has let go is no concern any more, unless its stop has begun.
+    pub fn see_holders(&mut self, round: Round) {
+        for known in self.pods.values_mut() {
+            known.holds_volume &= known.is_ending() || known.takeover.is_some();
+        }
+        for uid in self.volumes.values().flat_map(|known| &known.progress.outsiders.lasting) {
+            let known =
+                self.pods.entry(uid.clone()).or_insert_with(|| KnownPod::unlisted(uid, round));
+            known.holds_volume = !known.pod.serves_storage;
         }
     }
 
@@ -275,6 +311,7 @@ impl Ledger {
                 snapshot.in_use.insert(id.clone());
             }
         }
-        Plan::with_holds(&snapshot, rules, &holds)
+        let holders = self.pods.iter().filter(|(_, known)| known.holds_volume);
+        Plan::with_holders(&snapshot, rules, &holds, &holders.map(|(uid, _)| uid).collect())
     }
 }

@@ -8,12 +8,15 @@ mod action;
 mod detach;
 mod engine;
 mod fence;
+mod kubelet;
 mod ledger;
 mod outcome;
+mod outsiders;
 mod pacer;
 mod pods;
 pub mod ports;
 mod schedule;
+mod teardown;
 mod volumes;
 mod work;
 
@@ -62,18 +65,20 @@ pub async fn run(
     let mut engine = Engine::new(order, reporter, Instant::now());
     let mut running = FuturesUnordered::new();
     let mut cancel = pin!(cancel);
-    let mut cancelled = false;
+    let mut cancelled = None;
     let work = loop {
         let work = engine.observe(cluster, Instant::now());
         if engine.now >= engine.schedule.deadline() {
             break work;
         }
-        if !cancelled {
+        if cancelled.is_none() {
             engine.act(&work);
         }
         reporter.blocked(engine.count_blocked(&work));
-        let is_over =
-            if cancelled { !engine.pacer.is_changing_host() } else { engine.is_finished(&work) };
+        let is_over = match cancelled {
+            Some(since) => engine.has_wound_down(since),
+            None => engine.is_finished(&work),
+        };
         if is_over {
             break work;
         }
@@ -81,7 +86,7 @@ pub async fn run(
 
         tokio::select! {
             biased;
-            () = &mut cancel, if !cancelled => cancelled = true,
+            () = &mut cancel, if cancelled.is_none() => cancelled = Some(Instant::now()),
             Some((task, result)) = running.next() => engine.apply(task, result, Instant::now()),
             () = cluster.changed() => engine.stir(),
             () = host.changed() => engine.stir(),
@@ -95,7 +100,7 @@ pub async fn run(
         tokio::task::yield_now().await;
     };
 
-    let record = engine.into_record(&work, cancelled);
+    let record = engine.into_record(&work, cancelled.is_some());
     reporter.report(Event::ReleaseFinished, record.summary());
     record
 }

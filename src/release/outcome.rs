@@ -12,7 +12,9 @@ use crate::plan::VolumePlan;
 impl Engine<'_> {
     pub(super) fn count_blocked(&self, work: &Work) -> usize {
         let known = work.volumes.iter().filter_map(|v| self.ledger.volumes.get(&v.plan.id));
-        known.filter(|k| k.progress.refusal.is_some() || k.progress.outsider().is_some()).count()
+        known
+            .filter(|k| k.progress.refusal.is_some() || k.progress.outsiders.first().is_some())
+            .count()
     }
 
     pub(super) fn into_record(mut self, work: &Work, cancelled: bool) -> Record {
@@ -26,6 +28,9 @@ impl Engine<'_> {
                 fell_short = true;
             }
         }
+        let known = work.volumes.iter().filter_map(|v| self.ledger.volumes.get(&v.plan.id));
+        let failed: Vec<String> = known.filter_map(|known| self.failed_teardown(known)).collect();
+        failed.into_iter().for_each(|note| self.account.note(note));
         if let Some(failure) = self.pacer.failure(&Key::Glance) {
             fell_short |= self.ledger.glanced.is_none();
             self.account.note(format!("the host could not be read: {failure}"));
@@ -58,34 +63,49 @@ impl Engine<'_> {
         let Some(known) = self.ledger.volumes.get(&work.plan.id) else { return kept(&work.plan) };
         let (state, shortfall) = match (work.moves(), known.progress.is_free()) {
             (true, _) if self.order.dry_run => (VolumeState::WouldRelease, None),
-            (false, is_free) if is_free || self.order.dry_run => return kept(&work.plan),
+            (false, _) if self.order.dry_run => return kept(&work.plan),
+            (false, true) => (VolumeState::Kept, None),
             (_, false) => (VolumeState::Blocked, Some(self.why_not_free(work, known))),
             _ if known.progress.detach.is_done() => (VolumeState::Detached, None),
             _ => (VolumeState::Unmounted, Some(self.why_not_detached(work, known))),
         };
-        let (step, reason) = shortfall.unzip();
+        let unfinished = self.unfinished_teardown(known).filter(|_| known.progress.is_free());
+        let (step, reason) = unfinished.map(|why| (Step::Unmount, why)).or(shortfall).unzip();
+        if state == VolumeState::Kept && step.is_none() {
+            return kept(&work.plan);
+        }
         VolumeRecord { state, step, reason, ..kept(&work.plan) }
     }
 
     fn why_not_free(&self, work: &VolumeWork, known: &KnownVolume) -> (Step, String) {
+        let of_a_pod = known.progress.outsiders.first().filter(|(_, pod)| pod.is_some());
         if let Some(refusal) = &known.progress.refusal {
-            return refusal.clone();
+            return of_a_pod.map_or(refusal.clone(), |holder| (Step::Prove, self.held_by(holder)));
         }
         let running = work.plan.users.iter().find(|uid| !self.is_stopped(uid));
         let Some((uid, pod)) = running.and_then(|uid| Some((uid, self.ledger.pods.get(uid)?)))
         else {
             let keys = [Key::TearDown(work.plan.id.clone()), Key::Glance, Key::Refresh];
-            return (Step::Unmount, self.explain("not unmounted in time".to_owned(), &keys));
+            let reason = match of_a_pod {
+                Some(holder) => self.held_by(holder),
+                None if self.pacer.is_running(&keys[0]) => {
+                    "its teardown did not finish in time".to_owned()
+                }
+                None => self.explain("not unmounted in time".to_owned(), &keys),
+            };
+            return (Step::Unmount, reason);
         };
         let name = &pod.pod;
         let is_undeleted = work.moves() && !pod.is_ending();
         if is_undeleted && !pod.stays {
             let keys = [Key::FindOutsiders, Key::Delete(uid.clone())];
-            let reason = match known.progress.outsider() {
-                Some(holder) => format!("held by {holder}"),
+            let reason = match known.progress.outsiders.first() {
+                Some(holder) => self.held_by(holder),
                 None => self.explain(format!("pod {name} was not deleted"), &keys),
             };
             (Step::Delete, reason)
+        } else if self.kubelet_shuts_down == Some(true) && self.awaits_kubelets_shutdown() {
+            (Step::Stop, format!("the kubelet's own shutdown has not stopped pod {name} yet"))
         } else if self.may_touch(uid)
             || (pod.may_write() && !self.pacer.has_ended(&Key::StopKubelet))
         {

@@ -41,7 +41,7 @@ impl Pacer {
         }
         attempts.running = true;
         let limit = action.limit(patience, attempts.failures_in_a_row);
-        self.due.push(Task { action, round, limit });
+        self.due.push(Task { action, round, limit, ran_out: false });
         true
     }
 
@@ -76,8 +76,17 @@ impl Pacer {
         self.attempts.get(key)?.failure.as_ref()
     }
 
+    /// In a row.
+    pub fn failures(&self, key: &Key) -> u32 {
+        self.attempts.get(key).map_or(0, |attempts| attempts.failures_in_a_row)
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Key> {
+        self.attempts.iter().filter(|(_, attempts)| attempts.running).map(|(key, _)| key)
+    }
+
     pub fn is_changing_host(&self) -> bool {
-        self.attempts.iter().any(|(key, attempts)| attempts.running && key.changes_host())
+        self.running().any(Key::changes_host)
     }
 }
 
@@ -88,6 +97,7 @@ const fn pause_after_success(key: &Key) -> Duration {
         Key::Delete(_) | Key::Finish(_) | Key::StopKubelet | Key::EndOutsiders(_) => {
             Duration::from_secs(1)
         }
+        Key::CheckKubeletsShutdown => Duration::from_millis(500),
         Key::Signal(_) | Key::FindOutsiders | Key::Refresh => Duration::from_millis(250),
         _ => Duration::ZERO,
     }

@@ -11,24 +11,24 @@ use super::action::{Action, Key};
 use super::engine::Engine;
 use super::fence;
 use super::ledger::{KnownPod, Presence};
-use super::ports::{Event, Kubelet, Stop};
+use super::ports::{Event, Kubelet, Stop, StopOrder};
 use super::schedule::Stage;
 use super::work::{PodWork, Work};
 use crate::model::record::Step;
 use crate::model::{PodUid, Trigger};
 
 /// How long after a pod's grace the kubelet or the runtime may take to kill it.
-const KILL_SLACK: Duration = Duration::from_secs(3);
+pub const KILL_SLACK: Duration = Duration::from_secs(3);
 /// How long the runtime may take to remove a sandbox whose containers have exited.
 const SANDBOX_WAIT: Duration = Duration::from_secs(2);
-/// A runtime that hangs may never have sent SIGTERM, so a pod gets one this long before the end.
+/// A runtime that hangs may never have sent the stop signal, so a pod gets it this long before the end.
 const LAST_CALL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Takeover {
     began: Instant,
-    /// When SIGTERM was delivered for certain. The grace counts from then.
-    pub signalled: Option<Instant>,
+    /// When the stop signal was delivered for certain. The grace counts from then.
+    signalled: Option<Instant>,
     writers_gone: Option<Instant>,
 }
 
@@ -51,7 +51,7 @@ impl Engine<'_> {
         if self.is_shutdown() && !pods.is_empty() && !self.pacer.has_ended(&Key::CheckBudgets) {
             self.ask(Action::CheckBudgets(pods));
         }
-        self.look_for_outsiders(&volumes);
+        self.look_for_outsiders(work, &volumes);
         for (uid, pod) in wanted {
             self.delete_pod(uid, pod);
         }
@@ -99,7 +99,7 @@ impl Engine<'_> {
         // It has run every hook, and for the rest it would need its disk.
         let kubelet_is_done = self.order.trigger == Trigger::ReadOnly && stopped.is_some();
         for (uid, pod) in &work.pods {
-            self.give_up_on_deleting(uid, pod);
+            self.give_up_on_deleting(uid, pod, work);
             let Some(known) = self.ledger.pods.get(uid) else { continue };
             if pod.stage > self.stage || !self.needs_takeover(known, pod, kubelet_is_done) {
                 continue;
@@ -111,9 +111,8 @@ impl Engine<'_> {
                 kubelet_is_in_the_way |= pod.stage.stays || self.ledger.kubelet != Kubelet::Absent;
             }
         }
-        if kubelet_is_in_the_way && self.may_stop_kubelet(work) && self.ask(Action::StopKubelet) {
-            let message = "stopping the kubelet, so that it starts no container again";
-            self.account.report_once(Event::TookOver, message.to_owned());
+        if kubelet_is_in_the_way {
+            self.stop_kubelet(work);
         }
 
         if let Some(count) = stopped {
@@ -123,13 +122,17 @@ impl Engine<'_> {
     }
 
     /// In a shutdown, a pod that cannot be deleted is still stopped and unmounted.
-    fn give_up_on_deleting(&mut self, uid: &PodUid, work: &PodWork) {
-        let to_leave = Stage { stays: false, ..work.stage };
+    fn give_up_on_deleting(&mut self, uid: &PodUid, pod: &PodWork, work: &Work) {
+        let Some(known) = self.ledger.pods.get(uid) else { return };
+        let to_leave = Stage { stays: false, ..pod.stage };
         let is_hopeless = self.is_api_lost() || self.schedule.is_over(to_leave, self.now);
-        let gives_up = self.is_shutdown() && work.leaves && is_hopeless;
+        let is_undeleted = self.is_shutdown() && pod.leaves && !known.is_ending();
+        let is_held_up = is_undeleted && self.cannot_await_holders(known, pod, work);
         if let Some(known) = self.ledger.pods.get_mut(uid) {
-            known.stays =
-                (gives_up && !known.is_ending()) || (known.stays && known.takeover.is_some());
+            known.was_held_up |= is_held_up;
+            known.stays = known.was_held_up
+                || (is_undeleted && is_hopeless)
+                || (known.stays && known.takeover.is_some());
         }
     }
 
@@ -137,7 +140,7 @@ impl Engine<'_> {
         if known.processes.is_none() {
             return false;
         }
-        if work.stage.stays || known.takeover.is_some() {
+        if (work.stage.stays && !known.is_kubelets_to_stop) || known.takeover.is_some() {
             return true;
         }
         let is_overdue = match known.due {
@@ -158,26 +161,6 @@ impl Engine<'_> {
             && self.ledger.pods.get(uid).is_some_and(|known| known.is_empty_since(0))
     }
 
-    fn may_stop_kubelet(&self, work: &Work) -> bool {
-        let in_grace = |known: &KnownPod| {
-            known.may_write() && known.due.is_some_and(|due| self.now < due + KILL_SLACK)
-        };
-        let runs_hooks = self.ledger.kubelet == Kubelet::Answering
-            && work.pods.keys().filter_map(|uid| self.ledger.pods.get(uid)).any(in_grace);
-        if self.kubelet_stopped.is_some() || (runs_hooks && !self.stage.stays) {
-            return false;
-        }
-        if !self.ledger.kubelet_hosts_api {
-            return true;
-        }
-        let awaits_api = work.volumes.iter().any(|volume| {
-            volume.stage < self.stage && volume.moves() && !self.is_volume_finished(volume)
-        });
-        let is_out_of_time = self.schedule.is_over(self.stage, self.now);
-        self.order.trigger == Trigger::Shutdown
-            && (is_out_of_time || self.is_api_lost() || (self.stage.stays && !awaits_api))
-    }
-
     /// The runtime first, then signals, then the cgroup.
     fn climb(&mut self, uid: &PodUid, work: &PodWork) {
         let now = self.now;
@@ -189,6 +172,8 @@ impl Engine<'_> {
             self.account.report(Event::TookOver, format!("stopping pod {}", known.pod));
         }
         let (own_grace, may_write) = (known.pod.grace, known.may_write());
+        let order =
+            StopOrder { sidecars: known.sidecars.clone(), runs_hooks: !known.is_kubelets_to_stop };
         let fresh = Takeover { began: now, signalled: None, writers_gone: None };
         let takeover = known.takeover.get_or_insert(fresh);
         takeover.writers_gone = (!may_write).then(|| takeover.writers_gone.unwrap_or(now));
@@ -199,17 +184,41 @@ impl Engine<'_> {
         let runtime_has_ended = self.pacer.has_ended(&Key::StopThroughRuntime(uid.clone()));
         let only_sandbox_is_left =
             writers_gone.is_some_and(|since| runtime_has_ended || now >= since + SANDBOX_WAIT);
-        let is_grace_over = signalled.is_some_and(|at| now >= at + grace_from(at));
+        let overtime =
+            if order.sidecars.is_empty() { Duration::ZERO } else { StopOrder::LEAST_GRACE };
+        let grace_ends = signalled.map(|at| at + grace_from(at));
+        let is_grace_over = grace_ends.is_some_and(|end| now >= end + overtime);
         let is_last_call = now + (grace / 4).min(LAST_CALL) >= began + grace;
         if !runtime_has_ended {
-            self.ask(Action::StopPod(uid.clone(), Stop::Runtime(grace)));
+            self.ask(Action::StopPod(uid.clone(), Stop::Runtime(grace), order.clone()));
         }
         let is_too_late = self.schedule.is_over(work.stage, now) && now >= began + grace;
         if only_sandbox_is_left || is_grace_over || is_too_late {
-            self.ask(Action::StopPod(uid.clone(), Stop::Kill));
+            self.ask(Action::StopPod(uid.clone(), Stop::Kill, order));
         } else if signalled.is_none() && (runtime_has_ended || is_last_call) {
-            self.ask(Action::StopPod(uid.clone(), Stop::Terminate));
+            let runtime_failed =
+                self.pacer.failure(&Key::StopThroughRuntime(uid.clone())).is_some();
+            let order = StopOrder { runs_hooks: order.runs_hooks && runtime_failed, ..order };
+            self.ask(Action::StopPod(uid.clone(), Stop::Terminate, order));
+        } else if let Some(end) = grace_ends.filter(|_| runtime_has_ended)
+            && !order.sidecars.is_empty()
+            && !self.pacer.has_succeeded(&Key::SignalSidecars(uid.clone()))
+        {
+            self.ask(Action::SignalSidecars(
+                uid.clone(),
+                end.saturating_duration_since(now),
+                order,
+            ));
         }
+    }
+
+    /// `lacks` is what the pod's containers had to go without.
+    pub(super) fn see_stop(&mut self, uid: &PodUid, signalled: bool, lacks: Vec<String>) {
+        let Some(known) = self.ledger.pods.get_mut(uid) else { return };
+        if let Some(takeover) = known.takeover.as_mut().filter(|_| signalled) {
+            takeover.signalled = Some(self.now);
+        }
+        lacks.into_iter().for_each(|lack| self.account.note(format!("pod {}: {lack}", known.pod)));
     }
 
     /// The first half of step 5.

@@ -33,6 +33,10 @@ pub trait Cluster {
     async fn refresh(&self) -> Result<(), Failure>;
     /// What is known of the attachment. The first call starts a watch on its name.
     fn attachment(&self, volume: &VolumeId) -> Attachment;
+    /// The pod's native sidecars by name, in the order in which they stop.
+    fn sidecars(&self, _pod: &Pod) -> Vec<String> {
+        Vec::new()
+    }
 
     /// Sets unmoor's taint, with the trigger as its value.
     async fn close_node(&self, trigger: Trigger) -> Result<(), Failure>;
@@ -41,7 +45,8 @@ pub trait Cluster {
     /// API server would remove it at once.
     async fn delete_pod(&self, pod: &Pod, seconds: NonZeroU32, why: Trigger)
     -> Result<(), Failure>;
-    /// Deletes with no grace and a UID precondition. Gone or replaced is a success.
+    /// Deletes with no grace and a UID precondition. Gone or replaced is a success. A pod that a
+    /// finalizer keeps is marked Failed, and is then in no snapshot.
     async fn finish_pod(&self, proof: &PodReleased) -> Result<(), Failure>;
     /// Removes just these names from `volumesInUse`, guarded against a concurrent write.
     async fn offer(&self, proofs: &[Released]) -> Result<(), Failure>;
@@ -63,15 +68,50 @@ pub trait Host {
     async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<Glance, Failure>;
     /// Who uses each volume, other than its pods and the storage stack. One scan for all.
     async fn outsiders(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure>;
+    /// The same, each with the pod that it belongs to.
+    async fn outsiders_with_pods(
+        &self,
+        of: &[Subject],
+    ) -> Result<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>, Failure> {
+        let of_no_pod = |all: Vec<Holder>| all.into_iter().map(|holder| (holder, None)).collect();
+        Ok(self.outsiders(of).await?.into_iter().map(|(id, all)| (id, of_no_pod(all))).collect())
+    }
     /// All that the proof needs. One scan for all; a device that hangs spoils only its own entry.
     async fn inspect(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Evidence>, Failure>;
 
-    /// Signals the volume's outsiders and removes their idle mounts. Only a shutdown asks this.
+    /// Whether the kubelet's own graceful shutdown is under way.
+    async fn kubelet_shuts_down(&self) -> Result<bool, Failure> {
+        Ok(false)
+    }
+
+    /// Signals the volume's outsiders that are in no pod, and removes the idle mounts of all. Only
+    /// a shutdown asks this.
     async fn end_outsiders(&self, of: &Subject, force: Force) -> Result<(), Failure>;
     /// Stops the kubelet's unit so that it stays stopped, and notes that it must be started again.
     async fn stop_kubelet(&self) -> Result<(), Failure>;
     async fn stop_pod(&self, pod: &PodUid, how: Stop) -> Result<(), Failure>;
-    /// Takes the volume's mounts down, and leaves the kubelet's own files in place.
+    /// The same, with hooks first and sidecars last: [`Stop::Terminate`] spares those. It gives a
+    /// line for each thing that a container has to go without.
+    async fn stop_pod_in_order(
+        &self,
+        pod: &PodUid,
+        how: Stop,
+        _order: &StopOrder,
+    ) -> Result<Vec<String>, Failure> {
+        self.stop_pod(pod, how).await.map(|()| Vec::new())
+    }
+    /// Follows [`Stop::Terminate`]: signals each sidecar once those before it have exited, and all
+    /// that are left after `grace`.
+    async fn signal_sidecars(
+        &self,
+        _pod: &PodUid,
+        _grace: Duration,
+        _order: &StopOrder,
+    ) -> Result<(), Failure> {
+        Ok(())
+    }
+    /// Takes the volume's mounts down, and leaves the kubelet's own files in place. It fails within
+    /// seconds when the driver is dead or frozen, so one that is pending is worth waiting for.
     async fn tear_down(&self, of: &Subject, how: Teardown) -> Result<(), Failure>;
 }
 
@@ -142,10 +182,25 @@ pub enum Stop {
     /// CRI: the containers, side by side, with this grace; then the sandbox. It fails within
     /// about two seconds when the runtime does not answer at all.
     Runtime(Duration),
-    /// SIGTERM to each container's first process. It does not wait.
+    /// Each container's stop signal, to its first process. It does not wait.
     Terminate,
     /// Kills the pod's cgroup.
     Kill,
+}
+
+/// What the kubelet would observe in stopping a pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StopOrder {
+    /// As [`Cluster::sidecars`] gives them.
+    pub sidecars: Vec<String>,
+    /// No one has run its preStop hooks.
+    pub runs_hooks: bool,
+}
+
+impl StopOrder {
+    /// What a container still gets when a hook or its turn has used the grace up.
+    pub const LEAST_GRACE: Duration = Duration::from_secs(2);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -66,6 +66,16 @@ impl Schedule {
         self.stop_by(stage).is_some_and(|by| now >= by + self.reserve() / 3)
     }
 
+    /// From now on, a stage that comes after this one loses time.
+    pub fn is_due(&self, stage: Stage, now: Instant) -> bool {
+        self.stop_by(stage).is_some_and(|by| now >= by)
+    }
+
+    /// How long a driver may still take, so that there is time to unmount and detach without it.
+    pub fn left_for_driver(&self, now: Instant) -> Duration {
+        self.deadline().saturating_duration_since(now + self.reserve() / 2)
+    }
+
     /// Kept free for unmounting and detaching.
     fn reserve(&self) -> Duration {
         (self.time / 2).min(LONGEST_RESERVE)

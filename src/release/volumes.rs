@@ -1,9 +1,8 @@
-//! A volume's way to its proof: no outsider, unmounted by the kubelet or else by unmoor, inspected.
+//! A volume's way to its proof: unmounted by the kubelet or else by unmoor, inspected.
 //!
 //! Each volume has its own state, so one that is stuck holds up no other.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -11,26 +10,26 @@ use super::action::{Action, Round};
 use super::detach::Detach;
 use super::engine::Engine;
 use super::ledger::{KnownPod, KnownVolume};
+use super::outsiders::Outsiders;
 use super::pacer::backoff;
-use super::ports::{Event, Failure, Force, Subject, Teardown};
+use super::ports::{Event, Failure, Subject, Teardown};
+use super::teardown::Teardowns;
 use super::work::{VolumeWork, Work};
-use super::{Blocked, Evidence, Holder, Released, fence};
+use super::{Blocked, Evidence, Released, fence};
 use crate::model::record::Step;
 use crate::model::{Attachment, PodUid, VolumeId};
 
-/// How long a search for outsiders stands.
-const OUTSIDERS_FRESH: Duration = Duration::from_secs(2);
 /// udev and its kind open a device for a moment after each unmount.
 const QUIET_REFUSALS: u32 = 2;
 
 #[derive(Default)]
 pub struct Progress {
     users: BTreeSet<PodUid>,
-    /// The last search, and when it ended.
-    outsiders: Option<(Instant, Vec<Holder>)>,
-    first_asked_to_end: Option<Instant>,
+    pub outsiders: Outsiders,
+    /// An inspection has met a holder since the last search for outsiders.
+    pub was_held: bool,
     pub state: State,
-    last_teardown: Option<Teardown>,
+    pub teardowns: Teardowns,
     refusals: u32,
     /// Why the last inspection gave no proof.
     pub refusal: Option<(Step, String)>,
@@ -54,14 +53,10 @@ impl Progress {
     pub const fn is_free(&self) -> bool {
         matches!(self.state, State::Free(..))
     }
-
-    pub fn outsider(&self) -> Option<&Holder> {
-        self.outsiders.as_ref()?.1.first()
-    }
 }
 
 impl KnownVolume {
-    fn subject(&self) -> Subject {
+    pub fn subject(&self) -> Subject {
         Subject { volume: self.volume.clone(), pods: self.progress.users.clone() }
     }
 }
@@ -101,67 +96,6 @@ impl Engine<'_> {
         known.progress.detach.attachment = attachment;
     }
 
-    /// A live kubelet offers a volume once its own mount is gone, whoever else has it open. So
-    /// pods are deleted only after this search has found no one.
-    pub(super) fn look_for_outsiders(&mut self, ids: &[VolumeId]) {
-        let ids: BTreeSet<&VolumeId> = ids.iter().collect();
-        let mut stale = Vec::new();
-        for id in ids {
-            let Some(known) = self.ledger.volumes.get(id) else { continue };
-            let searched = known.progress.outsiders.as_ref().map(|(at, _)| *at);
-            if searched.is_none_or(|at| self.now >= at + OUTSIDERS_FRESH / 2) {
-                stale.push(known.subject());
-            }
-            if known.progress.outsider().is_some() {
-                self.end_outsiders(id);
-            }
-        }
-        if !stale.is_empty() {
-            self.ask(Action::FindOutsiders(stale));
-        }
-    }
-
-    pub(super) fn see_outsiders(
-        &mut self,
-        subjects: &[Subject],
-        mut found: BTreeMap<VolumeId, Vec<Holder>>,
-    ) {
-        for subject in subjects {
-            let Some(known) = self.ledger.volumes.get_mut(&subject.volume.id) else { continue };
-            let holders = found.remove(&subject.volume.id).unwrap_or_default();
-            if let Some(holder) = holders.first() {
-                let message = format!("{}: held by {holder}; its pods stay", known.volume);
-                self.account.report_once(Event::VolumeBlocked, message);
-            }
-            known.progress.outsiders = Some((self.now, holders));
-        }
-    }
-
-    pub(super) fn has_no_outsider(&self, id: &VolumeId) -> bool {
-        let searched = self.ledger.volumes.get(id).and_then(|k| k.progress.outsiders.as_ref());
-        searched.is_some_and(|(at, found)| found.is_empty() && self.now < *at + OUTSIDERS_FRESH)
-    }
-
-    /// The shutdown would end them in a moment anyway.
-    fn end_outsiders(&mut self, id: &VolumeId) {
-        let (now, wait) = (self.now, self.patience());
-        let Some(known) = self.ledger.volumes.get(id).filter(|_| self.is_shutdown()) else {
-            return;
-        };
-        let force = match known.progress.first_asked_to_end {
-            None => Force::Terminate,
-            Some(since) if now >= since + wait => Force::Kill,
-            Some(_) => return,
-        };
-        let message = format!("ending what holds {}", known.volume);
-        if self.ask(Action::EndOutsiders(known.subject(), force))
-            && let Some(known) = self.ledger.volumes.get_mut(id)
-        {
-            known.progress.first_asked_to_end.get_or_insert(now);
-            self.account.report_once(Event::TookOver, message);
-        }
-    }
-
     /// Steps 3, 4 and 7.
     pub(super) fn free_volumes(&mut self, work: &Work) {
         let mut to_inspect = Vec::new();
@@ -174,15 +108,16 @@ impl Engine<'_> {
             if !knows_users || !is_idle || self.ledger.glanced.is_none() {
                 continue;
             }
+            let awaits_holders = self.awaits_holding_pods(volume);
             if let Some(next) = self.after_waiting(id) {
                 self.set_state(id, next);
             }
             let Some(known) = self.ledger.volumes.get(id) else { continue };
             match known.progress.state {
                 State::Inspect => to_inspect.push(known.subject()),
-                State::TearDown(how, at) if self.now >= at => {
+                State::TearDown(how, at) if self.now >= at && !awaits_holders => {
                     let message = format!("unmounting {}", known.volume);
-                    if self.ask(Action::TearDown(known.subject(), how)) {
+                    if self.ask(Action::TearDown(known.subject(), how, self.teardown_limit(how))) {
                         self.account.report_once(Event::TookOver, message);
                         self.set_state(id, State::Busy(self.now));
                     }
@@ -204,7 +139,7 @@ impl Engine<'_> {
         }
         let users = || known.progress.users.iter().filter_map(|uid| self.ledger.pods.get(uid));
         let was_taken_over = users().any(|pod| pod.takeover.is_some());
-        let was_torn_down = known.progress.last_teardown.is_some() && known.footprint.mounts == 0;
+        let was_torn_down = known.progress.teardowns.last.is_some() && known.footprint.mounts == 0;
         if self.is_unstaged(known) || was_torn_down {
             Some(State::Inspect)
         } else if was_taken_over || self.is_kubelet_out() || self.is_stalled() {
@@ -216,7 +151,7 @@ impl Engine<'_> {
 
     /// The driver has work after the unmount, such as closing a mapping. The kubelet removes its
     /// directories only when that is done.
-    fn is_unstaged(&self, known: &KnownVolume) -> bool {
+    pub(super) fn is_unstaged(&self, known: &KnownVolume) -> bool {
         let is_leftover = |uid: &PodUid| self.ledger.pods.get(uid).is_none_or(KnownPod::is_gone);
         let footprint = &known.footprint;
         footprint.mounts == 0 && !footprint.staged && footprint.pods.iter().all(is_leftover)
@@ -226,15 +161,6 @@ impl Engine<'_> {
         if let Some(known) = self.ledger.volumes.get_mut(id) {
             known.progress.state = state;
         }
-    }
-
-    pub(super) fn see_teardown(&mut self, subject: &Subject, how: Teardown, succeeded: bool) {
-        let Some(known) = self.ledger.volumes.get_mut(&subject.volume.id) else { return };
-        known.progress.last_teardown = Some(how);
-        known.progress.state = match how {
-            Teardown::Driver if !succeeded => State::TearDown(Teardown::Unmount, self.now),
-            Teardown::Driver | Teardown::Unmount => State::Inspect,
-        };
     }
 
     /// `began` is the round in which the scan was asked for.
@@ -283,23 +209,26 @@ impl Engine<'_> {
         }
         let progress = &mut known.progress;
         progress.state = State::Free(self.round + 1, proof);
-        (progress.refusal, progress.refusals, progress.outsiders) = (None, 0, None);
+        (progress.refusal, progress.refusals) = (None, 0);
+        progress.outsiders.forget();
     }
 
     fn refuse(&mut self, id: &VolumeId, blocked: Blocked) {
-        if matches!(blocked, Blocked::Held(_)) {
+        let is_held = matches!(blocked, Blocked::Held(_));
+        if is_held {
             self.end_outsiders(id);
         }
         let is_unstaged = self.ledger.volumes.get(id).is_some_and(|known| self.is_unstaged(known));
         let Some(known) = self.ledger.volumes.get_mut(id) else { return };
         let progress = &mut known.progress;
         progress.refusals += 1;
+        progress.was_held = is_held;
         if progress.refusals > QUIET_REFUSALS {
             self.account.report_once(Event::VolumeBlocked, format!("{}: {blocked}", known.volume));
         }
         let step = if matches!(blocked, Blocked::Mounted(_)) { Step::Unmount } else { Step::Prove };
         progress.refusal = Some((step, blocked.to_string()));
-        let how = match progress.last_teardown {
+        let how = match progress.teardowns.last {
             Some(Teardown::Unmount) if !is_unstaged => Teardown::Driver,
             _ => Teardown::Unmount,
         };

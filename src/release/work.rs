@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::ledger::Ledger;
 use super::schedule::Stage;
 use crate::model::{PodUid, VolumeId};
-use crate::plan::{Plan, PodAction, VolumeAction, VolumePlan};
+use crate::plan::{Plan, PodAction, PodPlan, VolumeAction, VolumePlan};
 
 #[derive(Default)]
 pub struct Work {
@@ -39,13 +39,32 @@ impl Work {
     pub fn new(plan: Plan, ledger: &Ledger, unmount_all: bool) -> Self {
         let stays = |uid: &PodUid| ledger.pods.get(uid).is_some_and(|known| known.stays);
         let is_here = |id: &VolumeId| ledger.volumes.get(id).is_some_and(|known| known.followed);
+        let holds = |uid: &PodUid| ledger.pods.get(uid).is_some_and(|known| known.holds_volume);
+        let stage_of = |pod: &PodPlan| Stage {
+            wave: pod.wave,
+            stays: pod.action == PodAction::Keep || stays(&pod.uid),
+        };
+        let holders: BTreeMap<&PodUid, Stage> = plan
+            .pods
+            .iter()
+            .filter(|pod| holds(&pod.uid))
+            .map(|pod| (&pod.uid, stage_of(pod)))
+            .collect();
         let mut work = Self::default();
         for volume in plan.volumes {
             let moves = volume.action == VolumeAction::Release;
             if moves || (unmount_all && !volume.node_bound && is_here(&volume.id)) {
                 let stays = !moves || volume.users.iter().any(stays);
-                work.volumes
-                    .push(VolumeWork { stage: Stage { wave: volume.wave, stays }, plan: volume });
+                // It cannot be unmounted before the pods that hold it have had their turn.
+                let held_by = ledger
+                    .volumes
+                    .get(&volume.id)
+                    .into_iter()
+                    .flat_map(|known| &known.progress.outsiders.lasting);
+                let stage = held_by
+                    .filter_map(|uid| holders.get(uid).copied())
+                    .fold(Stage { wave: volume.wave, stays }, Stage::max);
+                work.volumes.push(VolumeWork { stage, plan: volume });
             } else {
                 work.untouched.push(volume);
             }
@@ -53,10 +72,9 @@ impl Work {
         for pod in plan.pods {
             let used = || work.volumes.iter().filter(|volume| volume.plan.users.contains(&pod.uid));
             let leaves = pod.action == PodAction::Release;
-            if leaves || used().next().is_some() {
-                let stays = pod.action == PodAction::Keep || stays(&pod.uid);
+            if leaves || holds(&pod.uid) || used().next().is_some() {
                 let moving = used().filter(|v| v.moves()).map(|v| v.plan.id.clone()).collect();
-                let stage = Stage { wave: pod.wave, stays };
+                let stage = stage_of(&pod);
                 work.pods.insert(pod.uid, PodWork { leaves, stage, moving });
             }
         }

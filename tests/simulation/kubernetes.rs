@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use unmoor::model::Attachment;
 
-use crate::world::{KubeletState, World, seconds};
+use crate::world::{KubeletState, OwnShutdown, World, seconds};
 
 pub const TICK: Duration = Duration::from_millis(200);
 
@@ -39,12 +39,21 @@ impl World {
         !volume.staged
     }
 
+    /// A second caller waits for the work that the first began.
+    pub fn driver_has_unstaged(&mut self, volume: usize) -> bool {
+        let began = self.volumes[volume].unstage_began.get_or_insert_with(Instant::now);
+        began.elapsed() >= self.broken.unstage_takes
+    }
+
     fn run_processes(&mut self) {
         let now = Instant::now();
         for pod in &mut self.pods {
             let exits =
                 pod.signalled.zip(pod.exits_after).is_some_and(|(at, time)| now >= at + time);
             pod.writes &= !exits;
+        }
+        for volume in &mut self.volumes {
+            volume.outsider.take_if(|it| it.pod.is_some_and(|pod| !self.pods[pod].writes));
         }
     }
 
@@ -81,6 +90,9 @@ impl World {
         if is_connected {
             self.hear_from_api();
         }
+        if self.kubelet.own_shutdown != OwnShutdown::Off {
+            self.shut_pods_down();
+        }
         let Some(wanted) = self.kubelet.wanted.clone() else { return };
         for pod in 0..self.pods.len() {
             if wanted.contains(&pod) {
@@ -92,7 +104,12 @@ impl World {
         for volume in 0..self.volumes.len() {
             let is_wanted = self.users(volume).any(|(pod, _)| wanted.contains(&pod));
             let is_unpublished = self.volumes[volume].published.is_empty();
-            if !is_wanted && is_unpublished && !self.broken.driver && self.unstage(volume) {
+            if !is_wanted
+                && is_unpublished
+                && !self.broken.driver
+                && self.driver_has_unstaged(volume)
+                && self.unstage(volume)
+            {
                 self.volumes[volume].stage_dir = false;
             }
             if is_connected && self.start.elapsed() >= self.kubelet.next_status {
@@ -102,6 +119,16 @@ impl World {
         }
         if self.start.elapsed() >= self.kubelet.next_status {
             self.kubelet.next_status = self.start.elapsed() + seconds(10);
+        }
+    }
+
+    fn shut_pods_down(&mut self) {
+        self.kubelet.wanted = Some(Default::default());
+        for pod in &mut self.pods {
+            pod.kill_at.get_or_insert(Instant::now() + pod.object.grace);
+        }
+        if self.pods.iter().all(|pod| !pod.writes && !pod.sandbox) {
+            self.kubelet.own_shutdown = OwnShutdown::Over;
         }
     }
 
@@ -146,13 +173,16 @@ impl World {
             self.terminate(index);
             let pod = &mut self.pods[index];
             pod.writes = pod.kill_at.is_some_and(|at| Instant::now() < at);
+            (pod.hook_ran, pod.was_killed) = (true, !pod.writes);
             return;
         }
         let pod = &mut self.pods[index];
         if std::mem::take(&mut pod.sandbox) {
             return;
         }
-        pod.object.finished |= is_connected && pod.in_api && pod.object.deleting.is_some();
+        let is_deleted = pod.object.deleting.is_some();
+        let is_for_good = is_deleted || self.kubelet.own_shutdown != OwnShutdown::Off;
+        pod.object.finished |= is_connected && pod.in_api && is_for_good;
         let published =
             self.volumes.iter().position(|volume| volume.published.contains_key(&index));
         match published {
@@ -161,7 +191,7 @@ impl World {
                 self.kubelet.trusted.remove(&(volume, index));
             }
             Some(_) => {}
-            None => pod.in_api &= !(is_connected && pod.object.finished),
+            None => pod.in_api &= !(is_connected && is_deleted && pod.object.finished),
         }
     }
 }

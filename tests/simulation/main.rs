@@ -7,6 +7,7 @@ mod kubernetes;
 mod schedule;
 mod seams;
 mod stories;
+mod workloads;
 mod world;
 
 use schedule::run_schedule;

@@ -110,7 +110,7 @@ pub fn run_schedule(seed: u64, skips_proof: bool) -> Rc<RefCell<World>> {
     simulate(seed, trigger, skips_proof, story).1
 }
 
-const MISHAPS: u8 = 12;
+const MISHAPS: u8 = 14;
 
 async fn keep_breaking(sim: Sim, mut rng: Rng) {
     for _ in 0..rng.u8(..6) {
@@ -140,7 +140,24 @@ fn mishap(world: &mut World, kind: u8, from_the_start: bool) {
             let (hidden, killable) = (world.rng.bool(), world.rng.bool());
             let mounted: Vec<_> = world.volumes.iter_mut().filter(|volume| volume.staged).collect();
             if let Some(volume) = world.rng.choice(mounted) {
-                volume.outsider.get_or_insert(Outsider { hidden, killable, from_the_start });
+                volume.outsider.get_or_insert(Outsider {
+                    hidden,
+                    killable,
+                    from_the_start,
+                    pod: None,
+                });
+            }
+        }
+        12 | 13 if !world.pods.is_empty() && !world.volumes.is_empty() => {
+            let (pod, volume) =
+                (world.rng.usize(..world.pods.len()), world.rng.usize(..world.volumes.len()));
+            let is_open = world.volumes[volume].staged && world.volumes[volume].outsider.is_none();
+            if is_open && world.pods[pod].writes && !world.pods[pod].volumes.contains(&volume) {
+                world.hold_by_pod(volume, pod);
+                world.volumes[volume]
+                    .outsider
+                    .iter_mut()
+                    .for_each(|it| it.from_the_start = from_the_start);
             }
         }
         _ => {}

@@ -11,13 +11,13 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use unmoor::model::{Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
 use unmoor::release::ports::{
-    Footprint, Force, Glance, Kubelet, Processes, Stop, Subject, Teardown,
+    Footprint, Force, Glance, Kubelet, Processes, Stop, StopOrder, Subject, Teardown,
 };
 use unmoor::release::{
     Backing, Cluster, Event, Evidence, Failure, Holder, Host, PodReleased, Released, Reporter,
 };
 
-use crate::world::{Kind, KubeletState, World, seconds};
+use crate::world::{Kind, KubeletState, OwnShutdown, World, seconds};
 
 #[derive(Clone)]
 pub struct Sim {
@@ -98,6 +98,11 @@ impl Cluster for Sim {
         self.world.borrow().attachments[volume].clone()
     }
 
+    fn sidecars(&self, pod: &Pod) -> Vec<String> {
+        let world = self.world.borrow();
+        world.pods[world.pod(&pod.uid)].sidecars.clone()
+    }
+
     async fn close_node(&self, _trigger: Trigger) -> Answer<()> {
         self.api(|world| world.tainted = Some(Instant::now())).await
     }
@@ -107,7 +112,12 @@ impl Cluster for Sim {
         self.api(move |world| {
             let pod = world.pod(&uid);
             world.say(format!("delete {uid} with {grace:?}"));
-            world.require(!world.must_stay(pod), 3, || format!("{uid} was to be kept"));
+            let object = &world.pods[pod].object;
+            let comes_back_elsewhere =
+                world.pods[pod].kind == Kind::NoVolume && !object.tolerates_our_taint;
+            let may_go =
+                !world.must_stay(pod) || (world.is_in_the_way(pod) && comes_back_elsewhere);
+            world.require(may_go, 3, || format!("{uid} was to be kept"));
             let is_whole =
                 world.trigger == Trigger::Shutdown || grace >= world.pods[pod].object.grace;
             world.require(is_whole, 3, || format!("{uid}'s grace was cut for no reason"));
@@ -178,6 +188,27 @@ impl Host for Sim {
             .await
     }
 
+    async fn outsiders_with_pods(
+        &self,
+        of: &[Subject],
+    ) -> Answer<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>> {
+        let ids: Vec<VolumeId> = of.iter().map(|subject| subject.volume.id.clone()).collect();
+        self.call(|world| {
+            let with_pods = |id: VolumeId| {
+                let pod = world.volumes[world.volume(&id)].outsider.and_then(|it| it.pod);
+                let pod = pod.map(|pod| world.pods[pod].object.uid.clone());
+                let holders = world.holders(&id).into_iter().map(|holder| (holder, pod.clone()));
+                (id, holders.collect())
+            };
+            Ok(ids.into_iter().map(with_pods).collect())
+        })
+        .await
+    }
+
+    async fn kubelet_shuts_down(&self) -> Answer<bool> {
+        self.call(|world| Ok(world.kubelet_shuts_down())).await
+    }
+
     async fn inspect(&self, of: &[Subject]) -> Answer<BTreeMap<VolumeId, Evidence>> {
         let (of, skips_proof) = (of.to_vec(), self.skips_proof);
         self.call(move |world| {
@@ -209,6 +240,9 @@ impl Host for Sim {
     async fn stop_kubelet(&self) -> Answer<()> {
         self.call(|world| {
             world.say("stop the kubelet");
+            let is_at_work =
+                world.kubelet_shuts_down() && world.kubelet.state == KubeletState::Running;
+            world.require(!is_at_work, 8, || "the kubelet was stopped in its own shutdown".into());
             world.kill_kubelet();
             world.kubelet.unit_stopped = true;
             Ok(())
@@ -229,13 +263,51 @@ impl Host for Sim {
         Ok(())
     }
 
-    async fn tear_down(&self, of: &Subject, how: Teardown) -> Answer<()> {
-        if how == Teardown::Driver && self.world.borrow().broken.driver {
-            return pending().await;
+    async fn stop_pod_in_order(
+        &self,
+        uid: &PodUid,
+        how: Stop,
+        order: &StopOrder,
+    ) -> Answer<Vec<String>> {
+        let mut lacks = Vec::new();
+        {
+            let world = &mut *self.world.borrow_mut();
+            let pod = world.pod(uid);
+            match how {
+                Stop::Runtime(_) => {
+                    world.pods[pod].hook_ran |= order.runs_hooks && !world.broken.runtime
+                }
+                Stop::Terminate => {
+                    world.say(format!("{uid} spares {:?}", order.sidecars));
+                    lacks.extend(order.runs_hooks.then(|| "no hook".to_owned()));
+                }
+                Stop::Kill => {}
+            }
         }
-        let id = of.volume.id.clone();
+        self.stop_pod(uid, how).await.map(|()| lacks)
+    }
+
+    async fn signal_sidecars(&self, uid: &PodUid, _: Duration, order: &StopOrder) -> Answer<()> {
+        let line = format!("{uid} signals {:?} in turn", order.sidecars);
+        self.call(|world| {
+            world.say(line);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn tear_down(&self, of: &Subject, how: Teardown) -> Answer<()> {
+        let volume = self.world.borrow().volume(&of.volume.id);
+        if how == Teardown::Driver {
+            if self.world.borrow().broken.driver {
+                sleep(seconds(3)).await;
+                return fail("the driver is dead");
+            }
+            while !self.world.borrow_mut().driver_has_unstaged(volume) {
+                sleep(crate::kubernetes::TICK).await;
+            }
+        }
         self.call(move |world| {
-            let volume = world.volume(&id);
             world.say(format!("tear {how:?} down v{volume}"));
             let in_use = world.users(volume).any(|(pod, _)| world.can_run(pod));
             world.require(!in_use, 3, || format!("v{volume} was unmounted under a pod"));
@@ -247,6 +319,11 @@ impl Host for Sim {
 }
 
 impl World {
+    fn kubelet_shuts_down(&self) -> bool {
+        self.kubelet.own_shutdown == OwnShutdown::UnderWay
+            && self.kubelet.state != KubeletState::Dead
+    }
+
     fn glance(&self) -> Glance {
         let kubelet = match self.kubelet.state {
             KubeletState::Dead => Kubelet::Absent,
@@ -294,7 +371,9 @@ impl World {
         self.say(format!("stop p{pod}: {how:?}"));
         let is_ours = self.pods[pod].kind != Kind::NoVolume
             && (self.trigger == Trigger::Shutdown || !self.must_stay(pod));
-        self.require(is_ours, 4, || format!("p{pod} was no concern of this release"));
+        self.require(is_ours || self.is_in_the_way(pod), 4, || {
+            format!("p{pod} was no concern of this release")
+        });
         match how {
             Stop::Runtime(_) if self.broken.runtime => return fail("the runtime is silent"),
             Stop::Runtime(_) | Stop::Terminate => self.terminate(pod),
@@ -310,6 +389,8 @@ impl World {
             pod.signalled.is_some_and(|at| at.elapsed() + seconds(1) >= pod.object.grace);
         let is_fair = !pod.writes || had_grace || self.trigger == Trigger::Shutdown;
         self.require(is_fair, 3, || format!("p{index} was killed before its grace was over"));
-        (self.pods[index].writes, self.pods[index].sandbox) = (false, false);
+        let pod = &mut self.pods[index];
+        pod.was_killed |= pod.writes;
+        (pod.writes, pod.sandbox) = (false, false);
     }
 }

@@ -11,10 +11,10 @@ use crate::schedule::{order, release, release_until, require_finished, simulate}
 use crate::seams::Sim;
 use crate::world::{Kind, KubeletState, Outsider, World, seconds};
 
-const TIME: Duration = Duration::from_secs(180);
+pub const TIME: Duration = Duration::from_secs(180);
 
 /// Tells the story on the first nodes that `fits` accepts, whose pods all stop on SIGTERM.
-fn on_nodes(
+pub fn on_nodes(
     trigger: Trigger,
     fits: impl Fn(&World) -> bool,
     story: impl AsyncFn(&Sim) -> Record,
@@ -40,17 +40,17 @@ fn on_nodes(
     panic!("only {told} nodes fit");
 }
 
-fn all_move(world: &World) -> bool {
+pub fn all_move(world: &World) -> bool {
     world.pods.iter().all(|pod| pod.kind == Kind::Managed && pod.in_api)
         && world.volumes.len() > 1
         && world.volumes.iter().all(|volume| volume.attaches && !volume.published.is_empty())
 }
 
-fn said(world: &World, text: &str) -> bool {
+pub fn said(world: &World, text: &str) -> bool {
     world.log.iter().any(|line| line.contains(text))
 }
 
-fn finished_within(limit: u64) -> impl Fn(&mut World, &Record) -> bool {
+pub fn finished_within(limit: u64) -> impl Fn(&mut World, &Record) -> bool {
     move |world, record| {
         require_finished(world, record);
         record.duration_ms <= limit * 1000
@@ -58,7 +58,8 @@ fn finished_within(limit: u64) -> impl Fn(&mut World, &Record) -> bool {
 }
 
 fn hold(world: &mut World, killable: bool) {
-    world.volumes[0].outsider = Some(Outsider { hidden: true, killable, from_the_start: true });
+    world.volumes[0].outsider =
+        Some(Outsider { hidden: true, killable, from_the_start: true, pod: None });
 }
 
 #[test]
@@ -133,7 +134,7 @@ fn on_a_read_only_disk_the_kubelet_stays_for_a_pod_that_is_deleted_late() {
 }
 
 #[test]
-fn a_hung_runtime_and_driver_cost_one_patience_each() {
+fn a_hung_runtime_and_a_dead_driver_cost_little_more_than_one_patience() {
     let story = async |sim: &Sim| {
         {
             let broken = &mut sim.world.borrow_mut().broken;
@@ -141,7 +142,7 @@ fn a_hung_runtime_and_driver_cost_one_patience_each() {
         }
         release(sim, TIME).await
     };
-    on_nodes(Trigger::Shutdown, all_move, story, finished_within(22));
+    on_nodes(Trigger::Shutdown, all_move, story, finished_within(16));
 }
 
 #[test]

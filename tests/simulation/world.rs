@@ -37,6 +37,7 @@ pub struct Broken {
     pub driver: bool,
     pub controller: bool,
     pub backend: bool,
+    pub unstage_takes: Duration,
     /// The share of calls that fail, hang or lose their reply.
     pub flakiness: f32,
 }
@@ -47,6 +48,7 @@ pub struct SimKubelet {
     /// It runs on what it last heard from the API server.
     pub cut_off: bool,
     pub unit_stopped: bool,
+    pub own_shutdown: OwnShutdown,
     /// The pods that it means to run. None until it has first heard from the API server.
     pub wanted: Option<BTreeSet<usize>>,
     /// The publishes that it takes to be mounted, as (volume, pod).
@@ -60,6 +62,15 @@ pub enum KubeletState {
     Running,
     Hung,
     Dead,
+}
+
+/// The kubelet's graceful shutdown.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum OwnShutdown {
+    #[default]
+    Off,
+    UnderWay,
+    Over,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,6 +96,12 @@ pub struct SimPod {
     pub exits_after: Option<Duration>,
     pub signalled: Option<Instant>,
     pub kill_at: Option<Instant>,
+    /// It was killed while it still wrote.
+    pub was_killed: bool,
+    pub hook_ran: bool,
+    pub sidecars: Vec<String>,
+    /// It has held a volume that it does not name.
+    pub is_holder: bool,
 }
 
 #[derive(Debug, Default)]
@@ -95,6 +112,8 @@ pub struct SimVolume {
     pub in_use: bool,
     pub stage_dir: bool,
     pub staged: bool,
+    /// When the driver was first asked to unstage it.
+    pub unstage_began: Option<Instant>,
     /// Each pod's directory, and whether it is mounted.
     pub published: BTreeMap<usize, bool>,
     pub outsider: Option<Outsider>,
@@ -108,6 +127,8 @@ pub struct Outsider {
     pub hidden: bool,
     pub from_the_start: bool,
     pub killable: bool,
+    /// It is a process of this pod, and ends with it.
+    pub pod: Option<usize>,
 }
 
 impl SimVolume {
@@ -117,6 +138,11 @@ impl SimVolume {
 }
 
 impl SimPod {
+    /// The kubelet has ended it for good, although no one deleted it.
+    fn has_run_out(&self) -> bool {
+        self.object.finished && self.object.deleting.is_none() && !self.object.is_static
+    }
+
     pub fn is_to_leave(&self) -> bool {
         matches!(self.kind, Kind::Managed | Kind::Storage)
     }
@@ -207,7 +233,23 @@ impl World {
             exits_after: (rng.u8(..5) > 0).then(|| Duration::from_millis(rng.u64(..3000))),
             signalled: None,
             kill_at: None,
+            was_killed: false,
+            hook_ran: false,
+            sidecars: Vec::new(),
+            is_holder: false,
         });
+    }
+
+    pub fn hold_by_pod(&mut self, volume: usize, pod: usize) {
+        let outsider =
+            Outsider { hidden: true, from_the_start: true, killable: false, pod: Some(pod) };
+        self.volumes[volume].outsider = Some(outsider);
+        self.pods[pod].is_holder = true;
+    }
+
+    /// A shutdown may stop it, and delete it if something will recreate it elsewhere.
+    pub fn is_in_the_way(&self, pod: usize) -> bool {
+        self.pods[pod].is_holder && self.trigger == Trigger::Shutdown
     }
 
     pub fn say(&mut self, line: impl AsRef<str>) {
@@ -248,7 +290,8 @@ impl World {
 
     /// A pod that stays uses it, so it stays too.
     pub fn is_kept(&self, volume: usize) -> bool {
-        self.users(volume).any(|(index, pod)| pod.in_api && self.must_stay(index))
+        self.users(volume)
+            .any(|(index, pod)| pod.in_api && !pod.has_run_out() && self.must_stay(index))
     }
 
     /// On a node that stays up, sharing a volume with such a pod makes a pod stay as well.

@@ -1,0 +1,229 @@
+//! No workload is worse off, and a driver gets its time.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+use unmoor::model::record::{Outcome, Step, VolumeState};
+use unmoor::model::{Record, Trigger};
+
+use crate::schedule::{release, release_until};
+use crate::seams::Sim;
+use crate::stories::{TIME, all_move, finished_within, on_nodes, said};
+use crate::world::{Kind, KubeletState, OwnShutdown, World, seconds};
+
+/// Longer than an outsider gets.
+const SLOW_EXIT: Duration = Duration::from_secs(20);
+
+/// A release on a node that `prepare` has changed.
+fn after(prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
+    within(TIME, prepare)
+}
+
+fn within(time: Duration, prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
+    async move |sim| {
+        prepare(&mut sim.world.borrow_mut());
+        sim.world.borrow_mut().update_view();
+        release(sim, time).await
+    }
+}
+
+fn first_of(world: &World, kind: Kind) -> Option<usize> {
+    world.pods.iter().position(|pod| pod.kind == kind && pod.in_api)
+}
+
+/// One pod has no volume, and all the others can move.
+fn has_neighbour(world: &World) -> bool {
+    let others = || world.pods.iter().filter(|pod| pod.kind != Kind::NoVolume);
+    others().count() + 1 == world.pods.len()
+        && others().all(|pod| pod.kind == Kind::Managed && pod.in_api)
+        && others().any(|pod| pod.volumes.contains(&0))
+}
+
+/// The neighbour opens the first volume. Every pod needs most of its grace.
+fn neighbour_holds(world: &mut World) {
+    world.hold_by_pod(0, first_of(world, Kind::NoVolume).unwrap());
+    slow_exits(world);
+}
+
+fn slow_exits(world: &mut World) {
+    for pod in &mut world.pods {
+        (pod.object.grace, pod.exits_after) = (seconds(30), Some(SLOW_EXIT));
+    }
+}
+
+fn released_unharmed(limit: u64) -> impl Fn(&mut World, &Record) -> bool {
+    move |world, record| {
+        finished_within(limit)(world, record)
+            && world.pods.iter().all(|pod| !pod.writes && !pod.was_killed && pod.hook_ran)
+    }
+}
+
+#[test]
+fn other_pods_holder() {
+    let story = after(neighbour_holds);
+    on_nodes(Trigger::Shutdown, has_neighbour, story, |world, record| {
+        released_unharmed(55)(world, record) && !world.kubelet.unit_stopped
+    });
+}
+
+#[test]
+fn pods_that_hold_each_others_volumes_stop_side_by_side() {
+    let fits = |world: &World| {
+        all_move(world)
+            && world.pods.len() == 2
+            && (0..world.volumes.len()).all(|volume| world.users(volume).count() == 1)
+    };
+    let story = after(|world| {
+        world.hold_by_pod(world.pods[0].volumes[0], 1);
+        world.hold_by_pod(world.pods[1].volumes[0], 0);
+        slow_exits(world);
+    });
+    on_nodes(Trigger::Shutdown, fits, story, released_unharmed(35));
+}
+
+#[test]
+fn neighbours() {
+    let story = after(|world| {
+        neighbour_holds(world);
+        let neighbour = first_of(world, Kind::NoVolume).unwrap();
+        let neighbour = &mut world.pods[neighbour].object;
+        neighbour.controller.as_mut().unwrap().kind = "DaemonSet".into();
+        neighbour.tolerates_our_taint = true;
+    });
+    on_nodes(Trigger::Shutdown, has_neighbour, story, |world, record| {
+        let neighbour = &world.pods[first_of(world, Kind::NoVolume).unwrap()];
+        neighbour.object.deleting.is_none() && released_unharmed(55)(world, record)
+    });
+}
+
+#[test]
+fn a_neighbour_that_only_looks_into_a_volume_is_left_alone() {
+    let story = async |sim: &Sim| {
+        neighbour_holds(&mut sim.world.borrow_mut());
+        let let_go = async {
+            sleep(seconds(1)).await;
+            sim.world.borrow_mut().volumes[0].outsider = None;
+        };
+        tokio::join!(release(sim, TIME), let_go).0
+    };
+    on_nodes(Trigger::Shutdown, has_neighbour, story, |world, record| {
+        let neighbour = &world.pods[first_of(world, Kind::NoVolume).unwrap()];
+        neighbour.signalled.is_none() && finished_within(30)(world, record)
+    });
+}
+
+#[test]
+fn on_a_node_that_stays_up_a_neighbour_is_named_and_runs_on() {
+    let story = within(seconds(10), neighbour_holds);
+    on_nodes(Trigger::ReadOnly, has_neighbour, story, |world, record| {
+        let neighbour = &world.pods[first_of(world, Kind::NoVolume).unwrap()];
+        let named = format!("held by pod {}: backup (pid 7, open file)", neighbour.object);
+        neighbour.signalled.is_none() && record.volumes[0].reason == Some(named)
+    });
+}
+
+fn has_kept_pod(world: &World) -> bool {
+    first_of(world, Kind::Bare).is_some() && first_of(world, Kind::NoVolume).is_some()
+}
+
+#[test]
+fn kept_pod_hooks() {
+    let story = after(|world| {
+        slow_exits(world);
+        world.kubelet.own_shutdown = OwnShutdown::UnderWay;
+    });
+    on_nodes(Trigger::Shutdown, has_kept_pod, story, |world, record| {
+        record.outcome == Outcome::Released
+            && !world.kubelet.unit_stopped
+            && world.volumes.iter().all(|volume| volume.mounts() == 0)
+            && world.pods.iter().filter(|pod| pod.in_api).all(|pod| pod.hook_ran)
+    });
+}
+
+#[test]
+fn a_kubelet_that_hangs_in_its_own_shutdown_is_not_waited_for() {
+    let story = after(|world| {
+        world.kubelet.own_shutdown = OwnShutdown::UnderWay;
+        world.kubelet.state = KubeletState::Hung;
+    });
+    on_nodes(Trigger::Shutdown, has_kept_pod, story, finished_within(25));
+}
+
+#[test]
+fn a_kept_pod_gets_its_hook_from_unmoor_when_the_kubelet_has_no_shutdown_of_its_own() {
+    on_nodes(Trigger::Shutdown, has_kept_pod, after(|_| ()), |world, record| {
+        let mut with_volumes = world.pods.iter().filter(|pod| pod.signalled.is_some());
+        with_volumes.all(|pod| pod.hook_ran) && finished_within(20)(world, record)
+    });
+}
+
+#[test]
+fn sidecar_order() {
+    let story = after(|world| {
+        world.kill_kubelet();
+        world.broken.runtime = true;
+        slow_exits(world);
+        world.pods[0].sidecars = vec!["proxy".into()];
+    });
+    on_nodes(Trigger::KubeletDown, all_move, story, |world, record| {
+        said(world, "p0 spares [\"proxy\"]")
+            && said(world, "p0 signals [\"proxy\"] in turn")
+            && record.notes.contains(&"pod /p0: no hook".to_owned())
+            && finished_within(25)(world, record)
+    });
+}
+
+#[test]
+fn slow_unstage() {
+    for kubelet in [KubeletState::Running, KubeletState::Dead] {
+        let story = after(|world| {
+            world.broken.unstage_takes = seconds(20);
+            if kubelet == KubeletState::Dead {
+                world.kill_kubelet();
+            }
+        });
+        on_nodes(Trigger::Shutdown, all_move, story, |world, record| {
+            finished_within(26)(world, record)
+                && record.notes.is_empty()
+                && !said(world, "tear Unmount")
+        });
+    }
+}
+
+#[test]
+fn a_teardown_that_outlasts_the_deadline_is_never_a_plain_release() {
+    let story = within(seconds(40), |world| world.broken.unstage_takes = TIME);
+    on_nodes(Trigger::Shutdown, all_move, story, |_, record| {
+        let names_it = |reason: &str| reason.starts_with("the driver's teardown did not finish");
+        record.outcome == Outcome::Incomplete
+            && record.duration_ms > 30_000
+            && record.volumes.iter().all(|volume| {
+                (volume.state, volume.step) == (VolumeState::Detached, Some(Step::Unmount))
+                    && volume.reason.as_deref().is_some_and(names_it)
+            })
+    });
+}
+
+#[test]
+fn a_teardown_that_unmoor_finished_for_a_dead_driver_is_noted() {
+    let story = after(|world| {
+        world.kill_kubelet();
+        world.broken.driver = true;
+    });
+    on_nodes(Trigger::KubeletDown, all_move, story, |world, record| {
+        let note = "v0: the driver's teardown did not finish: the driver is dead".to_owned();
+        record.notes.contains(&note) && finished_within(8)(world, record)
+    });
+}
+
+#[test]
+fn a_cancelled_release_does_not_wait_for_a_slow_driver() {
+    let story = async |sim: &Sim| {
+        sim.world.borrow_mut().kill_kubelet();
+        sim.world.borrow_mut().broken.unstage_takes = TIME;
+        release_until(sim, TIME, sleep(seconds(10))).await
+    };
+    on_nodes(Trigger::Shutdown, all_move, story, |_, record| {
+        record.outcome == Outcome::Cancelled && record.duration_ms <= 20_000
+    });
+}
