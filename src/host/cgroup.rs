@@ -99,13 +99,13 @@ impl Pods {
         Ok((Processes { all: pids.len(), writers }, events))
     }
 
-    /// Asks each container's first process to end.
-    pub fn terminate(&self, pod: &PodUid) -> io::Result<()> {
+    /// Each container's first process.
+    pub fn firsts(&self, pod: &PodUid) -> io::Result<Vec<Process>> {
         let mut writers = self.members(pod)?;
         writers.retain(|process| !is_scaffolding(process.pid));
         let pids: BTreeSet<u32> = writers.iter().map(|process| process.pid).collect();
-        let firsts = writers.iter().filter(|process| !pids.contains(&process.parent));
-        firsts.map(|process| process.signal(Signal::SIGTERM)).fold(Ok(()), Result::and)
+        writers.retain(|process| !pids.contains(&process.parent));
+        Ok(writers)
     }
 
     pub fn kill(&self, pod: &PodUid) -> io::Result<()> {

@@ -5,8 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 
 use super::{cgroup, files};
 use crate::model::PodUid;
@@ -65,6 +64,11 @@ impl Process {
 
     /// A process that has ended is a success.
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        self.signal_by_number(signal as i32)
+    }
+
+    /// [`Signal`] lacks the real-time signals, with which systemd in a container is stopped.
+    pub fn signal_by_number(&self, signal: i32) -> io::Result<()> {
         let pid = match i32::try_from(self.pid) {
             Ok(pid) if pid > 1 && self.pid != std::process::id() => pid,
             _ => return Err(io::Error::other(format!("{} must not be ended", self.command))),
@@ -81,12 +85,13 @@ impl Process {
                 let (fd, no_info) = (pidfd.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
                 // SAFETY: the descriptor is open, and the only pointer may be null.
                 Errno::result(unsafe {
-                    libc::syscall(libc::SYS_pidfd_send_signal, fd, signal as i32, no_info, 0)
+                    libc::syscall(libc::SYS_pidfd_send_signal, fd, signal, no_info, 0)
                 })
                 .map(drop)
             }
             // Before Linux 5.3.
-            None => kill(Pid::from_raw(pid), signal),
+            // SAFETY: the call takes two numbers and touches no memory.
+            None => Errno::result(unsafe { libc::kill(pid, signal) }).map(drop),
         };
         files::present(sent.map_err(io::Error::from))
             .map(drop)

@@ -211,7 +211,9 @@ fn a_pods_first_process_is_asked_to_end_and_its_placeholder_is_killed() {
     let (count, _) = pods.count(&pod).unwrap();
     assert_eq!((count.all, count.writers), (2, 1));
 
-    pods.terminate(&pod).unwrap();
+    for first in pods.firsts(&pod).unwrap() {
+        first.signal_by_number(15).unwrap();
+    }
     pods.kill(&pod).unwrap();
     assert_eq!(app.wait().unwrap().signal(), Some(15));
     assert_eq!(sandbox.wait().unwrap().signal(), Some(9));

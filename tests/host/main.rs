@@ -12,4 +12,5 @@ mod node;
 mod proof;
 mod read_only;
 mod shares;
+mod stopping;
 mod takeover;

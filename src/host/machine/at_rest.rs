@@ -33,6 +33,9 @@ const RUNTIME_DIRECTORIES: [&str; 6] = [
 impl Machine {
     /// Notes what is behind each volume, for whoever must prove it free once it is unmounted.
     pub async fn remember(&self) -> Result<(), Failure> {
+        if let Some(socket) = self.kubelet.install().runtime_socket {
+            self.containers.learn_soon(socket);
+        }
         self.inventory(Vec::new()).await.map_err(Failure::new)?;
         let saved = self.with_journal(|journal| {
             journal.prune();

@@ -1,8 +1,10 @@
 //! The node that this process runs on, as a release and the agent at rest see it.
 
 mod at_rest;
+mod containers;
 mod inspection;
 mod presence;
+mod stopping;
 mod teardown;
 mod unmapping;
 
@@ -14,6 +16,7 @@ use std::time::Duration;
 
 pub use inspection::{Report, VolumeReport};
 
+use self::containers::Containers;
 use self::presence::Presence;
 use super::block::Flush;
 use super::cgroup::Pods;
@@ -25,17 +28,21 @@ use super::kubelet::install::Clues;
 use super::kubelet::running::Running;
 use super::mountinfo::{self, Watch};
 use super::path_watch::PathWatch;
-use super::takeover::cri;
+use super::system;
+use super::takeover::cri::Hooks;
 use super::threads::{Threads, lock};
 use crate::model::{PodUid, Volume, VolumeId};
-use crate::release::ports::{Force, Glance, Stop, Subject, Teardown};
+use crate::release::ports::{Force, Glance, Stop, StopOrder, Subject, Teardown};
 use crate::release::{Evidence, Failure, Holder, Host};
 
 /// After this long, the disk is taken to hang and the journal stands in for it.
 const DISK_LIMIT: Duration = Duration::from_secs(2);
 /// For reading what the kernel has in memory. It is slow only on a starved machine.
 const KERNEL_LIMIT: Duration = Duration::from_secs(20);
+/// For a runtime that is about to be stopped.
+const LAST_QUESTION: Duration = Duration::from_secs(2);
 
+const CONTAINERS_FILE: &str = "containers.json";
 const JOURNAL_FILE: &str = "volumes.json";
 const INSTALL_FILE: &str = "kubelet.json";
 
@@ -43,6 +50,8 @@ pub struct Machine {
     threads: Threads,
     directory: PathBuf,
     kubelet: Arc<Presence>,
+    containers: Arc<Containers>,
+    hooks: Hooks,
     journal: Arc<Mutex<Journal>>,
     /// Whether the state directory may be written to.
     saves: bool,
@@ -85,6 +94,8 @@ impl Machine {
         Ok(Self {
             directory: install.directory.clone(),
             kubelet: Arc::new(Presence::new(threads.clone(), install, install_file, running)),
+            containers: Arc::new(Containers::new(threads.clone(), state_dir.join(CONTAINERS_FILE))),
+            hooks: Hooks::default(),
             journal: Arc::new(Mutex::new(Journal::new(state_dir.join(JOURNAL_FILE)))),
             saves: true,
             slow_devices: Arc::default(),
@@ -187,13 +198,16 @@ impl Host for Machine {
     }
 
     async fn outsiders(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure> {
-        let found = self.unexpected(of).await.map_err(Failure::new)?;
-        if let Some(why) = found.blind_spot {
-            return Err(Failure(why));
-        }
-        let holders =
-            found.each.into_iter().map(|all| all.into_iter().map(|it| it.holder).collect());
-        Ok(of.iter().map(|subject| subject.volume.id.clone()).zip(holders).collect())
+        let alone = |all: Vec<(Holder, _)>| all.into_iter().map(|(holder, _)| holder).collect();
+        let found = self.outsiders_with_pods(of).await?;
+        Ok(found.into_iter().map(|(id, all)| (id, alone(all))).collect())
+    }
+
+    async fn outsiders_with_pods(
+        &self,
+        of: &[Subject],
+    ) -> Result<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>, Failure> {
+        self.holding_pods(of).await.map_err(Failure::new)
     }
 
     async fn inspect(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Evidence>, Failure> {
@@ -206,24 +220,38 @@ impl Host for Machine {
         self.evict(of, force).await.map_err(Failure::new)
     }
 
+    async fn kubelet_shuts_down(&self) -> Result<bool, Failure> {
+        system::kubelet_shuts_down().await.map_err(Failure::new)
+    }
+
     async fn stop_kubelet(&self) -> Result<(), Failure> {
+        // The runtime may end with the kubelet's unit.
+        if let Some(socket) = self.kubelet.install().runtime_socket {
+            let _ = tokio::time::timeout(LAST_QUESTION, self.containers.learn(&socket)).await;
+        }
         self.kubelet.stop().await.map_err(Failure::new)
     }
 
     async fn stop_pod(&self, pod: &PodUid, how: Stop) -> Result<(), Failure> {
-        let (name, uid) = (format!("signal pod {pod}"), pod.clone());
-        let signalled = match how {
-            Stop::Terminate => self.with_cgroups(&name, move |pods| pods.terminate(&uid)).await,
-            Stop::Kill => self.with_cgroups(&name, move |pods| pods.kill(&uid)).await,
-            Stop::Runtime(grace) => {
-                let unknown = "found no container runtime; set runtimeSocket";
-                let socket = self.kubelet.install().runtime_socket.ok_or(Failure::new(unknown))?;
-                return cri::stop_pod(&self.threads, &socket, pod, grace)
-                    .await
-                    .map_err(Failure::new);
-            }
-        };
-        signalled.map_err(Failure::new)
+        self.stop_pod_in_order(pod, how, &StopOrder::default()).await.map(drop)
+    }
+
+    async fn stop_pod_in_order(
+        &self,
+        pod: &PodUid,
+        how: Stop,
+        order: &StopOrder,
+    ) -> Result<Vec<String>, Failure> {
+        self.stop(pod, how, order).await.map_err(Failure::new)
+    }
+
+    async fn signal_sidecars(
+        &self,
+        pod: &PodUid,
+        grace: Duration,
+        order: &StopOrder,
+    ) -> Result<(), Failure> {
+        self.signal_in_turn(pod, grace, &order.sidecars).await.map_err(Failure::new)
     }
 
     async fn tear_down(&self, of: &Subject, how: Teardown) -> Result<(), Failure> {

@@ -5,12 +5,20 @@ use std::time::Duration;
 use anyhow::ensure;
 use nix::sys::signal::Signal;
 
+use super::logind::Logind;
 use super::{RunDir, systemd};
 
 /// One unit a line. A boot empties `/run`, and starts the units anyway.
 const NOTE: &str = "stopped-units";
 const POLITE_WAIT: Duration = Duration::from_secs(2);
 const KILLED_WAIT: Duration = Duration::from_secs(10);
+
+/// The kubelet holds a lock only if its graceful shutdown is on, begins that when logind announces
+/// a shutdown, and drops the lock when it is through.
+pub async fn kubelet_shuts_down() -> anyhow::Result<bool> {
+    let logind = Logind::connect().await?;
+    Ok(logind.is_preparing().await? && logind.is_delayed_by("kubelet").await?)
+}
 
 /// Returns once the unit is down and systemd will not restart it.
 pub async fn stop_kubelet_unit(unit: &str) -> anyhow::Result<()> {

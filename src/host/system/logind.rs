@@ -84,6 +84,16 @@ impl Logind {
         Ok(bool::try_from(value)?)
     }
 
+    pub(super) async fn is_delayed_by(&self, who: &str) -> anyhow::Result<bool> {
+        let reply = self.0.call_method(Some(SERVICE), PATH, Some(MANAGER), "ListInhibitors", &());
+        // What, who, why, mode, user and process.
+        let locks: Vec<(String, String, String, String, u32, u32)> =
+            reply.await?.body().deserialize()?;
+        Ok(locks.iter().any(|(what, holder, _, mode, user, _)| {
+            what.contains("shutdown") && holder == who && mode == "delay" && *user == 0
+        }))
+    }
+
     /// The longest that logind lets a shutdown be delayed.
     pub async fn cap(&self) -> anyhow::Result<Duration> {
         let value: OwnedValue = self.get("InhibitDelayMaxUSec").await?.body().deserialize()?;

@@ -13,6 +13,7 @@ pub mod systemd;
 
 use std::time::Duration;
 
+pub(crate) use kubelet::kubelet_shuts_down;
 pub use kubelet::{has_stopped_units, start_stopped_units, stop_kubelet_unit};
 use nix::time::{ClockId, clock_gettime};
 pub use process::{enter_host, lock_memory};

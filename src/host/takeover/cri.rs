@@ -2,16 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::try_join_all;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
 use tonic::Code;
 
 use super::grpc::{Client, Nothing, PROMPT};
-use crate::host::Threads;
+use super::hook;
+use crate::host::threads::{Threads, lock};
 use crate::model::PodUid;
+use crate::release::ports::StopOrder;
 
 const POD_LABEL: &str = "io.kubernetes.pod.uid";
+const NAME_LABEL: &str = "io.kubernetes.container.name";
 const CONTAINER_EXITED: i32 = 2;
 
 type Labels = BTreeMap<String, String>;
@@ -20,43 +26,99 @@ pub async fn answers(threads: &Threads, socket: &Path) -> bool {
     let Ok(runtime) = Client::connect(threads, socket).await else { return false };
     // A containerd that serves only Docker is a wrong guess of ours, not a fault of the node's.
     let version = "/runtime.v1.RuntimeService/Version";
-    let reply =
-        tokio::time::timeout(PROMPT, runtime.order(version, Nothing {}, Code::Unimplemented));
+    let reply = timeout(PROMPT, runtime.order(version, Nothing {}, Code::Unimplemented));
     matches!(reply.await, Ok(Ok(())))
 }
 
+/// The pods whose preStop hooks are running, once for each hook.
+#[derive(Default)]
+pub struct Hooks(Mutex<Vec<Weak<PodUid>>>);
+
+impl Hooks {
+    pub fn are_running(&self, pod: &PodUid) -> bool {
+        lock(&self.0).iter().filter_map(Weak::upgrade).any(|running| *running == *pod)
+    }
+
+    /// The hook counts as running until the result is dropped.
+    fn begin(&self, pod: &PodUid) -> Arc<PodUid> {
+        let (running, mut all) = (Arc::new(pod.clone()), lock(&self.0));
+        all.retain(|hook| hook.strong_count() > 0);
+        all.push(Arc::downgrade(&running));
+        running
+    }
+}
+
+/// Those that have not exited: one pod's, or all.
+pub async fn containers(runtime: &Client, pod: Option<&PodUid>) -> anyhow::Result<Vec<Container>> {
+    let filter = pod.map(|pod| ContainerFilter { label_selector: selector(pod) });
+    let mut listed: Containers =
+        runtime.ask("/runtime.v1.RuntimeService/ListContainers", ListContainers { filter }).await?;
+    let is_wanted = |it: &Container| pod.is_none_or(|pod| is_pods(&it.labels, pod));
+    listed.containers.retain(|it| is_wanted(it) && it.state != CONTAINER_EXITED);
+    Ok(listed.containers)
+}
+
+fn selector(pod: &PodUid) -> Labels {
+    Labels::from([(POD_LABEL.to_owned(), pod.0.clone())])
+}
+
+fn is_pods(labels: &Labels, pod: &PodUid) -> bool {
+    labels.get(POD_LABEL) == Some(&pod.0)
+}
+
+/// As the kubelet does: every hook starts at once and counts against the grace, and a sidecar waits
+/// for the containers before it until the grace is over. It gives a line for each hook that failed.
 pub async fn stop_pod(
     threads: &Threads,
     socket: &Path,
     pod: &PodUid,
     grace: Duration,
-) -> anyhow::Result<()> {
+    order: &StopOrder,
+    hooks: &Hooks,
+) -> anyhow::Result<Vec<String>> {
     let runtime = Client::connect(threads, socket).await?;
-    let label_selector = Labels::from([(POD_LABEL.to_owned(), pod.0.clone())]);
-    let is_pods = |labels: &Labels| labels.get(POD_LABEL) == Some(&pod.0);
+    let running = containers(&runtime, Some(pod)).await?;
+    let began = Instant::now();
+    // The main containers have none, which sorts first.
+    let turn = |container: &Container| order.sidecars.iter().position(|it| it == container.name());
+    let unstopped = watch::Sender::new(
+        running.iter().map(|it| (it.id.clone(), turn(it))).collect::<BTreeMap<_, _>>(),
+    );
 
-    let filter = Some(ContainerFilter { label_selector: label_selector.clone() });
-    let listed: Containers =
-        runtime.ask("/runtime.v1.RuntimeService/ListContainers", ListContainers { filter }).await?;
-    // Zero would mean no grace at all.
-    let timeout = i64::try_from(grace.as_millis().div_ceil(1000)).unwrap_or(i64::MAX);
-    let running = listed.containers.into_iter();
-    let running = running.filter(|it| is_pods(&it.labels) && it.state != CONTAINER_EXITED);
-    let stops = running.map(|container| {
-        let request = StopContainer { id: container.id, timeout };
-        runtime.order("/runtime.v1.RuntimeService/StopContainer", request, Code::NotFound)
-    });
+    let stop = async |container: &Container| {
+        let mut failed_hook = None;
+        if let Some(handler) = container.hook().filter(|_| order.runs_hooks) {
+            let _running = hooks.begin(pod);
+            let name = container.name();
+            let failure = hook::run(&runtime, &container.id, handler, grace).await.err();
+            failed_hook =
+                failure.map(|why| format!("container {name}'s preStop hook failed: {why:#}"));
+        }
+        let (own, mut others) = (turn(container), unstopped.subscribe());
+        let has_turn = others.wait_for(|turns| turns.values().all(|other| *other >= own));
+        let _ = timeout(grace.saturating_sub(began.elapsed()), has_turn).await;
+
+        let left = grace.saturating_sub(began.elapsed()).max(StopOrder::LEAST_GRACE.min(grace));
+        // Zero would mean no grace at all.
+        let timeout = i64::try_from(left.as_millis().div_ceil(1000)).unwrap_or(i64::MAX);
+        let request = StopContainer { id: container.id.clone(), timeout };
+        runtime.order("/runtime.v1.RuntimeService/StopContainer", request, Code::NotFound).await?;
+        unstopped.send_modify(|turns| {
+            turns.remove(&container.id);
+        });
+        anyhow::Ok(failed_hook)
+    };
     // Stopping the sandbox gives no grace, so it waits for every container.
-    join_all(stops).await.into_iter().collect::<anyhow::Result<()>>()?;
+    let failed_hooks = try_join_all(running.iter().map(stop)).await?;
 
-    let filter = Some(SandboxFilter { label_selector });
+    let filter = Some(SandboxFilter { label_selector: selector(pod) });
     let listed: Sandboxes =
         runtime.ask("/runtime.v1.RuntimeService/ListPodSandbox", ListSandboxes { filter }).await?;
-    for sandbox in listed.items.into_iter().filter(|sandbox| is_pods(&sandbox.labels)) {
+    for sandbox in listed.items.into_iter().filter(|sandbox| is_pods(&sandbox.labels, pod)) {
         let request = StopSandbox { id: sandbox.id };
         runtime.order("/runtime.v1.RuntimeService/StopPodSandbox", request, Code::NotFound).await?;
     }
-    Ok(())
+    Ok(failed_hooks.into_iter().flatten().collect())
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -78,13 +140,27 @@ struct Containers {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct Container {
+pub struct Container {
     #[prost(string, tag = "1")]
-    id: String,
+    pub id: String,
+    #[prost(string, tag = "5")]
+    pub image_ref: String,
     #[prost(int32, tag = "6")]
     state: i32,
     #[prost(btree_map = "string, string", tag = "8")]
     labels: Labels,
+    #[prost(btree_map = "string, string", tag = "9")]
+    annotations: Labels,
+}
+
+impl Container {
+    pub fn name(&self) -> &str {
+        self.labels.get(NAME_LABEL).unwrap_or(&self.id)
+    }
+
+    pub fn hook(&self) -> Option<&str> {
+        self.annotations.get(hook::ANNOTATION).map(String::as_str)
+    }
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

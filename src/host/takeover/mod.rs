@@ -3,5 +3,7 @@
 
 pub mod cri;
 pub mod csi;
-mod grpc;
+pub mod grpc;
+mod hook;
+pub mod image;
 pub mod unmount;

@@ -1,0 +1,114 @@
+//! What it takes to stop each container without the runtime, learnt while the runtime answers.
+//!
+//! A runtime may hang, or die with the kubelet's unit as it does in k3s and RKE2.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex as Turns;
+
+use super::KERNEL_LIMIT;
+use crate::host::files;
+use crate::host::takeover::grpc::Client;
+use crate::host::takeover::{cri, image};
+use crate::host::threads::{Threads, lock};
+
+/// A runtime that is busy starting pods may miss a question.
+const TRIES: u32 = 6;
+const RETRY: Duration = Duration::from_secs(5);
+
+/// By container id.
+pub type Known = BTreeMap<String, Container>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Container {
+    pub name: String,
+    image: String,
+    pub stop_signal: Option<i32>,
+    pub has_hook: bool,
+}
+
+pub struct Containers {
+    threads: Threads,
+    /// For a process that starts when the runtime is dead.
+    file: PathBuf,
+    known: Mutex<Known>,
+    turns: Turns<()>,
+    /// A look in the background has yet to begin.
+    is_queued: AtomicBool,
+}
+
+impl Containers {
+    pub fn new(threads: Threads, file: PathBuf) -> Self {
+        let (known, turns, is_queued) = Default::default();
+        Self { threads, file, known, turns, is_queued }
+    }
+
+    /// What this process or another has learnt.
+    pub async fn known(&self) -> Known {
+        let file = self.file.clone();
+        let stored = self.threads.run("containers", KERNEL_LIMIT, move || Ok(files::load(&file)));
+        let mut all: Known = stored.await.ok().flatten().unwrap_or_default();
+        for (id, own) in lock(&self.known).clone() {
+            if own.stop_signal.is_some() || !all.contains_key(&id) {
+                all.insert(id, own);
+            }
+        }
+        all
+    }
+
+    /// Waits for no answer, so that a hung runtime holds nothing up.
+    pub fn learn_soon(self: &Arc<Self>, socket: PathBuf) {
+        if self.is_queued.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let this = self.clone();
+        tokio::spawn(async move {
+            let _turn = this.turns.lock().await;
+            this.is_queued.store(false, Ordering::Relaxed);
+            for _ in 0..TRIES {
+                let Err(error) = this.learn(&socket).await else { return };
+                tracing::debug!("cannot learn the containers' stop signals: {error:#}");
+                if this.is_queued.load(Ordering::Relaxed) {
+                    return;
+                }
+                tokio::time::sleep(RETRY).await;
+            }
+        });
+    }
+
+    /// Keeps what it has learnt even if it fails.
+    pub async fn learn(&self, socket: &Path) -> anyhow::Result<()> {
+        let runtime = Client::connect(&self.threads, socket).await?;
+        let listed = cri::containers(&runtime, None).await?;
+        let before = self.known().await;
+        let learnt = before.values().filter(|known| known.stop_signal.is_some());
+        let mut signals: BTreeMap<String, Option<i32>> =
+            learnt.map(|known| (known.image.clone(), known.stop_signal)).collect();
+        let (mut known, mut result) = (Known::new(), Ok(()));
+        for container in listed {
+            let image = container.image_ref.clone();
+            if !signals.contains_key(&image) {
+                let signal = image::stop_signal(&runtime, &image).await;
+                signals.insert(image.clone(), signal.as_ref().ok().copied());
+                result = result.and(signal.map(drop));
+            }
+            let stop_signal = signals.get(&image).copied().flatten();
+            let (name, has_hook) = (container.name().to_owned(), container.hook().is_some());
+            known.insert(container.id, Container { name, image, stop_signal, has_hook });
+        }
+        lock(&self.known).clone_from(&known);
+        if known != before {
+            let file = self.file.clone();
+            self.threads
+                .run("containers", KERNEL_LIMIT, move || files::store(&file, &known))
+                .await?;
+        }
+        result
+    }
+}

@@ -1,0 +1,144 @@
+//! Stops a pod as the kubelet would: through the runtime, or else with signals of unmoor's own.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use nix::sys::signal::Signal;
+use tokio::time::{Instant, sleep};
+
+use super::containers::{Container, Known};
+use super::{KERNEL_LIMIT, Machine};
+use crate::host::process::Process;
+use crate::host::takeover::cri;
+use crate::model::PodUid;
+use crate::release::ports::{Stop, StopOrder};
+
+const POLL: Duration = Duration::from_millis(200);
+const ID_DIGITS: usize = 64;
+
+/// A process whose parent is outside its pod.
+struct First {
+    process: Process,
+    container: Option<Container>,
+}
+
+impl First {
+    fn is_one_of(&self, names: &[String]) -> bool {
+        self.container.as_ref().is_some_and(|container| names.contains(&container.name))
+    }
+
+    fn stop_signal(&self) -> Option<i32> {
+        self.container.as_ref()?.stop_signal
+    }
+
+    /// What it goes without when it is signalled.
+    fn lacks(&self, order: &StopOrder) -> Vec<String> {
+        let Some(container) = &self.container else {
+            let command = &self.process.command;
+            return vec![format!("{command} got SIGTERM, since its container is not known")];
+        };
+        let lacks = [
+            (container.stop_signal.is_none(), "got SIGTERM, since its stop signal is not known"),
+            (container.has_hook && order.runs_hooks, "had no runtime to run its preStop hook"),
+        ];
+        let lacks = lacks.into_iter().filter(|(applies, _)| *applies);
+        lacks.map(|(_, lack)| format!("container {} {lack}", container.name)).collect()
+    }
+}
+
+impl Machine {
+    pub(super) async fn stop(
+        &self,
+        pod: &PodUid,
+        how: Stop,
+        order: &StopOrder,
+    ) -> anyhow::Result<Vec<String>> {
+        match how {
+            Stop::Runtime(grace) => {
+                let socket = self.kubelet.install().runtime_socket;
+                let socket = socket.context("found no container runtime; set runtimeSocket")?;
+                cri::stop_pod(&self.threads, &socket, pod, grace, order, &self.hooks).await
+            }
+            Stop::Terminate => {
+                ensure!(!self.hooks.are_running(pod), "a preStop hook is still running");
+                let mut firsts = self.firsts(pod, &self.containers.known().await).await?;
+                let lacks = firsts.iter().flat_map(|first| first.lacks(order)).collect();
+                firsts.retain(|first| !first.is_one_of(&order.sidecars));
+                self.signal(pod, firsts).await?;
+                Ok(lacks)
+            }
+            Stop::Kill => {
+                let (name, uid) = (format!("signal pod {pod}"), pod.clone());
+                self.with_cgroups(&name, move |pods| pods.kill(&uid)).await?;
+                Ok(Vec::new())
+            }
+        }
+    }
+
+    pub(super) async fn signal_in_turn(
+        &self,
+        pod: &PodUid,
+        grace: Duration,
+        sidecars: &[String],
+    ) -> io::Result<()> {
+        let (began, known) = (Instant::now(), self.containers.known().await);
+        let mut waiting = sidecars;
+        while let Some((next, later)) = waiting.split_first() {
+            let mut firsts = self.firsts(pod, &known).await?;
+            if began.elapsed() < grace && !firsts.iter().all(|first| first.is_one_of(waiting)) {
+                sleep(POLL).await;
+                continue;
+            }
+            firsts.retain(|first| first.is_one_of(std::slice::from_ref(next)));
+            self.signal(pod, firsts).await?;
+            waiting = later;
+        }
+        Ok(())
+    }
+
+    async fn firsts(&self, pod: &PodUid, known: &Known) -> io::Result<Vec<First>> {
+        let (name, uid) = (format!("signal pod {pod}"), pod.clone());
+        let found = self.with_cgroups(&name, move |pods| {
+            let with_cgroups = |process: Process| Ok((process.cgroups()?, process));
+            pods.firsts(&uid)?.into_iter().map(with_cgroups).collect::<io::Result<Vec<_>>>()
+        });
+        let first = |(cgroups, process): (String, Process)| {
+            let container = container_ids(&cgroups).find_map(|id| known.get(id)).cloned();
+            First { process, container }
+        };
+        Ok(found.await?.into_iter().map(first).collect())
+    }
+
+    async fn signal(&self, pod: &PodUid, firsts: Vec<First>) -> io::Result<()> {
+        let send = |first: &First| {
+            first.process.signal_by_number(first.stop_signal().unwrap_or(Signal::SIGTERM as i32))
+        };
+        let send_all = move || firsts.iter().map(send).fold(Ok(()), Result::and);
+        self.threads.run(&format!("signal pod {pod}"), KERNEL_LIMIT, send_all).await
+    }
+}
+
+/// Each runtime and cgroup driver dresses the id in its own way.
+fn container_ids(cgroups: &str) -> impl Iterator<Item = &str> {
+    cgroups.split(|c: char| !c.is_ascii_hexdigit()).filter(|word| word.len() == ID_DIGITS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_container_is_found_under_every_cgroup_driver() {
+        let id = "0a".repeat(32);
+        let pod = "0::/kubepods.slice/kubepods-pod0b1c2d3e_0000_4000_8000_000000000001.slice";
+        for cgroups in [
+            format!("{pod}/cri-containerd-{id}.scope"),
+            format!("{pod}/crio-{id}.scope/container"),
+            format!("{pod}:cri-containerd:{id}"),
+            format!("3:pids:/kubepods/pod0b1c2d3e-0000-4000-8000-000000000001/{id}\n0::/"),
+        ] {
+            assert_eq!(container_ids(&cgroups).collect::<Vec<_>>(), [&id], "{cgroups}");
+        }
+    }
+}
