@@ -142,10 +142,16 @@ spec:
         [[dyn(object).?metadata.orValue({}), dyn(oldObject).?metadata.orValue({})]].all(both,
           both.all(one, one.all(key, key in ["managedFields","resourceVersion"]
             || (key in both[0] && key in both[1] && both[0][key] == both[1][key]))))
-    - message: unmoor may only set a pod's DisruptionTarget condition
+    - message: unmoor may change a pod's phase only to Failed, and only once it is deleted with no grace
+      expression: >-
+        object.?status.?phase == oldObject.?status.?phase
+        || (object.?status.?phase.orValue('') == 'Failed'
+          && oldObject.?status.?phase.orValue('') != 'Succeeded'
+          && oldObject.metadata.?deletionGracePeriodSeconds.orValue(-1) == 0)
+    - message: unmoor may only set a pod's DisruptionTarget condition and its phase
       expression: >-
         [[dyn(object).?status.orValue({}), dyn(oldObject).?status.orValue({})]].all(both,
-          both.all(one, one.all(key, key in ["conditions"]
+          both.all(one, one.all(key, key in ["conditions","phase"]
             || (key in both[0] && key in both[1] && both[0][key] == both[1][key]))))
         &&
         dyn(object).?status.?conditions.orValue([]).all(item,

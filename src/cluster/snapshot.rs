@@ -50,7 +50,7 @@ pub async fn read_cached(client: &Client, node: &Node) -> Result<Snapshot, ApiEr
 
 async fn read_with(client: &Client, node: &Node, pods: ListParams) -> Result<Snapshot, ApiError> {
     let name = &node.name_any();
-    let (drafts, _) = list_pods(client, name, pods).await?;
+    let (drafts, _) = list_pods::<Draft>(client, name, pods).await?;
     let wanted: BTreeSet<(&str, &str)> = (drafts.iter())
         .flat_map(|draft| draft.claims.iter().map(|claim| (&*draft.pod.namespace, &**claim)))
         .collect();
@@ -81,6 +81,9 @@ pub(super) fn add_pod(
     draft: &Draft,
     behind: impl Fn(&str) -> Option<Claim>,
 ) {
+    if draft.pod.is_only_a_record() {
+        return;
+    }
     let mut pod: Pod = draft.pod.clone();
     for id in &pod.volumes {
         snapshot.volumes.entry(id.clone()).or_insert_with(|| Volume::bare(id.clone()));
@@ -106,20 +109,20 @@ pub(super) fn current_pods(node: &str) -> ListParams {
 }
 
 /// The node's pods, and the resource version from which to watch them.
-pub(super) async fn list_pods(
+pub(super) async fn list_pods<T: serde::de::DeserializeOwned>(
     client: &Client,
     node: &str,
     mut params: ListParams,
-) -> Result<(Vec<Draft>, String), ApiError> {
+) -> Result<(Vec<T>, String), ApiError> {
     #[derive(Deserialize)]
-    struct Page {
+    struct Page<T> {
         metadata: ListMeta,
-        items: Option<Vec<Draft>>,
+        items: Option<Vec<T>>,
     }
 
     let mut drafts = Vec::new();
     loop {
-        let page: Page = call(format!("list the pods of node {node}"), async {
+        let page: Page<T> = call(format!("list the pods of node {node}"), async {
             let request = Request::new(PODS_URL).list(&params);
             client.request(request.map_err(kube::Error::BuildRequest)?).await
         })

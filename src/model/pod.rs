@@ -47,6 +47,11 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// Finished and deleted for good. A finalizer keeps the object, but it holds no volume.
+    pub(crate) fn is_only_a_record(&self) -> bool {
+        self.finished && self.deleting == Some(Duration::ZERO) && !self.is_static
+    }
+
     pub fn is_owned_by(&self, kind: &str) -> bool {
         self.controller.as_ref().is_some_and(|controller| controller.kind == kind)
     }

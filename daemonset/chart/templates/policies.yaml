@@ -46,9 +46,15 @@
     - message: unmoor may not change a pod's metadata
       expression: >-
         {{- include "unmoor.sameExcept" (list "metadata" "managedFields" "resourceVersion") | nindent 8 }}
-    - message: unmoor may only set a pod's DisruptionTarget condition
+    - message: unmoor may change a pod's phase only to Failed, and only once it is deleted with no grace
       expression: >-
-        {{- include "unmoor.sameExcept" (list "status" "conditions") | nindent 8 }}
+        object.?status.?phase == oldObject.?status.?phase
+        || (object.?status.?phase.orValue('') == 'Failed'
+          && oldObject.?status.?phase.orValue('') != 'Succeeded'
+          && oldObject.metadata.?deletionGracePeriodSeconds.orValue(-1) == 0)
+    - message: unmoor may only set a pod's DisruptionTarget condition and its phase
+      expression: >-
+        {{- include "unmoor.sameExcept" (list "status" "conditions" "phase") | nindent 8 }}
         && {{- include "unmoor.addsOnly" (list "status.conditions" $disruption) | nindent 8 }}
         && {{- include "unmoor.removesOnly" (list "status.conditions" $disruption) | nindent 8 }}
 ---

@@ -41,6 +41,24 @@ impl From<core::Pod> for Draft {
     }
 }
 
+/// A pod of the node that this process runs on, and may have to stop.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "core::Pod")]
+pub(crate) struct OwnPod {
+    pub draft: Draft,
+    /// In the order in which they stop.
+    pub sidecars: Vec<String>,
+}
+
+impl From<core::Pod> for OwnPod {
+    fn from(object: core::Pod) -> Self {
+        let inits = object.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
+        let sidecars = inits.filter(|init| init.restart_policy.as_deref() == Some("Always"));
+        let sidecars = sidecars.rev().map(|sidecar| sidecar.name.clone()).collect();
+        Self { draft: object.into(), sidecars }
+    }
+}
+
 /// Everything but the volumes behind its [`claims`].
 pub fn pod(object: &core::Pod) -> Pod {
     let (meta, spec, status) = (&object.metadata, object.spec.as_ref(), object.status.as_ref());

@@ -146,6 +146,10 @@ impl Cluster for Live {
         Attachment::Unknown
     }
 
+    fn sidecars(&self, pod: &Pod) -> Vec<String> {
+        self.0.shared.view.borrow().sidecars(pod)
+    }
+
     async fn close_node(&self, trigger: Trigger) -> Result<(), Failure> {
         Ok(writes::close(self.client(), self.node_name(), self.node().as_deref(), trigger).await?)
     }
@@ -160,7 +164,7 @@ impl Cluster for Live {
     }
 
     async fn finish_pod(&self, proof: &PodReleased) -> Result<(), Failure> {
-        Ok(writes::finish_pod(self.client(), proof).await?)
+        writes::finish_pod(self.client(), proof).await
     }
 
     async fn offer(&self, proofs: &[Released]) -> Result<(), Failure> {

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use k8s_openapi::api::core::v1::Node;
 
-use crate::cluster::convert::Draft;
+use crate::cluster::convert::{Draft, OwnPod};
 use crate::cluster::node;
 use crate::cluster::snapshot::{Claim, add_pod};
-use crate::model::{PodUid, Snapshot, Volume, VolumeId};
+use crate::model::{Pod, PodUid, Snapshot, Volume, VolumeId};
 
 /// A namespace and a name.
 pub type Key = (String, String);
@@ -24,6 +24,7 @@ pub struct View {
 /// A claim cannot be replaced while a pod uses it, so what is behind it is kept with the pod.
 struct Entry {
     draft: Draft,
+    sidecars: Vec<String>,
     claims: BTreeMap<String, Claim>,
     /// Claims to read: new ones, and unbound ones whenever the pod changes.
     unread: BTreeSet<String>,
@@ -45,14 +46,14 @@ impl View {
         self.forget_unlisted();
     }
 
-    pub fn set_pods(&mut self, drafts: Vec<Draft>) {
-        let present: BTreeSet<Key> = drafts.iter().map(key).collect();
+    pub fn set_pods(&mut self, pods: Vec<OwnPod>) {
+        let present: BTreeSet<Key> = pods.iter().map(|pod| key(&pod.draft)).collect();
         let gone: Vec<Key> = self.pods.keys().filter(|k| !present.contains(*k)).cloned().collect();
         gone.iter().for_each(|key| self.remove_pod(key));
-        drafts.into_iter().for_each(|draft| self.put_pod(draft));
+        pods.into_iter().for_each(|pod| self.put_pod(pod));
     }
 
-    pub fn put_pod(&mut self, draft: Draft) {
+    pub fn put_pod(&mut self, OwnPod { draft, sidecars }: OwnPod) {
         let key = key(&draft);
         if self.pods.get(&key).is_some_and(|old| old.draft.pod.uid != draft.pod.uid) {
             self.remove_pod(&key);
@@ -62,7 +63,7 @@ impl View {
             .filter(|name| matches!(claims.get(*name), None | Some(Claim::Unbound)))
             .cloned()
             .collect();
-        self.pods.insert(key, Entry { draft, claims, unread });
+        self.pods.insert(key, Entry { draft, sidecars, claims, unread });
     }
 
     pub fn remove_pod(&mut self, key: &Key) {
@@ -110,6 +111,11 @@ impl View {
         snapshot
     }
 
+    pub fn sidecars(&self, pod: &Pod) -> Vec<String> {
+        let entry = self.pods.get(&(pod.namespace.clone(), pod.name.clone()));
+        entry.map(|entry| entry.sidecars.clone()).unwrap_or_default()
+    }
+
     fn in_use(&self) -> BTreeSet<VolumeId> {
         self.node.as_deref().map(node::in_use).unwrap_or_default()
     }
@@ -127,11 +133,10 @@ fn key(draft: &Draft) -> Key {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Pod;
 
-    fn draft(uid: &str) -> Draft {
+    fn draft(uid: &str) -> OwnPod {
         let pod = Pod { name: "db-0".into(), uid: PodUid(uid.into()), ..Pod::default() };
-        Draft { pod, claims: vec!["data".into()] }
+        OwnPod { draft: Draft { pod, claims: vec!["data".into()] }, sidecars: Vec::new() }
     }
 
     fn volume() -> Volume {

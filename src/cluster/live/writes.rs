@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::cluster::node::{self, ATTEMPTS};
 use crate::cluster::{ApiError, ErrorKind, call, convert, optional};
 use crate::model::{Pod, Trigger};
-use crate::release::{PodReleased, Released};
+use crate::release::{Failure, PodReleased, Released};
 
 pub async fn close(
     client: &Client,
@@ -78,7 +78,7 @@ async fn delete_if_running(
             Err(error) => return Err(error),
         }
     }
-    delete(pods, pod, seconds, version).await
+    delete(pods, pod, seconds, version).await.map(drop)
 }
 
 async fn mark_disrupted(
@@ -101,27 +101,52 @@ async fn mark_disrupted(
     call(doing, pods.patch_status(&pod.name, &PatchParams::default(), &patch)).await
 }
 
-pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), ApiError> {
+pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), Failure> {
     let pod = proof.pod();
-    match delete(&Api::namespaced(client.clone(), &pod.namespace), pod, 0, None).await {
+    let pods = Api::namespaced(client.clone(), &pod.namespace);
+    let left = match delete(&pods, pod, 0, None).await {
         // With only a UID to match, a conflict means that the name is another pod's by now.
-        Err(error) if error.is_not_found() || error.is_conflict() => Ok(()),
-        result => result,
+        Err(error) if error.is_not_found() || error.is_conflict() => None,
+        result => result?,
+    };
+    let is_kept = |left: &core::Pod| !left.finalizers().is_empty() && !convert::pod(left).finished;
+    let Some(left) = left.filter(is_kept) else { return Ok(()) };
+    match optional(mark_failed(&pods, pod, left.resource_version()).await) {
+        Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::Invalid) => {
+            Err(Failure(format!(
+                "a finalizer keeps pod {pod}, and unmoor may not mark it Failed; \
+                 upgrade the chart or the manifests ({error})"
+            )))
+        }
+        result => Ok(result.map(drop)?),
     }
 }
 
+/// Until its status says that it has stopped, a pod that a finalizer keeps holds its volumes, and a
+/// Job may wait with its replacement. The kubelet that would say so may be gone.
+async fn mark_failed(
+    pods: &Api<core::Pod>,
+    pod: &Pod,
+    version: Option<String>,
+) -> Result<core::Pod, ApiError> {
+    let patch = json!({"metadata": {"resourceVersion": version}, "status": {"phase": "Failed"}});
+    let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+    call(format!("mark pod {pod} as failed"), pods.patch_status(&pod.name, &params, &patch)).await
+}
+
+/// Gives the pod as the deletion left it.
 async fn delete(
     pods: &Api<core::Pod>,
     pod: &Pod,
     seconds: u32,
     resource_version: Option<String>,
-) -> Result<(), ApiError> {
+) -> Result<Option<core::Pod>, ApiError> {
     let params = DeleteParams {
         grace_period_seconds: Some(seconds),
         preconditions: Some(Preconditions { uid: Some(pod.uid.0.clone()), resource_version }),
         ..DeleteParams::default()
     };
-    call(format!("delete pod {pod}"), pods.delete(&pod.name, &params)).await.map(drop)
+    Ok(call(format!("delete pod {pod}"), pods.delete(&pod.name, &params)).await?.left())
 }
 
 pub async fn offer(

@@ -50,12 +50,20 @@ pub fn create_objects(plane: &ControlPlane) {
             },
         })
     };
+    let kept = |name: &str, node: &str| {
+        let mut pod = pod(name, Some(node));
+        pod["metadata"]["finalizers"] = json!(["example.com/keep"]);
+        pod
+    };
     let objects = [
         node("own"),
         node("other"),
         pod("agent-own", Some("own")),
         pod("agent-other", Some("other")),
         pod("unscheduled", None),
+        kept("deleted-own", "own"),
+        kept("deleted-other", "other"),
+        kept("in-grace", "own"),
         lease("unmoor-fault-own", "own"),
         lease("unmoor-fault-other", "other"),
         lease("unmoor-slot-0", "own"),
@@ -66,6 +74,9 @@ pub fn create_objects(plane: &ControlPlane) {
     let status = condition("Ready", "True").to_string();
     let patch = ["patch", "pod", "agent-own", "--namespace=unmoor", "--subresource=status", "-p"];
     run(plane.kubectl().args(patch).arg(status));
+    let delete = ["delete", "pod", "--namespace=unmoor", "--wait=false"];
+    run(plane.kubectl().args(delete).args(["deleted-own", "deleted-other", "--force"]));
+    run(plane.kubectl().args(delete).arg("in-grace"));
 }
 
 pub fn all(minor: u32) -> Vec<Case> {
@@ -167,6 +178,10 @@ fn pods() -> Vec<Case> {
     let disrupted = condition("DisruptionTarget", "True");
     let label = json!({"metadata": {"labels": {"app": "database"}}});
     let only_that = Denied("only set a pod's DisruptionTarget");
+    let phase = |pod: &str, phase: &str, answer| {
+        patch(&format!("{PODS}/{pod}/status"), json!({"status": {"phase": phase}}), answer)
+    };
+    let only_failed = Denied("phase only to Failed");
     vec![
         delete(&own, Allowed),
         patch(&status, disrupted.clone(), Allowed),
@@ -175,7 +190,12 @@ fn pods() -> Vec<Case> {
         patch(&format!("{other}/status"), disrupted, Denied("pods of its own node")),
         patch(&status, condition("Ready", "False"), only_that),
         patch(&status, json!([{"op": "remove", "path": "/status/conditions"}]), only_that),
-        patch(&status, json!({"status": {"phase": "Failed"}}), only_that),
+        patch(&status, json!({"status": {"message": "x"}}), only_that),
+        phase("deleted-own", "Failed", Allowed),
+        phase("deleted-own", "Succeeded", only_failed),
+        phase("deleted-other", "Failed", Denied("pods of its own node")),
+        phase("in-grace", "Failed", only_failed),
+        phase("agent-own", "Failed", only_failed),
         patch(&status, label.clone(), Denied("a pod's metadata")),
         patch(&own, label, Forbidden),
         delete(PODS, Forbidden),

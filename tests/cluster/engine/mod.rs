@@ -3,6 +3,7 @@
 
 mod benchmark;
 mod brakes;
+mod finalizers;
 mod live;
 mod machine;
 mod plan;
