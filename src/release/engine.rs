@@ -242,12 +242,7 @@ impl<'a> Engine<'a> {
                 }
             }
             (Action::FindOutsiders(subjects), Ok(Reply::Outsiders(found))) => {
-                self.see_outsiders(&subjects, found, task.round);
-            }
-            (Action::EndOutsiders(subject, _), _) => {
-                if let Some(known) = self.ledger.volumes.get_mut(&subject.volume.id) {
-                    known.progress.outsiders.swept.get_or_insert(next_round);
-                }
+                self.see_outsiders(&subjects, found);
             }
             (Action::CheckKubeletsShutdown, Ok(Reply::Answer(is_under_way))) => {
                 self.kubelet_shuts_down = Some(is_under_way);

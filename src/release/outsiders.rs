@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Holder;
-use super::action::{Action, Key, Round};
+use super::action::{Action, Key};
 use super::engine::Engine;
 use super::ledger::KnownPod;
 use super::ports::{Event, Force, Subject};
@@ -28,8 +28,6 @@ pub struct Outsiders {
     /// The last search, and when it ended.
     search: Option<(Instant, Found)>,
     first_asked_to_end: Option<Instant>,
-    /// The first round after their idle mounts were removed.
-    pub swept: Option<Round>,
     /// The pods in the last search, and since when each has been in every one.
     pods: BTreeMap<PodUid, Instant>,
     /// Those of them that will not let go before they stop. Only a shutdown has any.
@@ -64,9 +62,7 @@ impl Engine<'_> {
             if outsiders.search.as_ref().is_none_or(|(at, _)| self.now >= *at + FRESH / 2) {
                 stale.push(known.subject());
             }
-            if outsiders.has_hosts_own()
-                || (outsiders.first().is_some() && outsiders.swept.is_none())
-            {
+            if outsiders.first().is_some() {
                 self.end_outsiders(id);
             }
         }
@@ -86,14 +82,12 @@ impl Engine<'_> {
             && (is_first || progress.was_held || outsiders.first().is_some())
     }
 
-    /// `began` is the round in which the search was asked for.
     pub(super) fn see_outsiders(
         &mut self,
         subjects: &[Subject],
         mut found: BTreeMap<VolumeId, Found>,
-        began: Round,
     ) {
-        let now = self.now;
+        let (now, is_shutdown) = (self.now, self.is_shutdown());
         for Subject { volume, .. } in subjects {
             let found = found.remove(&volume.id).unwrap_or_default();
             if let Some(first) = found.first() {
@@ -105,8 +99,8 @@ impl Engine<'_> {
             let outsiders = &mut known.progress.outsiders;
             let since = |uid: PodUid| (uid.clone(), *outsiders.pods.get(&uid).unwrap_or(&now));
             outsiders.pods = found.iter().filter_map(|(_, pod)| pod.clone()).map(since).collect();
-            let is_swept = outsiders.swept.is_some_and(|round| round <= began);
-            let lasting = outsiders.pods.iter().filter(|(_, at)| is_swept && now >= **at + LASTING);
+            let lasting =
+                outsiders.pods.iter().filter(|(_, at)| is_shutdown && now >= **at + LASTING);
             outsiders.lasting = lasting.map(|(uid, _)| uid.clone()).collect();
             outsiders.search = Some((now, found));
         }
@@ -136,16 +130,17 @@ impl Engine<'_> {
             return;
         };
         let outsiders = &known.progress.outsiders;
+        if outsiders.first().is_some() && !outsiders.has_hosts_own() {
+            return;
+        }
         let force = match outsiders.first_asked_to_end {
             None => Force::Terminate,
             Some(since) if now >= since + wait => Force::Kill,
             Some(_) => return,
         };
-        // Of a pod's it removes only idle mounts, so a process that comes later still gets SIGTERM.
-        let signals = outsiders.has_hosts_own() || outsiders.first().is_none();
         let message = format!("ending what holds {}", known.volume);
         if self.ask(Action::EndOutsiders(known.subject(), force))
-            && let Some(known) = self.ledger.volumes.get_mut(id).filter(|_| signals)
+            && let Some(known) = self.ledger.volumes.get_mut(id)
         {
             known.progress.outsiders.first_asked_to_end.get_or_insert(now);
             self.account.report_once(Event::TookOver, message);

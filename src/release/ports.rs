@@ -84,8 +84,8 @@ pub trait Host {
         Ok(false)
     }
 
-    /// Signals the volume's outsiders that are in no pod, and removes the idle mounts of all. Only
-    /// a shutdown asks this.
+    /// Signals the volume's outsiders that are in no pod, and removes their idle mounts. Only a
+    /// shutdown asks this.
     async fn end_outsiders(&self, of: &Subject, force: Force) -> Result<(), Failure>;
     /// Stops the kubelet's unit so that it stays stopped, and notes that it must be started again.
     async fn stop_kubelet(&self) -> Result<(), Failure>;

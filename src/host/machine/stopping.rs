@@ -15,6 +15,7 @@ use crate::model::PodUid;
 use crate::release::ports::{Stop, StopOrder};
 
 const POLL: Duration = Duration::from_millis(200);
+const SECOND_CHANCES: u32 = 2;
 const ID_DIGITS: usize = 64;
 
 /// A process whose parent is outside its pod.
@@ -56,9 +57,8 @@ impl Machine {
     ) -> anyhow::Result<Vec<String>> {
         match how {
             Stop::Runtime(grace) => {
-                let socket = self.kubelet.install().runtime_socket;
-                let socket = socket.context("found no container runtime; set runtimeSocket")?;
-                cri::stop_pod(&self.threads, &socket, pod, grace, order, &self.hooks).await
+                let listed = self.ask_runtime(pod, order).await?;
+                cri::stop_pod(listed, pod, grace, order, &self.hooks).await
             }
             Stop::Terminate => {
                 ensure!(!self.hooks.are_running(pod), "a preStop hook is still running");
@@ -74,6 +74,24 @@ impl Machine {
                 Ok(Vec::new())
             }
         }
+    }
+
+    /// A runtime that is merely slow is asked again for a pod that would be worse off without it.
+    async fn ask_runtime(&self, pod: &PodUid, order: &StopOrder) -> anyhow::Result<cri::Listed> {
+        let socket = self.kubelet.install().runtime_socket;
+        let socket = socket.context("found no container runtime; set runtimeSocket")?;
+        for _ in 0..SECOND_CHANCES {
+            let listed = cri::list_pod(&self.threads, &socket, pod).await;
+            if listed.is_ok() || !self.needs_runtime(pod, order).await {
+                return listed;
+            }
+        }
+        cri::list_pod(&self.threads, &socket, pod).await
+    }
+
+    async fn needs_runtime(&self, pod: &PodUid, order: &StopOrder) -> bool {
+        let firsts = self.firsts(pod, &self.containers.known().await).await;
+        firsts.iter().flatten().any(|first| !first.lacks(order).is_empty())
     }
 
     pub(super) async fn signal_in_turn(

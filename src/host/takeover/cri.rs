@@ -66,18 +66,26 @@ fn is_pods(labels: &Labels, pod: &PodUid) -> bool {
     labels.get(POD_LABEL) == Some(&pod.0)
 }
 
+/// A pod's containers, and the runtime that has just listed them.
+pub struct Listed {
+    runtime: Client,
+    running: Vec<Container>,
+}
+
+pub async fn list_pod(threads: &Threads, socket: &Path, pod: &PodUid) -> anyhow::Result<Listed> {
+    let runtime = Client::connect(threads, socket).await?;
+    Ok(Listed { running: containers(&runtime, Some(pod)).await?, runtime })
+}
+
 /// As the kubelet does: every hook starts at once and counts against the grace, and a sidecar waits
 /// for the containers before it until the grace is over. It gives a line for each hook that failed.
 pub async fn stop_pod(
-    threads: &Threads,
-    socket: &Path,
+    Listed { runtime, running }: Listed,
     pod: &PodUid,
     grace: Duration,
     order: &StopOrder,
     hooks: &Hooks,
 ) -> anyhow::Result<Vec<String>> {
-    let runtime = Client::connect(threads, socket).await?;
-    let running = containers(&runtime, Some(pod)).await?;
     let began = Instant::now();
     // The main containers have none, which sorts first.
     let turn = |container: &Container| order.sidecars.iter().position(|it| it == container.name());

@@ -131,7 +131,7 @@ fn other_pods_holder(stage: &mut Stage) -> Result<()> {
     stage.ready(&[])?;
     await_witnesses(stage, &["vm", "shipper"])?;
     stage.go_down(POWEROFF)?;
-    await_prompt_power_off(stage)?;
+    stage.await_power_off()?;
     heard(stage, &["vm ran its hook", "vm gets TERM", "vm exits"])?;
     heard(stage, &["shipper ran its hook", "shipper gets TERM", "shipper exits"])?;
     await_release(stage)
@@ -149,13 +149,14 @@ fn kept_pod_hooks(stage: &mut Stage) -> Result<()> {
     await_witnesses(stage, &["web", "critical"])?;
     enable_graceful_shutdown(stage)?;
     stage.go_down(POWEROFF)?;
-    await_prompt_power_off(stage)?;
+    stage.await_power_off()?;
     let web = ["web ran its hook", "web gets TERM", "web exits"];
     heard(
         stage,
         &[web, ["critical ran its hook", "critical gets TERM", "critical exits"]].concat(),
     )?;
-    stage.is_unmounted(&kept.handle)
+    stage.is_unmounted(&kept.handle)?;
+    await_prompt_power_off(stage)
 }
 
 fn sidecar_order(stage: &mut Stage) -> Result<()> {
@@ -168,7 +169,7 @@ fn sidecar_order(stage: &mut Stage) -> Result<()> {
     await_witnesses(stage, &["main", "proxy", "logger"])?;
     stage.act(STOP_KUBELET)?;
     stage.go_down(POWEROFF)?;
-    await_prompt_power_off(stage)?;
+    stage.await_power_off()?;
     let turn = |name| [format!("{name} gets TERM"), format!("{name} exits")];
     let turns = ["main", "logger", "proxy"].map(turn).concat();
     heard(stage, &turns.iter().map(String::as_str).collect::<Vec<_>>())?;
@@ -214,9 +215,10 @@ fn embedded_runtime(stage: &mut Stage) -> Result<()> {
     await_witnesses(stage, &["main", "proxy"])?;
     stage.node.sh("grep -q kubelet.service /proc/$(pidof containerd)/cgroup")?;
     stage.go_down(POWEROFF)?;
-    await_prompt_power_off(stage)?;
+    stage.await_power_off()?;
     heard(stage, &["main gets USR1", "main exits", "proxy gets TERM", "proxy exits"])?;
-    stage.is_unmounted(&kept.handle)
+    stage.is_unmounted(&kept.handle)?;
+    await_prompt_power_off(stage)
 }
 
 fn pod_finalizer(stage: &mut Stage) -> Result<()> {
