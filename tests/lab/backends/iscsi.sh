@@ -27,6 +27,11 @@ fi
 volume=$2 point=$3/$2 details=$3/iscsi.json target=iqn.2026-01.io.unmoor.lab:$2
 portals='10.77.0.1 10.77.0.2'
 
+# These wait for udev on a semaphore of the node's.
+with_udev() {
+    nsenter --target 1 --ipc "$@"
+}
+
 paths() {
     for session in /sys/class/iscsi_session/*; do
         if [ -e "$session" ] && read -r name < "$session/targetname" && [ "$name" = "$target" ]; then
@@ -62,7 +67,7 @@ if [ "$1" = stage ]; then
         done
     fi
     if ! [ -e "/dev/mapper/$volume" ]; then
-        printf lab | cryptsetup open --key-file - "/dev/mapper/$(maps | head -n 1)" "$volume"
+        printf lab | with_udev cryptsetup open --key-file - "/dev/mapper/$(maps | head -n 1)" "$volume"
     fi
     mkdir -p "$point"
     exec mount -t ext4 -o _netdev "/dev/mapper/$volume" "$point"
@@ -71,8 +76,8 @@ fi
 if mountpoint -q "$point"; then umount "$point"; fi
 if [ -e "$point" ]; then rmdir "$point"; fi
 [ -e "$details" ] || exit 0
-if [ -e "/dev/mapper/$volume" ]; then cryptsetup close "$volume"; fi
-for map in $(maps | head -n 1); do multipath -f "$map"; done
+if [ -e "/dev/mapper/$volume" ]; then with_udev cryptsetup close "$volume"; fi
+for map in $(maps | head -n 1); do with_udev multipath -f "$map"; done
 for disk in $(paths); do echo 1 > "/sys/block/$disk/device/delete"; done
 # 21 is "there is none".
 iscsiadm --mode node --targetname "$target" --logout || [ $? = 21 ]
