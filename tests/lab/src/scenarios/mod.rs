@@ -1,6 +1,7 @@
 //! The node scenarios. Each asserts order and outcome; how long things take is for the benchmark.
 
 mod broken;
+mod hosts;
 mod operating;
 mod real_nodes;
 mod shutdown;
@@ -35,7 +36,7 @@ const fn scenario(
 }
 
 pub fn all() -> impl Iterator<Item = &'static Scenario> {
-    [shutdown::ALL, broken::ALL, ways_down::ALL, operating::ALL, volumes::ALL]
+    [shutdown::ALL, broken::ALL, ways_down::ALL, operating::ALL, volumes::ALL, hosts::ALL]
         .into_iter()
         .flatten()
         .chain(stacks::ALL)
