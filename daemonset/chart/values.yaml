@@ -53,6 +53,8 @@ daemonSet:
   podAnnotations: {}
   # -- More variables for the agent, such as `RUST_LOG`.
   env: []
+  # -- The SELinux label of the agent's container. Bottlerocket needs the type `super_t`.
+  seLinuxOptions: {}
 
 hostUnits:
   # -- Gives the agent's permissions to users `unmoor:node:NAME` in the group `unmoor:nodes`.

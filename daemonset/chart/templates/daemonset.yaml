@@ -113,6 +113,10 @@ spec:
             runAsUser: 0
             runAsGroup: 0
             readOnlyRootFilesystem: true
+            {{- with .Values.daemonSet.seLinuxOptions }}
+            seLinuxOptions:
+              {{- toYaml . | nindent 14 }}
+            {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - name: config

@@ -49,7 +49,7 @@ fn the_schema_has_exactly_the_keys_of_the_binary() {
 
 #[test]
 fn each_distribution_lints_and_reaches_the_agent() {
-    for name in ["kubeadm", "k3s", "rke2", "k0s", "microk8s", "openshift"] {
+    for name in ["kubeadm", "k3s", "rke2", "k0s", "microk8s", "openshift", "bottlerocket"] {
         let file = format!("daemonset/values/{name}.yaml");
         let mut lint = Tool::HELM.command().unwrap();
         lint.args(["lint", "--strict", "--kube-version=1.34.0"]).arg(source("daemonset/chart"));
@@ -61,6 +61,17 @@ fn each_distribution_lints_and_reaches_the_agent() {
             assert_eq!(settings[key], values["config"][key].as_str().unwrap(), "{name}");
         }
     }
+}
+
+#[test]
+fn the_agent_has_an_selinux_label_only_where_one_is_asked_for() {
+    let label = |objects: &[Value]| {
+        agent_pod(objects)["containers"][0]["securityContext"]["seLinuxOptions"].clone()
+    };
+    assert_eq!(label(&render(&[])), Value::Null);
+    let file = source("daemonset/values/bottlerocket.yaml");
+    let bottlerocket = objects(template("1.34.0", &[]).arg("-f").arg(file));
+    assert_eq!(label(&bottlerocket), json!({"type": "super_t"}));
 }
 
 #[test]
@@ -119,6 +130,7 @@ fn a_bad_value_of_the_chart_itself_is_named() {
         ("imag.tag=1", "imag"),
         ("image.digest=latest", "image.digest"),
         ("daemonSet.maxUnavailable=0", "daemonSet.maxUnavailable"),
+        ("daemonSet.seLinuxOptions.typ=super_t", "daemonSet.seLinuxOptions"),
         ("sweep.enabled=true,sweep.stripFinalizers={a}", "sweep.apply"),
     ] {
         let message = refusal(value);
