@@ -7,8 +7,6 @@ use std::path::{Path, PathBuf};
 
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 
 use super::{ApiError, ErrorKind, transport};
 
@@ -88,9 +86,7 @@ impl Credentials {
         let url = self.server.parse().map_err(|error| {
             no_cluster(format!("{:?} is not a server's address: {error}", self.server))
         })?;
-        let authorities: Vec<Vec<u8>> = CertificateDer::pem_file_iter(&self.ca_file)
-            .and_then(|certificates| certificates.map(|der| Ok(der?.to_vec())).collect())
-            .map_err(|error| no_cluster(format!("{}: {error}", self.ca_file.display())))?;
+        let authorities = transport::authorities(&self.ca_file).map_err(no_cluster)?;
         let mut config = Config::new(url);
         config.root_cert = Some(authorities);
         config.root_cert_file = Some(self.ca_file.clone());

@@ -1,23 +1,33 @@
 //! Carries every request on one HTTP/2 connection, which the watches keep open and pings keep
 //! honest. So a release begins with no TLS handshake, on a connection that is known to work.
 //!
-//! Nothing is retried here: the callers' deadlines rule.
+//! Nothing is retried here: the callers' deadlines rule. Once a client is made, it reads no file
+//! and resolves no name on the runtime's thread.
 
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{HeaderValue, USER_AGENT};
+use http::header::{AUTHORIZATION, HeaderValue, USER_AGENT};
+use http::{Request, Uri};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::client::legacy::connect::dns::Name;
+use hyper_util::client::legacy::connect::{Connect, HttpConnector};
 use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
-use rustls::pki_types::ServerName;
-use tower::{BoxError, ServiceBuilder};
+use rustls::ClientConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
+
+use super::failover::Failover;
+use super::reread::Reread;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
-const PING_AFTER: Duration = Duration::from_secs(10);
-const PING_LIMIT: Duration = Duration::from_secs(10);
+/// How long a token or a CA bundle is used before its file is read again.
+const FILE_AGE: Duration = Duration::from_secs(50);
 
 pub fn client(mut config: Config) -> Result<Client, BoxError> {
     let agent = HeaderValue::from_static(concat!("unmoor/", env!("CARGO_PKG_VERSION")));
@@ -27,35 +37,117 @@ pub fn client(mut config: Config) -> Result<Client, BoxError> {
         config.default_retry = false;
         return Ok(Client::try_from(config)?);
     }
-    let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .http2_keep_alive_interval(PING_AFTER)
-        .http2_keep_alive_timeout(PING_LIMIT)
-        .http2_keep_alive_while_idle(true)
-        // The pool takes a connection that carries only watches for idle.
-        .pool_idle_timeout(None::<Duration>)
-        .build::<_, Body>(connector(&config)?);
+    let token = TokenFile::take_from(&mut config)?;
+    let failover = Failover::new(connector(config.clone())?);
+    let send = move |mut request: Request<Body>| {
+        let (token, failover) = (token.clone(), failover.clone());
+        async move {
+            if let Some(token) = token {
+                request.headers_mut().insert(AUTHORIZATION, token.header().await?);
+            }
+            Ok::<_, BoxError>(failover.send(request).await?)
+        }
+    };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(http);
+        .service_fn(send);
     Ok(Client::new(service, config.default_namespace))
 }
 
-fn connector(config: &Config) -> Result<HttpsConnector<HttpConnector>, BoxError> {
-    let mut tcp = HttpConnector::new();
+/// kube would read the file in the middle of a request, on the runtime's thread.
+#[derive(Clone)]
+struct TokenFile {
+    path: PathBuf,
+    header: Reread<HeaderValue>,
+}
+
+impl TokenFile {
+    /// `None` if there is none, or if another credential goes first.
+    fn take_from(config: &mut Config) -> io::Result<Option<Self>> {
+        let user = &mut config.auth_info;
+        let is_outranked = user.auth_provider.is_some()
+            || (user.username.is_some() && user.password.is_some())
+            || user.token.is_some();
+        let Some(path) = user.token_file.take_if(|_| !is_outranked).map(PathBuf::from) else {
+            return Ok(None);
+        };
+        // It goes last.
+        user.exec = None;
+        Ok(Some(Self { header: Reread::new(Some(Self::read(&path)?)), path }))
+    }
+
+    fn read(path: &Path) -> io::Result<HeaderValue> {
+        let token = std::fs::read_to_string(path).map_err(|error| unreadable(path, error))?;
+        let header = HeaderValue::try_from(format!("Bearer {}", token.trim()));
+        let mut header = header.map_err(|_| unreadable(path, "it holds no token"))?;
+        header.set_sensitive(true);
+        Ok(header)
+    }
+
+    async fn header(self) -> io::Result<HeaderValue> {
+        self.header.get(FILE_AGE, move || Self::read(&self.path)).await
+    }
+}
+
+fn connector(mut config: Config) -> Result<impl Connect + Clone + Send + Sync, BoxError> {
+    // A client has one server. Even its name's entry in /etc/hosts is on the disk.
+    let addresses = Reread::<Vec<SocketAddr>>::new(None);
+    let mut tcp = HttpConnector::new_with_resolver(service_fn(move |name: Name| {
+        let addresses = addresses.clone();
+        let resolve = move || Ok((name.as_str(), 0).to_socket_addrs()?.collect());
+        async move { addresses.get(Duration::ZERO, resolve).await.map(Vec::into_iter) }
+    }));
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_LIMIT));
+
+    let name = config.tls_server_name.clone().map(ServerName::try_from).transpose()?;
+    // kube would read this file in the middle of a handshake.
+    let ca_file = config.root_cert_file.take();
+    let first = tls(&config)?;
+    let (latest, config) = (Reread::new(Some(first.clone())), Arc::new(config));
+    Ok(service_fn(move |server: Uri| {
+        let (tcp, name, ca_file) = (tcp.clone(), name.clone(), ca_file.clone());
+        let (first, latest, config) = (first.clone(), latest.clone(), config.clone());
+        Box::pin(async move {
+            let tls = match ca_file {
+                Some(file) => latest.get(FILE_AGE, move || tls_trusting(&file, &config)).await?,
+                None => first,
+            };
+            let https = match name {
+                Some(name) => {
+                    let name = Arc::new(FixedServerNameResolver::new(name));
+                    HttpsConnector::new(tcp, tls, false, name)
+                }
+                None => HttpsConnector::from((tcp, tls)),
+            };
+            https.oneshot(server).await
+        }) as futures::future::BoxFuture<_>
+    }))
+}
+
+fn tls(config: &Config) -> kube::Result<Arc<ClientConfig>> {
     let mut tls = config.rustls_client_config()?;
     tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(match config.tls_server_name.clone() {
-        Some(name) => {
-            let name = FixedServerNameResolver::new(ServerName::try_from(name)?);
-            HttpsConnector::new(tcp, tls, false, Arc::new(name))
-        }
-        None => HttpsConnector::from((tcp, tls)),
-    })
+    Ok(Arc::new(tls))
+}
+
+fn tls_trusting(ca_file: &Path, config: &Config) -> io::Result<Arc<ClientConfig>> {
+    let mut config = config.clone();
+    config.root_cert = Some(authorities(ca_file)?);
+    tls(&config).map_err(io::Error::other)
+}
+
+/// The certificates of a PEM file, which must have one.
+pub fn authorities(ca_file: &Path) -> io::Result<Vec<Vec<u8>>> {
+    let all: Vec<Vec<u8>> = CertificateDer::pem_file_iter(ca_file)
+        .and_then(|certificates| certificates.map(|der| Ok(der?.to_vec())).collect())
+        .map_err(|error| unreadable(ca_file, error))?;
+    if all.is_empty() { Err(unreadable(ca_file, "it holds no certificate")) } else { Ok(all) }
+}
+
+fn unreadable(file: &Path, why: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("{}: {why}", file.display()))
 }

@@ -1,0 +1,150 @@
+//! Replaces a connection that has gone silent, as when the API server's address moves.
+//!
+//! Pings take up to 20 s to find that out, and a release waits 8 s at most. So a request that gets
+//! no answer starts a race between the old connection and new ones. A server that is merely slow
+//! answers on the old one first, and nothing changes.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures::future::select_ok;
+use http::{Request, Response, Uri};
+use hyper::body::Incoming;
+use hyper_util::client::legacy::connect::Connect;
+use hyper_util::client::legacy::{Client, Error};
+use hyper_util::rt::TokioTimer;
+use kube::client::Body;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tower::BoxError;
+
+const PING_AFTER: Duration = Duration::from_secs(10);
+const PING_LIMIT: Duration = Duration::from_secs(10);
+/// A race begins when a request has waited this long, and no other was answered meanwhile.
+const SILENCE: Duration = Duration::from_secs(1);
+/// When each new connection joins it. The address may take a moment to arrive at its new place.
+const STARTS: [Duration; 3] =
+    [Duration::from_secs(1), Duration::from_secs(3), Duration::from_secs(5)];
+const RACE_LIMIT: Duration = Duration::from_secs(10);
+/// It waits in none of the server's queues. Any answer will do, a refusal too.
+const PROBE: &str = "/livez?exclude=etcd";
+
+/// Clones share the connection.
+#[derive(Clone)]
+pub struct Failover<C> {
+    connector: C,
+    current: watch::Sender<Arc<Pool<C>>>,
+}
+
+struct Pool<C> {
+    client: Client<C, Body>,
+    answers: AtomicUsize,
+    is_racing: AtomicBool,
+    closed: watch::Sender<bool>,
+}
+
+impl<C: Connect + Clone + Send + Sync + 'static> Failover<C> {
+    pub fn new(connector: C) -> Self {
+        Self { current: watch::Sender::new(Pool::new(connector.clone())), connector }
+    }
+
+    /// When its connection is replaced, the request fails. So does each watch on it.
+    pub async fn send(self, request: Request<Body>) -> Result<Response<Incoming>, Error> {
+        let (pool, server) = (self.current.borrow().clone(), request.uri().clone());
+        let suspect = async {
+            loop {
+                let before = pool.answers.load(Relaxed);
+                sleep(SILENCE).await;
+                // A pool that never had an answer is still connecting.
+                let is_silent = before > 0 && pool.answers.load(Relaxed) == before;
+                if is_silent && !pool.is_racing.swap(true, Relaxed) {
+                    // It goes on when the caller gives up, for the sake of the next attempt.
+                    tokio::spawn(self.clone().race(pool.clone(), server.clone()));
+                }
+            }
+        };
+        tokio::select! {
+            answer = pool.send(request) => answer,
+            never = suspect => never,
+        }
+    }
+
+    async fn race(self, old: Arc<Pool<C>>, server: Uri) {
+        let before = old.answers.load(Relaxed);
+        let challengers = STARTS.map(|start| {
+            let (connector, server) = (self.connector.clone(), &server);
+            Box::pin(async move {
+                sleep(start).await;
+                let new = Pool::new(connector);
+                new.probe(server).await.map(|()| new)
+            })
+        });
+        let winner = async {
+            tokio::select! {
+                biased;
+                _ = old.probe(&server) => None,
+                Ok((new, _)) = select_ok(challengers) => Some(new),
+            }
+        };
+        match timeout(RACE_LIMIT, winner).await {
+            Ok(Some(new)) if old.answers.load(Relaxed) == before => {
+                tracing::warn!("the connection to the API server went silent, and is replaced");
+                self.current.send_replace(new);
+                old.closed.send_replace(true);
+            }
+            _ => old.is_racing.store(false, Relaxed),
+        }
+    }
+}
+
+impl<C: Connect + Clone + Send + Sync + 'static> Pool<C> {
+    fn new(connector: C) -> Arc<Self> {
+        let closed = watch::Sender::new(false);
+        let client = Client::builder(UntilClosed(closed.subscribe()))
+            .timer(TokioTimer::new())
+            .http2_keep_alive_interval(PING_AFTER)
+            .http2_keep_alive_timeout(PING_LIMIT)
+            .http2_keep_alive_while_idle(true)
+            // The pool takes a connection that carries only watches for idle.
+            .pool_idle_timeout(None::<Duration>)
+            .build(connector);
+        Arc::new(Self { client, answers: 0.into(), is_racing: false.into(), closed })
+    }
+
+    async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Error> {
+        let answer = self.client.request(request).await?;
+        self.answers.fetch_add(1, Relaxed);
+        Ok(answer)
+    }
+
+    async fn probe(&self, server: &Uri) -> Result<(), BoxError> {
+        let mut parts = server.clone().into_parts();
+        parts.path_and_query = Some(PROBE.parse()?);
+        self.send(Request::get(Uri::from_parts(parts)?).body(Body::empty())?).await?;
+        Ok(())
+    }
+}
+
+/// Runs a pool's connections, which hyper has no other way to close.
+#[derive(Clone)]
+struct UntilClosed(watch::Receiver<bool>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for UntilClosed {
+    fn execute(&self, connection: F) {
+        let mut closed = self.0.clone();
+        let closing = async move {
+            // An answer may still be read after its client is gone.
+            if closed.wait_for(|closed| *closed).await.is_err() {
+                pending().await
+            }
+        };
+        tokio::spawn(async move {
+            tokio::select! {
+                () = connection => {}
+                () = closing => {}
+            }
+        });
+    }
+}
