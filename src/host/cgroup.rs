@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::libc;
@@ -14,7 +15,8 @@ use super::process::Process;
 use crate::model::PodUid;
 use crate::release::ports::Processes;
 
-/// How far below the hierarchy's root the kubelet's `--cgroup-root` may put `kubepods`.
+/// How far below the hierarchy's root `kubepods` may be: under the kubelet's `--cgroup-root`, or
+/// under the runtime's own cgroup.
 const DEEPEST_ROOT: usize = 4;
 const KILL_ROUNDS: usize = 20;
 
@@ -36,6 +38,8 @@ fn paths(cgroups: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 fn pod_named(name: &str) -> Option<PodUid> {
+    // A runtime on cgroupfs takes systemd's `SLICE:PREFIX:ID` for a directory's name.
+    let name = name.split_once(':').map_or(name, |(slice, _)| slice);
     let uid = match name.strip_suffix(".slice") {
         Some(slice) => slice.split_once("kubepods")?.1.rsplit_once("-pod")?.1.replace('_', "-"),
         None => name.strip_prefix("pod")?.to_owned(),
@@ -45,7 +49,8 @@ fn pod_named(name: &str) -> Option<PodUid> {
     is_uid.then_some(PodUid(uid))
 }
 
-/// Every pod's cgroup at one moment. A kubelet that changed its driver leaves a pod with two.
+/// Every pod's cgroup at one moment. A pod has several where the kubelet has changed its driver,
+/// or where the runtime uses another and puts each container beside itself.
 pub struct Pods(BTreeMap<PodUid, Vec<PathBuf>>);
 
 impl Pods {
@@ -66,12 +71,10 @@ impl Pods {
         let mut level = vec![hierarchy.to_owned()];
         let mut pending = Vec::new();
         for _ in 0..DEEPEST_ROOT {
+            level.retain(|group| !is_leaf(group));
             let below: io::Result<Vec<_>> = level.iter().map(|group| children(group)).collect();
-            (pending, level) =
-                below?.into_iter().flatten().partition(|group| name(group).contains("kubepods"));
-            if !pending.is_empty() {
-                break;
-            }
+            level = below?.into_iter().flatten().collect();
+            pending.extend(level.extract_if(.., |group| name(group).contains("kubepods")));
         }
         let mut pods = BTreeMap::<_, Vec<_>>::new();
         while let Some(group) = pending.pop() {
@@ -187,6 +190,11 @@ fn is_scaffolding(pid: u32) -> bool {
 
 fn name(group: &Path) -> &str {
     group.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// Most services' cgroups are, and the link count says so for less than a listing costs.
+fn is_leaf(group: &Path) -> bool {
+    fs::metadata(group).is_ok_and(|directory| directory.nlink() == 2)
 }
 
 fn children(group: &Path) -> io::Result<Vec<PathBuf>> {
