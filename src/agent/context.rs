@@ -15,7 +15,10 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
+use super::cgroups::Cgroups;
 use super::faults::Faults;
+use super::holders::Holders;
+use super::stop_timeout;
 use crate::cluster::events::Events;
 use crate::cluster::live::Live;
 use crate::config::Settings;
@@ -60,7 +63,9 @@ pub struct Context {
     pub watch: Rc<Watch>,
     /// `None` until the first attempt to find the kubelet has ended.
     pub machine: RefCell<Option<Result<Rc<Machine>, String>>>,
+    pub cgroups: RefCell<Cgroups>,
     pub faults: RefCell<Faults>,
+    pub holders: RefCell<Holders>,
     pub terminating: Cell<bool>,
     pub hung_up: Cell<bool>,
     /// The task that is still trying to store the last record.
@@ -83,7 +88,9 @@ impl Context {
             watch: Watch::new(role, settings.shutdown.timeout, run.clone(), parts.inherited_lock),
             boot_id: system::boot_id(),
             machine: RefCell::default(),
+            cgroups: RefCell::default(),
             faults: RefCell::default(),
+            holders: RefCell::default(),
             terminating: Cell::default(),
             hung_up: Cell::default(),
             recording: RefCell::default(),
@@ -109,7 +116,9 @@ impl Context {
                     self.hung_up.set(true);
                 } else {
                     info!("asked to end; a release that is under way finishes first");
-                    self.terminating.set(true);
+                    if !self.terminating.replace(true) {
+                        spawn_local(stop_timeout::extend(self.role, self.settings.shutdown.timeout));
+                    }
                 },
                 Ok(()) = cluster.changed() => {}
                 Ok(()) = shutdown.changed() => {}

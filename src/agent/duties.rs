@@ -14,6 +14,7 @@ use super::context::{Complaint, Context, RELEASE_LOCK};
 use super::pace::Pace;
 use super::pass::{self, Pass};
 use super::restore::restore;
+use crate::cluster::node;
 use crate::host::Machine;
 use crate::host::system::{self, FileLock, uptime};
 use crate::model::record::Outcome;
@@ -46,6 +47,8 @@ struct Episode {
     pace: Pace<BTreeSet<PodUid>>,
     next_ask: Duration,
     held: Option<(String, Duration)>,
+    /// Why the node could not be closed either.
+    left_open: Option<String>,
 }
 
 struct Job {
@@ -110,6 +113,7 @@ impl<'a> Duties<'a> {
                 pace: Pace::default(),
                 next_ask: Duration::ZERO,
                 held: None,
+                left_open: None,
             });
         }
     }
@@ -120,7 +124,9 @@ impl<'a> Duties<'a> {
         if self.fault.is_none() && !requested {
             return None;
         }
-        let machine = context.machine().filter(|_| context.own_node().is_some())?;
+        let is_able =
+            context.own_node().is_some() && context.cgroups.borrow().unmatched().is_none();
+        let machine = context.machine().filter(|_| is_able)?;
         let lock = context.run.try_lock(RELEASE_LOCK).ok()??;
         let time = context.settings.shutdown.timeout;
         let (pass, leftovers) = if let Some((trigger, holds)) = self.permit(&machine).await {
@@ -162,7 +168,17 @@ impl<'a> Duties<'a> {
             }
             // Every volume that could go has gone, so nothing is being held.
             Answer::Wait(_) if completed.is_some_and(|held| !has_volumes(held)) => {}
-            Answer::Wait(reason) => {
+            Answer::Wait(mut reason) => {
+                let is_doubtful = question.unresponsive.is_some();
+                // Kubernetes taints a node whose kubelet is down. A read-only one stays Ready.
+                if trigger != Trigger::ReadOnly || is_doubtful || is_closed(context) {
+                    episode.left_open = None;
+                } else if let Some(permit) = self.brakes.ask_to_close().await {
+                    episode.left_open = close(context, &mut self.brakes, permit).await.err();
+                }
+                if let Some(why) = episode.left_open.as_ref().filter(|why| **why != reason) {
+                    reason = format!("{reason}; the node stays open: {why}");
+                }
                 let is_news = |(said, at): &(String, Duration)| {
                     *said != reason && uptime() >= *at + HELD_EVENT_GAP
                 };
@@ -183,11 +199,21 @@ impl<'a> Duties<'a> {
             Trigger::Request => !is_requested(context),
             fault => !context.faults.borrow().has(fault),
         });
-        let record = tokio::select! {
-            record = pass.run(context, &machine, over) => record,
-            _ = self.brakes.keep_slot(), if trigger.is_fault() => return,
+        let mut lost = None;
+        let cancel = async {
+            tokio::select! {
+                () = over => {}
+                why = self.brakes.slot_lost(), if trigger.is_fault() => {
+                    context.report(Event::FaultHeld, format!("{trigger}: {why}"));
+                    lost = Some(why);
+                }
+            }
+        };
+        let mut record = tokio::select! {
+            record = pass.run(context, &machine, cancel) => record,
             never = follow_marker(context) => never,
         };
+        record.notes.extend(lost);
         // While we keep it stopped, a kubelet cannot recover.
         if let Err(error) = system::start_stopped_units(&context.run).await {
             tracing::warn!("{error:#}");
@@ -202,6 +228,24 @@ impl<'a> Duties<'a> {
             _ => self.requests.ran(leftovers, record.outcome, started, uptime()),
         }
     }
+}
+
+/// Keeps new pods off a node that cannot start them, although no pod may be released from it.
+async fn close(
+    context: &Context,
+    brakes: &mut Brakes,
+    permit: Result<(), String>,
+) -> Result<(), String> {
+    permit?;
+    let closed = context.live.close_node(Trigger::ReadOnly).await;
+    brakes.give_back().await;
+    closed.map_err(|failure| failure.0)?;
+    context.report(Event::NodeClosed, "no new pod is scheduled here".to_owned());
+    Ok(())
+}
+
+fn is_closed(context: &Context) -> bool {
+    context.own_node().is_some_and(|node| node::closed_for(&node).is_some())
 }
 
 fn is_requested(context: &Context) -> bool {

@@ -1,6 +1,7 @@
 //! Watches for faults, and says when one begins and ends. It releases nothing.
 
 use std::future::pending;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -52,9 +53,11 @@ pub async fn watch(context: &Context) -> ! {
     let mut news = context.news();
     loop {
         if let Some(machine) = context.machine() {
+            let is_replaced = || context.machine().is_none_or(|now| !Rc::ptr_eq(&now, &machine));
             tokio::select! {
                 never = read_only(context, &machine) => never,
                 never = kubelet_down(context, &machine) => never,
+                () = context.until(News::NO_LIMIT, is_replaced) => continue,
             }
         }
         // An agent that cannot look must not keep the node closed.

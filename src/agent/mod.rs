@@ -3,9 +3,11 @@
 //! Whatever is wrong with the host or the cluster, it stays up, not ready, and tries again.
 //! SIGTERM alone releases nothing, and does not end a release.
 
+mod cgroups;
 pub(crate) mod context;
 pub(crate) mod duties;
 pub(crate) mod faults;
+pub(crate) mod holders;
 mod pace;
 mod pass;
 pub(crate) mod publish;
@@ -13,6 +15,7 @@ pub(crate) mod readiness;
 mod restore;
 mod shutdown;
 mod start;
+pub(crate) mod stop_timeout;
 pub(crate) mod supervise;
 
 use std::cell::RefCell;
@@ -100,6 +103,7 @@ async fn serve(context: &Context, seat: &Seat, health: &Health) -> ! {
         never = on_host => never,
         never = guarding => never,
         never = faults::watch(context) => never,
+        never = holders::watch(context) => never,
         never = publish::keep_health(context, health, facts) => never,
         never = publish::keep_node(context, facts) => never,
     }

@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
+use sd_notify::NotifyState;
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::context::{ALIVE_LOCK, Complaint, Context, News};
+use super::holders::Holders;
 use super::readiness::{Armed, CHECKS, Check, Cover, Facts};
 use crate::cluster::ApiError;
 use crate::cluster::node::{self, Condition};
+use crate::host::system;
 use crate::model::{Role, marks};
 use crate::telemetry::Health;
 use crate::trigger::Sight;
@@ -22,6 +26,15 @@ const SETTLE_GUARDED: Duration = Duration::from_secs(45);
 const STARTING: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LAST_PAUSE: Duration = Duration::from_secs(60);
+
+/// All that the status annotation holds.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Annotation {
+    #[serde(flatten)]
+    status: marks::Status,
+    #[serde(flatten)]
+    holders: Holders,
+}
 
 pub fn facts(context: &Context, host: Check, cover: Cover) -> Facts<'_> {
     let api = match context.live.last_error() {
@@ -37,7 +50,9 @@ pub fn facts(context: &Context, host: Check, cover: Cover) -> Facts<'_> {
         None => Err("looking for the kubelet".to_owned()),
     };
     let lock = context.watch.state().lock;
-    Facts { role: context.role, settings: &context.settings, host, api, kubelet, lock, cover }
+    let (role, settings, cgroups) =
+        (context.role, &context.settings, context.cgroups.borrow().check());
+    Facts { role, settings, host, api, kubelet, cgroups, lock, cover }
 }
 
 /// Never waits for the API server, so `/readyz` is true during an outage.
@@ -74,7 +89,7 @@ pub async fn keep_health<'a>(
             } else {
                 warn!(reason = %armed.reason, "{line}")
             }
-            let _ = sd_notify::notify(&[sd_notify::NotifyState::Status(&line.replace('\n', " "))]);
+            system::notify(context.role, &NotifyState::Status(&line.replace('\n', " ")));
             said = Some(armed);
         }
         news.wait(if starting.is_some() { SETTLE } else { News::NO_LIMIT }).await;
@@ -113,7 +128,7 @@ async fn write(context: &Context, node: &Node, facts: &Facts<'_>) -> Result<bool
     let (client, name) = (&context.client, &context.node);
     let mut wrote = false;
     // The annotation goes first, so that whoever waits for the condition finds it.
-    let status = facts.status();
+    let status = Annotation { status: facts.status(), holders: context.holders.borrow().clone() };
     if node::annotation(node, marks::STATUS).as_ref() != Some(&status) {
         let json = serde_json::to_string(&status).unwrap_or_default();
         node::annotate(client, name, marks::STATUS, Some(&json)).await?;
@@ -159,4 +174,22 @@ pub async fn stopped(context: &Context) -> Result<(), ApiError> {
     };
     node::set_condition(client, name, condition).await?;
     node::annotate(client, name, marks::STATUS, None).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::agent::holders::HoldingPod;
+
+    /// Or the agent would write it again and again.
+    #[test]
+    fn the_annotation_reads_back_whole_and_as_a_plain_status() {
+        let status = marks::Status { version: 1, delay_seconds: 90, ..marks::Status::default() };
+        let holder = HoldingPod { pod: "ops/monitor".into(), ..HoldingPod::default() };
+        let holders = Holders { holders: vec![holder], holders_unknown: None };
+        let annotation = Annotation { status, holders };
+        let json = serde_json::to_string(&annotation).unwrap();
+        assert!(serde_json::from_str::<Annotation>(&json).unwrap() == annotation);
+        assert_eq!(serde_json::from_str::<marks::Status>(&json).unwrap(), annotation.status);
+    }
 }

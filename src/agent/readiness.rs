@@ -30,6 +30,7 @@ pub struct Facts<'a> {
     pub host: Check,
     pub api: Check,
     pub kubelet: Check,
+    pub cgroups: Check,
     /// logind's cap while the lock is held.
     pub lock: Result<Duration, String>,
     pub cover: Cover,
@@ -42,19 +43,28 @@ pub struct Armed {
     pub message: String,
 }
 
-pub const CHECKS: [&str; 6] = ["host", "api", "kubelet", "lock", "delay", "guard"];
-const REASONS: [&str; 6] =
-    ["NoHostAccess", "NoCluster", "NoKubelet", "NoLock", "ShortDelay", "InstallingGuard"];
+pub const CHECKS: [&str; 7] = ["host", "api", "kubelet", "cgroups", "lock", "delay", "guard"];
+const REASONS: [&str; 7] = [
+    "NoHostAccess",
+    "NoCluster",
+    "NoKubelet",
+    "NoCgroups",
+    "NoLock",
+    "ShortDelay",
+    "InstallingGuard",
+];
 
 impl Facts<'_> {
     /// In the order of [`CHECKS`].
-    pub fn checks(&self) -> [Check; 6] {
+    pub fn checks(&self) -> [Check; 7] {
         let guard = match self.cover {
             Cover::Installing => Err("the guard is being installed".to_owned()),
             _ => Ok(()),
         };
         let lock = self.lock.clone().map(drop);
-        [self.host.clone(), self.api.clone(), self.kubelet.clone(), lock, self.delay(), guard]
+        let [host, api, kubelet, cgroups] =
+            [&self.host, &self.api, &self.kubelet, &self.cgroups].map(Check::clone);
+        [host, api, kubelet, cgroups, lock, self.delay(), guard]
     }
 
     fn delay(&self) -> Check {
@@ -106,8 +116,8 @@ impl Facts<'_> {
     }
 
     pub fn status(&self) -> Status {
-        let able =
-            self.host.is_ok() && self.api.is_ok() && self.kubelet.is_ok() && self.lock.is_ok();
+        let needed = [&self.host, &self.api, &self.kubelet, &self.cgroups];
+        let able = needed.into_iter().all(Result::is_ok) && self.lock.is_ok();
         let guard = (self.cover == Cover::Guarded).then_some(Role::Guard);
         Status {
             version: marks::FORMAT,
@@ -132,6 +142,7 @@ mod tests {
             host: Ok(()),
             api: Ok(()),
             kubelet: Ok(()),
+            cgroups: Ok(()),
             lock: Ok(Duration::from_secs(185)),
             cover: Cover::Guarded,
         }
@@ -147,6 +158,7 @@ mod tests {
             ("NoHostAccess", Facts { host: Err(why()), ..fine(&settings) }),
             ("NoCluster", Facts { api: Err(why()), ..fine(&settings) }),
             ("NoKubelet", Facts { kubelet: Err(why()), ..fine(&settings) }),
+            ("NoCgroups", Facts { cgroups: Err(why()), ..fine(&settings) }),
             ("NoLock", Facts { lock: Err(why()), ..fine(&settings) }),
         ] {
             assert_eq!(facts.armed(), Armed { holds: false, reason, message: why() });

@@ -37,6 +37,7 @@ pub async fn see_through(context: &Context, pending: Pending) {
             break;
         }
         let unable = context.machine.borrow().clone().and_then(Result::err);
+        let unable = unable.or_else(|| context.cgroups.borrow().unmatched());
         if let Some(why) = unable.or_else(|| context.wrong_node()) {
             error!("cannot release: {why}");
             break;

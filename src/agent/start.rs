@@ -8,7 +8,8 @@ use kube::Client;
 use sd_notify::NotifyState;
 use signal_hook::consts::SIGHUP;
 use signal_hook_tokio::Signals;
-use tokio::task::spawn_local;
+use tokio::runtime::Handle;
+use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -70,7 +71,11 @@ impl Seat {
     async fn connect(&self, target: &Target) -> anyhow::Result<Client> {
         match self {
             Self::Pod(pod) if !target.is_explicit() => Ok(pod.credentials()?.connect()?),
-            _ => Ok(target.connect().await?),
+            // A kubeconfig is on the disk, and may name a program to run.
+            _ => {
+                let (target, runtime) = (target.clone(), Handle::current());
+                Ok(spawn_blocking(move || runtime.block_on(target.connect())).await??)
+            }
         }
     }
 }
@@ -91,7 +96,7 @@ pub async fn start(
     info!(version = env!("CARGO_PKG_VERSION"), node, dry_run = settings.dry_run, "agent starting");
     let (health, metrics) = (Health::new(&CHECKS), Metrics::new());
     http::spawn(settings.listen, health.clone(), metrics.clone())?;
-    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    system::notify(Role::Agent, &NotifyState::Ready);
     spawn_local(feed_watchdog());
     supervise::lock_memory();
     let webhook = Webhook::from_env(&node).unwrap_or_else(|error| {
@@ -157,7 +162,7 @@ async fn connect(seat: &Seat, target: &Target, health: &Health) -> Client {
 async fn feed_watchdog() {
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     loop {
-        let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+        system::notify(Role::Agent, &NotifyState::Watchdog);
         sleep(limit / 3).await;
     }
 }

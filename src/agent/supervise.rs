@@ -8,11 +8,13 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::context::{Complaint, Context, News, RELEASE_LOCK};
-use super::shutdown;
-use crate::host::{Machine, system};
+use super::{cgroups, shutdown};
+use crate::host::Machine;
+use crate::host::system::{self, KubeletNamespace};
 use crate::model::Role;
 
 const DISCOVERY_RETRY: Duration = Duration::from_secs(10);
+const NAMESPACE_POLL: Duration = Duration::from_secs(30);
 
 /// Runs `duties` whenever the node is not going down. `None` means that it is, and that the
 /// process should end; anything else is what `duties` returned on a node that stays up.
@@ -62,21 +64,50 @@ pub async fn attend_host(context: &Context) -> ! {
 }
 
 async fn follow_machine(context: &Context) -> ! {
-    let (settings, state_dir) = (&context.settings, context.run.path(""));
+    let mut namespace =
+        KubeletNamespace::new(context.run.clone(), context.settings.kubelet_dir.clone());
     let mut complaint = Complaint::default();
     loop {
-        let (dir, socket) = (settings.kubelet_dir.clone(), settings.runtime_socket.clone());
-        let found = Machine::discover(dir, socket, &state_dir).await;
+        let found = discover(context, &mut namespace).await;
         let found = found.map(Rc::new).map_err(|error| format!("{error:#}"));
         context.machine.replace(Some(found.clone()));
         context.notify();
         complaint.note(found.as_ref().map(drop));
-        if let Ok(machine) = found {
-            let (directory, unit) = (machine.kubelet_dir().display(), machine.kubelet_unit());
-            info!(%directory, unit, "found the kubelet");
-            match machine.keep_journal().await {}
+        let Ok(machine) = found else {
+            sleep(DISCOVERY_RETRY).await;
+            continue;
+        };
+        let (directory, unit) = (machine.kubelet_dir().display(), machine.kubelet_unit());
+        info!(%directory, unit, "found the kubelet");
+        tokio::select! {
+            never = machine.keep_journal() => match never {},
+            never = cgroups::follow(context, &machine) => never,
+            () = kubelet_moved(context, &mut namespace) => {}
         }
-        sleep(DISCOVERY_RETRY).await;
+    }
+}
+
+async fn discover(context: &Context, namespace: &mut KubeletNamespace) -> anyhow::Result<Machine> {
+    if namespace.join().await? {
+        info!("joined the kubelet's mount namespace");
+    }
+    let settings = &context.settings;
+    let (dir, socket) = (settings.kubelet_dir.clone(), settings.runtime_socket.clone());
+    Machine::discover(dir, socket, &context.run.path("")).await
+}
+
+/// Never resolves during a release, whose threads must all be in one namespace.
+async fn kubelet_moved(context: &Context, namespace: &mut KubeletNamespace) {
+    let mut complaint = Complaint::default();
+    loop {
+        complaint.note(namespace.remember());
+        sleep(NAMESPACE_POLL).await;
+        if namespace.has_moved().await
+            && context.watch.phase().pending().is_none()
+            && !context.run.is_locked(RELEASE_LOCK)
+        {
+            return;
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::output::{Output, printable, table};
 use super::{Verdict, block_on};
+use crate::agent::holders::{Holders, HoldingPod};
 use crate::cluster::operator::attachment;
 use crate::cluster::{ApiError, Target, collect, node};
 use crate::model::record::VolumeState;
@@ -52,6 +53,10 @@ struct Row {
     /// The trigger that has closed it, or `powered-off`.
     closed_for: Option<String>,
     fault: Option<String>,
+    /// Pods that hold another pod's volume, as of the agent's last look.
+    holders: Vec<HoldingPod>,
+    /// Why that look failed.
+    holders_unknown: Option<String>,
     last_release: Option<Record>,
 }
 
@@ -61,6 +66,9 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     args.output.print(&json!({"nodes": rows}), || {
         let header = ["NODE", "READY", "ARMED", "BY", "DELAY", "VOLUMES", "CLOSED", "LAST RELEASE"];
         let details = rows.iter().filter(|_| only.is_some()).flat_map(Row::details);
+        let holders: Vec<String> = rows.iter().flat_map(Row::holders).collect();
+        let gap = holders.first().map(|_| String::new());
+        let details = gap.into_iter().chain(holders).chain(details);
         let details: String = details.map(|line| printable(&line) + "\n").collect();
         table(&header, rows.iter().map(Row::cells)) + &details
     })?;
@@ -100,6 +108,8 @@ impl Row {
         };
         let is_out = node::is_powered_off(node);
         let fault = node::condition(node, marks::FILESYSTEM_CONDITION);
+        let Holders { holders, holders_unknown } =
+            node::annotation(node, marks::STATUS).unwrap_or_default();
         Self {
             name: node.name_any(),
             ready: node::is_ready(node),
@@ -112,6 +122,8 @@ impl Row {
             volumes: 0,
             closed_for: is_out.then_some("powered-off").or(node::closed_for(node)).map(Into::into),
             fault: fault.filter(|fault| fault.status == "True").and_then(|f| f.message.clone()),
+            holders,
+            holders_unknown,
             last_release: node::annotation(node, marks::LAST_RELEASE),
         }
     }
@@ -131,6 +143,17 @@ impl Row {
             or_dash(self.closed_for.clone()),
             or_dash(self.last_release.as_ref().map(Record::summary)),
         ]
+    }
+
+    fn holders(&self) -> impl Iterator<Item = String> {
+        let known = self.holders.iter().map(|HoldingPod { pod, volumes, omitted_volumes }| {
+            let more = (*omitted_volumes > 0).then(|| format!(" and {omitted_volumes} more"));
+            let volumes = volumes.join(", ") + &more.unwrap_or_default();
+            format!("pod {pod} holds volumes of other pods: {volumes}")
+        });
+        let unknown = self.holders_unknown.iter();
+        let unknown = unknown.map(|why| format!("the holders of its volumes are unknown: {why}"));
+        known.chain(unknown).map(|line| format!("{}: {line}", self.name))
     }
 
     fn details(&self) -> Vec<String> {

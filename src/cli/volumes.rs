@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::output::{Output, printable, progress, table};
 use super::{Verdict, block_on};
-use crate::host::system::RunDir;
+use crate::host::system::{KubeletNamespace, RunDir};
 use crate::host::{Machine, VolumeReport};
 
 #[derive(clap::Args)]
@@ -19,7 +19,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let report = block_on(Machine::report(args.kubelet_dir, &RunDir::host().path("")))?;
+    let report = block_on(async {
+        let run = RunDir::host();
+        let joined = KubeletNamespace::new(run.clone(), args.kubelet_dir.clone()).join().await;
+        let mut report = Machine::report(args.kubelet_dir, &run.path("")).await?;
+        report.warnings.extend(joined.err().map(|error| format!("{error:#}")));
+        Ok(report)
+    })?;
     report.warnings.iter().for_each(|warning| progress(&format!("warning: {warning}")));
     args.output.print(&report, || text(&report.volumes))?;
     Ok(Verdict::Fine)

@@ -12,20 +12,19 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::handover::{BINARY, UNIT};
-use crate::host::system::{RunDir, remove_file, write_file};
+use crate::agent::stop_timeout::EXTENSION;
+use crate::host::system::{RunDir, in_host_namespace, remove_file, write_file};
 
 pub const UNIT_DIR: &str = "/run/systemd/system";
 const UNIT_TEXT: &str = include_str!("../../systemd-inhibit/unmoor-guard.service");
 const STOP_KEY: &str = "TimeoutStopSec=";
-/// For the record, and for a slow exit.
-const STOP_MARGIN: Duration = Duration::from_secs(15);
 const CHUNK_BYTES: u64 = 64 * 1024;
 
 /// Puts this very program in place unless it is there, and says when it was put there. It blocks.
 pub fn place_binary(run: &RunDir) -> anyhow::Result<SystemTime> {
     let (own, binary) = (Path::new("/proc/self/exe"), run.path(BINARY));
     if !same_bytes(own, &binary).unwrap_or(false) {
-        make_executable_dir(&run.path("bin"))?;
+        in_host_namespace(|| make_executable_dir(&run.path("bin")))??;
         let draft = binary.with_extension("new");
         let placed = copy_and_try(own, &draft).and_then(|()| Ok(fs::rename(&draft, &binary)?));
         let _ = fs::remove_file(&draft);
@@ -71,7 +70,9 @@ fn same_bytes(one: &Path, other: &Path) -> io::Result<bool> {
 }
 
 /// Says whether it replaced another text, which systemd may have loaded.
-pub fn place_unit(timeout: Duration, kubelet_unit: Option<&str>) -> anyhow::Result<bool> {
+///
+/// `timeout` is a release's, for a systemd that the guard cannot ask for time as it goes.
+pub fn place_unit(timeout: Option<Duration>, kubelet_unit: Option<&str>) -> anyhow::Result<bool> {
     let existed = has_unit();
     Ok(write_file(&unit_path(), &unit_text(timeout, kubelet_unit), 0o644)? && existed)
 }
@@ -89,7 +90,7 @@ pub fn remove_unit() -> anyhow::Result<()> {
 pub fn remove_binary(run: &RunDir) -> anyhow::Result<()> {
     remove_file(&run.path(BINARY))?;
     // It is no mount point where /run allows programs.
-    let _ = umount2(&run.path("bin"), MntFlags::MNT_DETACH);
+    let _ = in_host_namespace(|| umount2(&run.path("bin"), MntFlags::MNT_DETACH));
     Ok(())
 }
 
@@ -97,8 +98,8 @@ fn unit_path() -> PathBuf {
     Path::new(UNIT_DIR).join(UNIT)
 }
 
-fn unit_text(timeout: Duration, kubelet_unit: Option<&str>) -> String {
-    let stop = timeout.saturating_add(STOP_MARGIN).as_secs();
+fn unit_text(timeout: Option<Duration>, kubelet_unit: Option<&str>) -> String {
+    let stop = timeout.map(|timeout| timeout.saturating_add(EXTENSION).as_secs());
     let is_new = |unit: &&str| {
         unit.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@:".contains(c))
             && !UNIT_TEXT.split([' ', '=', '\n']).any(|known| known == *unit)
@@ -106,7 +107,9 @@ fn unit_text(timeout: Duration, kubelet_unit: Option<&str>) -> String {
     let after = kubelet_unit.filter(is_new).map(|unit| format!("After={unit}\n"));
     let lines = UNIT_TEXT.lines().map(|line| match line {
         "[Unit]" => format!("{line}\n{}", after.as_deref().unwrap_or_default()),
-        _ if line.starts_with(STOP_KEY) => format!("{STOP_KEY}{stop}\n"),
+        _ if let Some(stop) = stop.filter(|_| line.starts_with(STOP_KEY)) => {
+            format!("{STOP_KEY}{stop}\n")
+        }
         _ => format!("{line}\n"),
     });
     lines.collect()
@@ -115,16 +118,14 @@ fn unit_text(timeout: Duration, kubelet_unit: Option<&str>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Settings;
 
     const HOST_UNIT: &str = include_str!("../../systemd-inhibit/unmoor.service");
 
     #[test]
     fn the_unit_follows_the_timeout_and_the_kubelet() {
-        let default = Settings::default().shutdown.timeout;
-        assert_eq!(unit_text(default, Some("kubelet.service")), UNIT_TEXT);
-        assert_eq!(unit_text(default, Some("a\nExecStop=b")), UNIT_TEXT);
-        let text = unit_text(Duration::from_secs(25), Some("node.service"));
+        assert_eq!(unit_text(None, Some("kubelet.service")), UNIT_TEXT);
+        assert_eq!(unit_text(None, Some("a\nExecStop=b")), UNIT_TEXT);
+        let text = unit_text(Some(Duration::from_secs(25)), Some("node.service"));
         assert!(text.contains("[Unit]\nAfter=node.service\n") && text.contains("StopSec=40\n"));
     }
 

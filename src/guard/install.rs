@@ -18,6 +18,7 @@ use super::handover::{self, AUTHORITY, BRIEF, Brief, REPORT, TOKEN, UNIT};
 use super::pod::AgentPod;
 use crate::agent::context::{Complaint, Context, News};
 use crate::agent::readiness::Cover;
+use crate::agent::stop_timeout;
 use crate::host::system::{self, RunDir, systemd};
 use crate::telemetry::webhook;
 
@@ -79,6 +80,8 @@ struct Installer {
     token_complaint: Complaint,
     /// When the guard was last started or signalled.
     prodded: Option<Instant>,
+    /// Whether systemd lets a unit ask for more time to stop.
+    systemd_extends: Option<bool>,
 }
 
 impl Installer {
@@ -100,13 +103,13 @@ impl Installer {
             }
         };
         let generation = self.hand_over(context, pod, placed).await?;
-        let kubelet_unit = context.machine().and_then(|machine| machine.kubelet_unit());
-        if files::place_unit(context.settings.shutdown.timeout, kubelet_unit.as_deref())? {
-            systemd::reload().await?;
-        }
-
         let report = handover::report(run);
-        if let Some(report) = report.clone().filter(|report| report.generation == generation) {
+        let current = report.clone().filter(|report| report.generation == generation);
+        // An older guard may not ask for time, and would be killed after this unit's short timeout.
+        if current.is_some() || !handover::is_running(run) {
+            self.place_unit(context).await?;
+        }
+        if let Some(report) = current {
             return Ok(report.problem.map(|problem| format!("the guard is not armed: {problem}")));
         }
         if self.prodded.is_none_or(|at| at.elapsed() >= POLL) && !system::is_stopping().await? {
@@ -119,6 +122,20 @@ impl Installer {
             }
         }
         Ok(Some(format!("the guard has not started: see `journalctl -u {UNIT}` on the node")))
+    }
+
+    async fn place_unit(&mut self, context: &Context) -> anyhow::Result<()> {
+        let extends = match self.systemd_extends {
+            Some(known) => known,
+            None => systemd::version().await?.is_some_and(|it| it >= stop_timeout::FIRST_SYSTEMD),
+        };
+        self.systemd_extends = Some(extends);
+        let timeout = (!extends).then_some(context.settings.shutdown.timeout);
+        let kubelet_unit = context.machine().and_then(|machine| machine.kubelet_unit());
+        if files::place_unit(timeout, kubelet_unit.as_deref())? {
+            systemd::reload().await?;
+        }
+        Ok(())
     }
 
     /// Gives the brief's generation.

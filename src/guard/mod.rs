@@ -109,6 +109,11 @@ async fn serve(context: &Context, brief: &Brief) -> Option<&'static str> {
             Exit::Retire(why) => return Some(why),
             Exit::Upgrade if !context.terminating.get() => {
                 context.hung_up.set(false);
+                // The agent asks again.
+                if !replace::is_possible().await {
+                    warn!("a thread is stuck on a device, so the new program is not loaded yet");
+                    continue;
+                }
                 info!("loading the new program and settings");
                 let Err(error) = replace::exec(&context.run, context.watch.copy_lock());
                 warn!("{error:#}");
@@ -179,7 +184,7 @@ async fn keep_report(context: &Context, generation: u64) -> ! {
     let (mut news, mut said) = (context.news(), None);
     loop {
         let facts = publish::facts(context, Ok(()), Cover::NotNeeded);
-        let problem = facts.api.and(facts.kubelet).and(facts.lock).err();
+        let problem = facts.api.and(facts.kubelet).and(facts.cgroups).and(facts.lock).err();
         let report = Report { generation, problem };
         if said.as_ref() != Some(&report) {
             match &report.problem {

@@ -6,16 +6,33 @@ use std::ffi::CString;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileTypeExt;
+use std::time::Duration;
 
 use anyhow::Context as _;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::handover::BINARY;
-use crate::host::system::RunDir;
+use crate::host::system::{self, RunDir};
+
+/// Any read from a disk is uninterruptible for a moment.
+const LOOKS: u32 = 10;
+const PAUSE: Duration = Duration::from_millis(50);
 
 fn caught() -> SigSet {
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect()
+}
+
+/// The kernel has [`exec`] wait for every other thread to end. With one that is stuck, the guard
+/// would hang there, holding its lock.
+pub async fn is_possible() -> bool {
+    for _ in 0..LOOKS {
+        if !system::has_stuck_thread() {
+            return true;
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+    false
 }
 
 /// Returns only if it fails.

@@ -8,6 +8,7 @@ mod changes;
 mod command;
 mod discovery;
 mod grpc;
+mod layouts;
 mod node;
 mod proof;
 mod read_only;

@@ -3,6 +3,7 @@
 mod at_rest;
 mod containers;
 mod inspection;
+mod matching;
 mod presence;
 mod stopping;
 mod teardown;

@@ -70,8 +70,8 @@ impl Logind {
         let reply = self.0.call_method(Some(SERVICE), PATH, Some(MANAGER), "Inhibit", &body).await;
         let reply = reply.map_err(|error| {
             anyhow!(
-                "logind refused the delay lock ({error}): \
-                 unmoor must run as the host's root, and SELinux or AppArmor must allow it the bus"
+                "logind refused the delay lock ({error}): unmoor must run as the host's root; {}",
+                bus::policy_remedy()
             )
         })?;
         let lock: zvariant::OwnedFd = reply.body().deserialize()?;

@@ -5,7 +5,9 @@
 
 mod bus;
 mod kubelet;
+mod kubelet_namespace;
 pub mod logind;
+mod notify;
 mod private;
 mod process;
 mod run_dir;
@@ -15,8 +17,11 @@ use std::time::Duration;
 
 pub(crate) use kubelet::kubelet_shuts_down;
 pub use kubelet::{has_stopped_units, start_stopped_units, stop_kubelet_unit};
+pub(crate) use kubelet_namespace::KubeletNamespace;
 use nix::time::{ClockId, clock_gettime};
+pub(crate) use notify::notify;
 pub use process::{enter_host, lock_memory};
+pub(crate) use process::{has_stuck_thread, in_host_namespace};
 pub use run_dir::{FileLock, RunDir, remove_file, write_file};
 pub use systemd::is_stopping;
 

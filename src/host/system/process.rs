@@ -1,10 +1,12 @@
 //! Puts this process where it can work: in the host's mount namespace, and locked in memory.
 
 use std::fs::{self, File};
+use std::path::Path;
 use std::ptr::NonNull;
+use std::{io, thread};
 
 use anyhow::{Context, ensure};
-use nix::sched::{CloneFlags, setns};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::mman::{MlockAllFlags, mlock, mlockall};
 
 /// Joins PID 1's mount namespace. The kernel allows that only while there is one thread.
@@ -20,6 +22,37 @@ pub fn enter_host() -> anyhow::Result<()> {
     // With no process left in it, the container's namespace would be torn down.
     std::mem::forget(own);
     Ok(())
+}
+
+/// Moves the calling thread alone, and with it the threads that it starts from now on.
+pub(super) fn enter(namespace: File) -> io::Result<()> {
+    let directory = std::env::current_dir();
+    unshare(CloneFlags::CLONE_FS)?;
+    setns(namespace, CloneFlags::CLONE_NEWNS)?;
+    // For relative paths on the command line. A directory that is gone had no use.
+    let _ = directory.and_then(std::env::set_current_dir);
+    Ok(())
+}
+
+/// Does `work` in a mount namespace, on a thread that ends with it. It blocks.
+pub(super) fn inside<T: Send>(namespace: &Path, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    let visit = || File::open(namespace).and_then(enter).map(|()| work());
+    thread::scope(|scope| {
+        let visitor = thread::Builder::new().spawn_scoped(scope, visit)?;
+        visitor.join().unwrap_or_else(|_| Err(io::Error::other("the visit failed")))
+    })
+}
+
+/// For a mount that systemd must see, since this thread may have joined the kubelet's namespace.
+pub fn in_host_namespace<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    inside(Path::new("/proc/1/ns/mnt"), work)
+}
+
+/// Whether one of our threads is in uninterruptible sleep.
+pub fn has_stuck_thread() -> bool {
+    let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let mut states = threads.filter_map(|it| fs::read_to_string(it.path().join("stat")).ok());
+    states.any(|stat| stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('D')))
 }
 
 /// After this, running needs nothing from the disk that the program was loaded from.

@@ -33,6 +33,12 @@ pub async fn is_stopping() -> anyhow::Result<bool> {
     Ok(property::<String>(PATH, MANAGER, "SystemState").await? == "stopping")
 }
 
+/// As in 252, however the distribution spells it.
+pub(crate) async fn version() -> anyhow::Result<Option<u32>> {
+    let text: String = property(PATH, MANAGER, "Version").await?;
+    Ok(text.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok()))
+}
+
 /// Whether the unit runs, or is about to run or to end.
 pub async fn is_alive(unit: &str) -> anyhow::Result<bool> {
     let state: String = property(&unit_path(unit), UNIT, "ActiveState").await?;

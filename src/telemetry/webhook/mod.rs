@@ -46,13 +46,16 @@ impl Webhook {
         Self::new(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy(), node)
     }
 
-    /// An empty URL posts nowhere. The trusted certificates are read now, while the disk works.
+    /// An empty URL posts nowhere. Its thread reads the trusted certificates at once, while the
+    /// disk is likely to work.
     pub fn new(url: &str, node: &str) -> anyhow::Result<Self> {
         let Some(url) = parse(url)? else { return Ok(Self::default()) };
-        let poster = Poster { client: client(&url)?, url };
         let (jobs, queue) = mpsc::channel(MAX_QUEUED);
         let runtime = super::runtime()?;
-        super::thread("webhook").spawn(move || runtime.block_on(poster.run(queue)))?;
+        super::thread("webhook").spawn(move || match client(&url) {
+            Ok(client) => runtime.block_on(Poster { client, url }.run(queue)),
+            Err(error) => tracing::warn!("the webhook is off: {error:#}"),
+        })?;
         Ok(Self(Some(Outbox { node: node.into(), jobs })))
     }
 

@@ -153,11 +153,13 @@ impl Leases {
         self.write(name, board.entries.get(name), slot.life(), None).await
     }
 
-    pub async fn renew_slot(&self) -> Result<(), ApiError> {
-        for (name, entry) in self.held_slots().await? {
-            self.write(&name, Some(&entry), SHORT_LIFE, None).await?;
+    /// Says whether this node still has one.
+    pub async fn renew_slot(&self) -> Result<bool, ApiError> {
+        let held = self.held_slots().await?;
+        for (name, entry) in &held {
+            self.write(name, Some(entry), SHORT_LIFE, None).await?;
         }
-        Ok(())
+        Ok(!held.is_empty())
     }
 
     pub async fn give_back(&self) -> Result<(), ApiError> {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, Client};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use self::leases::{Board, Leases, Slot};
 use self::storm::Census;
@@ -25,6 +25,11 @@ pub const POLL: Duration = Duration::from_secs(1);
 /// Time for other nodes to notice the same fault and report it.
 const SETTLE: Duration = Duration::from_secs(5);
 const RENEW: Duration = Duration::from_secs(20);
+/// A slot is renewed more often than it needs, so that its loss is noticed soon.
+const RENEW_SLOT: Duration = Duration::from_secs(5);
+/// A slot that could not be renewed is given up this long before it lapses: clocks differ.
+const CLOCK_MARGIN: Duration = Duration::from_secs(15);
+const CLOSE_REST: Duration = Duration::from_secs(15);
 /// The longer a wait has lasted, the less often the cluster is read again.
 const MIN_REST: Duration = Duration::from_secs(2);
 const MAX_REST: Duration = Duration::from_secs(30);
@@ -74,6 +79,8 @@ pub struct Brakes {
     /// Set before the write, whose answer may be lost.
     may_hold_report: bool,
     may_hold_slot: bool,
+    /// When the last write of the slot that is known to have succeeded began.
+    slot_written: Option<Instant>,
 }
 
 /// What is remembered for as long as one fault lasts.
@@ -86,6 +93,8 @@ struct Fault {
     /// It has had its hourly slot.
     counted: bool,
     rest: Option<Rest>,
+    /// When to ask again whether the node may be closed.
+    next_close: Option<Instant>,
 }
 
 struct Rest {
@@ -124,6 +133,7 @@ impl Brakes {
             fault: Fault::default(),
             may_hold_report: false,
             may_hold_slot: false,
+            slot_written: None,
         }
     }
 
@@ -159,24 +169,72 @@ impl Brakes {
         }
     }
 
+    /// To be called after [`Self::ask`] has said to wait. `Ok` holds a slot, and permits closing
+    /// the node and nothing else. `None` means that it is too soon to say.
+    pub(crate) async fn ask_to_close(&mut self) -> Option<Result<(), String>> {
+        let is_steady = self.fault.steady_since.is_some_and(|since| since.elapsed() >= SETTLE);
+        if self.dry_run || !is_steady || self.fault.next_close.is_some_and(|at| Instant::now() < at)
+        {
+            return None;
+        }
+        self.fault.next_close = Some(Instant::now() + CLOSE_REST);
+        let judged = async {
+            let board = self.read_board().await?;
+            self.check_for_storm(&board).await?;
+            self.take_slots(&board).await
+        };
+        Some(judged.await.map_err(|refusal| self.reason(refusal)))
+    }
+
     /// Renews the slot and the report. To be polled beside the release; it never resolves.
     pub async fn keep_slot(&mut self) {
         loop {
-            sleep(RENEW).await;
-            let renewed = async {
-                if self.may_hold_slot {
-                    self.leases.renew_slot().await?;
-                }
-                self.report().await
-            };
-            if let Err(error) = renewed.await {
-                tracing::warn!("{error}");
-            }
+            let why = self.slot_lost().await;
+            tracing::warn!("{why}");
         }
+    }
+
+    /// As [`Self::keep_slot`], but resolves with the reason once another node may have the slot.
+    /// The release must then start nothing more.
+    pub async fn slot_lost(&mut self) -> String {
+        loop {
+            let lapse = self.slot_written.map(|at| at + leases::SHORT_LIFE - CLOCK_MARGIN);
+            let renewal = async {
+                sleep(RENEW_SLOT).await;
+                self.renew().await
+            };
+            let renewed = match lapse {
+                Some(lapse) => timeout_at(lapse, renewal).await.ok(),
+                None => Some(renewal.await),
+            };
+            let why = match renewed {
+                Some(Err(Refusal::Held(why))) => why,
+                Some(Err(Refusal::Unknown(error))) => {
+                    tracing::warn!("{error}");
+                    continue;
+                }
+                Some(Ok(())) => continue,
+                None => "its Lease could not be renewed in time".to_owned(),
+            };
+            self.slot_written = None;
+            return format!("the release has lost its slot under faults.maxConcurrent: {why}");
+        }
+    }
+
+    async fn renew(&mut self) -> Result<(), Refusal> {
+        if self.slot_written.is_some() {
+            let began = Instant::now();
+            if !self.leases.renew_slot().await? {
+                return Err(Refusal::Held("its Lease is gone, or another node has it".into()));
+            }
+            self.slot_written = Some(began);
+        }
+        Ok(self.report().await?)
     }
 
     /// Lets another node release. The fault stays reported.
     pub async fn give_back(&mut self) {
+        self.slot_written = None;
         if self.may_hold_slot {
             match self.leases.give_back().await {
                 Ok(()) => self.may_hold_slot = false,
@@ -218,9 +276,7 @@ impl Brakes {
         question: &Question<'_>,
     ) -> Result<BTreeMap<PodUid, String>, Refusal> {
         use Refusal::Held;
-        let board = self.leases.read().await?;
-        self.fault.counted |= board.has_counted_this_fault();
-        self.free_slots(&board)?;
+        let board = self.read_board().await?;
 
         let mut holds = rules::riding_out(question);
         let pods = rules::released(question, &holds).map_err(Held)?;
@@ -233,13 +289,18 @@ impl Brakes {
         let pods = rules::released(question, &holds).map_err(Held)?;
         self.wait_for_budgets(&pods).await?;
 
-        if !self.dry_run
-            && let Err(refusal) = self.take_slots(&board).await
-        {
-            self.give_back().await;
-            return Err(refusal);
+        if !self.dry_run {
+            self.take_slots(&board).await?;
         }
         Ok(holds)
+    }
+
+    /// Refuses if no slot is free.
+    async fn read_board(&mut self) -> Result<Board, Refusal> {
+        let board = self.leases.read().await?;
+        self.fault.counted |= board.has_counted_this_fault();
+        self.free_slots(&board)?;
+        Ok(board)
     }
 
     async fn check_for_storm(&self, board: &Board) -> Result<(), Refusal> {
@@ -271,21 +332,24 @@ impl Brakes {
     }
 
     async fn take_slots(&mut self, board: &Board) -> Result<(), Refusal> {
+        let began = Instant::now();
         self.may_hold_slot = true;
         for (slot, name) in self.free_slots(board)? {
-            match self.leases.take(board, slot, &name).await {
-                Err(error) if error.is_conflict() || error.is_not_found() => {
-                    return Err(Refusal::Held(format!("another node was first to take {name}")));
-                }
-                taken => taken?,
+            if let Err(error) = self.leases.take(board, slot, &name).await {
+                self.give_back().await;
+                return Err(if error.is_conflict() || error.is_not_found() {
+                    Refusal::Held(format!("another node was first to take {name}"))
+                } else {
+                    error.into()
+                });
             }
         }
-        self.fault.counted = true;
+        (self.fault.counted, self.slot_written) = (true, Some(began));
         Ok(())
     }
 
-    fn rest(&mut self, refusal: Refusal) -> Answer {
-        let reason = match refusal {
+    fn reason(&mut self, refusal: Refusal) -> String {
+        match refusal {
             Refusal::Held(reason) => reason,
             Refusal::Unknown(error) => {
                 if error.kind() == ErrorKind::Unreachable {
@@ -294,7 +358,11 @@ impl Brakes {
                 }
                 error.to_string()
             }
-        };
+        }
+    }
+
+    fn rest(&mut self, refusal: Refusal) -> Answer {
+        let reason = self.reason(refusal);
         let now = Instant::now();
         let same = self.fault.rest.take().filter(|rest| rest.reason == reason);
         let since = same.map_or(now, |rest| rest.since);

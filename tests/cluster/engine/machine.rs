@@ -90,6 +90,15 @@ impl Machine {
     }
 
     pub async fn release_by(&self, agent: &Agent, trigger: Trigger) -> Record {
+        self.release_until(agent, trigger, std::future::pending()).await
+    }
+
+    pub async fn release_until(
+        &self,
+        agent: &Agent,
+        trigger: Trigger,
+        cancel: impl Future<Output = ()>,
+    ) -> Record {
         let order = Order {
             trigger,
             by: Role::Agent,
@@ -100,7 +109,7 @@ impl Machine {
             started_at: String::new(),
         };
         let _releasing = agent.live.releasing();
-        let record = release::run(order, &agent.live, self, agent, std::future::pending()).await;
+        let record = release::run(order, &agent.live, self, agent, cancel).await;
         agent.events.flush(TIME).await;
         assert_eq!(*self.detached_while_mounted.borrow(), []);
         assert!(

@@ -5,6 +5,7 @@ mod benchmark;
 mod brakes;
 mod finalizers;
 mod live;
+mod lost;
 mod machine;
 mod plan;
 mod races;

@@ -51,6 +51,27 @@ Last release: shutdown at 2026-01-01T00:00:00Z, by the guard, given 90s
 }
 
 #[tokio::test]
+async fn status_names_a_pod_that_holds_the_volume_of_another() {
+    let holders = json!([{"pod": "ops/monitor", "volumes": ["pv-a", "pv-b"], "omittedVolumes": 3}]);
+    let saying =
+        |name, status| node(name).with(armed()).with(annotated("unmoor.io/status", status));
+    let world = World::of(&healthy_but([
+        saying("a", json!({"version": 1, "delaySeconds": 90, "holders": holders})),
+        saying("b", json!({"version": 1, "holdersUnknown": "no answer for 20 s"})),
+        saying("c", json!({"version": 1})),
+    ]))
+    .await;
+
+    let named = "a: pod ops/monitor holds volumes of other pods: pv-a, pv-b and 3 more\n";
+    world.unmoor("status a").await.exits(0).prints(named);
+    let unknown = "b: the holders of its volumes are unknown: no answer for 20 s\n";
+    world.unmoor("status").await.exits(0).prints(&format!("\n\n{named}{unknown}"));
+    let nodes = &world.unmoor("status -o json").await.json()["nodes"];
+    assert_eq!((&nodes[0]["holders"], &nodes[0]["delaySeconds"]), (&holders, &json!(90)));
+    assert_eq!((&nodes[2]["holders"], &nodes[2]["holdersUnknown"]), (&json!([]), &json!(null)));
+}
+
+#[tokio::test]
 async fn kubectl_runs_it_as_a_plugin() {
     let world = World::of(&healthy()).await;
     let bin = tempfile::tempdir().unwrap();

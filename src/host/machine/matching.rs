@@ -1,0 +1,72 @@
+//! Checks that pods' processes are in the cgroups where a release looks for them. Otherwise it
+//! would take a running pod for a stopped one, and its processes for outsiders.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use super::Machine;
+use crate::host::cgroup::Pods;
+use crate::host::process::Process;
+use crate::host::{files, mountinfo};
+use crate::model::PodUid;
+use crate::release::Failure;
+
+impl Machine {
+    /// Each of these pods that has a process: `Ok` if its cgroup is found, or else where one of
+    /// its containers is. Only a pod whose cgroup is missing or empty costs a search.
+    pub async fn match_pods(
+        &self,
+        pods: BTreeSet<PodUid>,
+    ) -> Result<BTreeMap<PodUid, Result<(), String>>, Failure> {
+        let work = move |cgroups: Pods| {
+            let (mut matched, mut missing) = (BTreeMap::new(), BTreeSet::new());
+            for pod in pods {
+                if cgroups.is_running(&pod)? {
+                    matched.insert(pod, Ok(()));
+                } else {
+                    missing.insert(pod);
+                }
+            }
+            for (pod, place) in containers_of(missing)? {
+                // It may have started in between.
+                let is_found = Pods::find(&mountinfo::read()?)?.is_running(&pod)?;
+                matched.insert(pod, if is_found { Ok(()) } else { Err(place) });
+            }
+            Ok(matched)
+        };
+        self.with_cgroups("match pods", work).await.map_err(Failure::new)
+    }
+}
+
+fn containers_of(mut pods: BTreeSet<PodUid>) -> io::Result<BTreeMap<PodUid, String>> {
+    let (mut found, mut seen) = (BTreeMap::new(), BTreeSet::new());
+    if pods.is_empty() {
+        return Ok(found);
+    }
+    for pid in files::numbered("/proc")? {
+        // A process may end at any of these steps.
+        if let Ok(namespace) = fs::read_link(format!("/proc/{pid}/ns/mnt"))
+            && seen.insert(namespace)
+            && let Ok(table) = fs::read(format!("/proc/{pid}/mountinfo"))
+            && let mounts = mountinfo::parse(&table)?
+            && let Some(pod) =
+                pods.iter().find(|pod| mounts.iter().any(|it| is_file_of(pod, &it.root))).cloned()
+            && let Some(process) = Process::read(pid)?
+            && process.pod()?.is_none_or(|own| own == pod)
+            && let Some(cgroup) = process.cgroups()?.lines().last()
+        {
+            let cgroup = cgroup.splitn(3, ':').last().unwrap_or_default();
+            pods.remove(&pod);
+            found.insert(pod, format!("{} (pid {pid}) is in the cgroup {cgroup}", process.command));
+        }
+    }
+    Ok(found)
+}
+
+/// The kubelet binds these into each container: its `/etc/hosts` and its termination log.
+fn is_file_of(pod: &PodUid, path: &Path) -> bool {
+    let mut rest = path.iter().skip_while(|name| **name != *pod.0).skip(1);
+    rest.next().is_some_and(|name| name == "etc-hosts" || name == "containers")
+}

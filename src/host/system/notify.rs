@@ -1,0 +1,52 @@
+//! Tells systemd about this process, and never waits for it.
+//!
+//! `sd_notify::notify` blocks once PID 1's queue is full, as it soon is when the root disk hangs.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+use sd_notify::NotifyState;
+
+use crate::model::Role;
+
+/// A guard that was upgraded in place may stem from a unit that named no socket.
+const USUAL_SOCKET: &str = "/run/systemd/notify";
+
+pub fn notify(role: Role, state: &NotifyState) {
+    let usual = (role == Role::Guard).then(|| USUAL_SOCKET.into());
+    if let Some(socket) = std::env::var_os("NOTIFY_SOCKET").or(usual)
+        && let Err(error) = send(&socket, state)
+    {
+        tracing::debug!(%error, "systemd did not take a message");
+    }
+}
+
+fn send(socket: &OsStr, state: &NotifyState) -> io::Result<()> {
+    let address = match socket.as_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddr::from_abstract_name(name)?,
+        None => SocketAddr::from_pathname(socket)?,
+    };
+    let sender = UnixDatagram::unbound()?;
+    sender.set_nonblocking(true)?;
+    sender.send_to_addr(format!("{state}\n").as_bytes(), &address).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_manager_that_has_stopped_reading_blocks_nobody() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("notify");
+        let manager = UnixDatagram::bind(&path).unwrap();
+        let refusal = (0..100_000).find_map(|_| send(path.as_ref(), &NotifyState::Ready).err());
+        assert_eq!(refusal.unwrap().kind(), io::ErrorKind::WouldBlock);
+        let mut message = [0; 8];
+        manager.recv(&mut message).unwrap();
+        assert_eq!(&message, b"READY=1\n");
+    }
+}
