@@ -2,18 +2,21 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File, OpenOptions};
-use std::io;
+use std::io::{self, Seek, SeekFrom};
+use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::libc;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use serde::{Deserialize, Serialize};
 
 use super::files::{self, about, present};
-use super::mountinfo::{self, Dev, Mount};
+use super::mountinfo::Dev;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Device {
@@ -48,12 +51,20 @@ fn number_at(directory: &Path) -> io::Result<Option<Dev>> {
     Ok(files::text(directory.join("dev"))?.and_then(|text| Dev::parse(&text, 10)))
 }
 
+fn device_under_loop(directory: &Path) -> io::Result<Option<Dev>> {
+    // Any other path might lead over a share that is dead.
+    let file =
+        files::text(directory.join("loop/backing_file"))?.filter(|it| it.starts_with("/dev/"));
+    Ok(file.and_then(|file| files::stat_cached(file.as_ref()).ok()?.node))
+}
+
 fn numbers_beneath(top: &Path) -> io::Result<Vec<Dev>> {
     let (mut found, mut pending) = (Vec::new(), VecDeque::from([top.to_owned()]));
     while let Some(directory) = pending.pop_front() {
         let slaves = directory.join("slaves");
         let mut lower: Vec<_> = files::names(&slaves)?.iter().map(|it| slaves.join(it)).collect();
         lower.sort();
+        lower.extend(device_under_loop(&directory)?.map(sysfs));
         lower.extend(directory.join("partition").exists().then(|| directory.join("..")));
         for directory in lower {
             if let Some(number) = number_at(&directory)?.filter(|it| !found.contains(it)) {
@@ -146,6 +157,33 @@ impl Device {
         Err(io::Error::other("it has I/O in flight"))
     }
 
+    /// Whether anything has it open, however that is held. `None` if it cannot be read.
+    ///
+    /// The kernel drops a device's cache at its last close. So pages that we have read are still
+    /// there after our own close only if someone else has it open.
+    pub fn has_other_openers(&self) -> Option<bool> {
+        // udev reads a device for a moment after each change.
+        for _ in 0..10 {
+            if !self.keeps_its_cache().ok()? {
+                return Some(false);
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Some(true)
+    }
+
+    fn keeps_its_cache(&self) -> io::Result<bool> {
+        const ALIGNED: u64 = 1 << 16;
+        let mut file = self.open(0)?;
+        // Far apart, since another opener's direct write drops the page that it hits.
+        let places = [0, file.seek(SeekFrom::End(0))? / 2 / ALIGNED * ALIGNED];
+        posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?;
+        places.iter().try_for_each(|at| file.read_exact_at(&mut [0], *at))?;
+        drop(file);
+        let file = self.open(0)?;
+        Ok(is_cached(&file, places[0])? || is_cached(&file, places[1])?)
+    }
+
     /// Reads one block, past every cache of this machine.
     pub fn respond(&self) -> io::Result<()> {
         #[repr(align(4096))]
@@ -183,9 +221,54 @@ impl Device {
     }
 }
 
-/// The devices that are stacked on this one.
-pub fn stacked_on(number: Dev) -> io::Result<Vec<String>> {
-    Ok(files::names(sysfs(number).join("holders"))?.iter().map(|name| describe(name)).collect())
+fn is_cached(file: &File, at: u64) -> io::Result<bool> {
+    let (length, at) = (NonZeroUsize::MIN, at.try_into().map_err(io::Error::other)?);
+    let mut resident = 0;
+    // SAFETY: the mapping is new, one page long and never touched; `mincore` writes one byte for it.
+    unsafe {
+        let page = mmap(None, length, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, file, at)?;
+        let asked = Errno::result(libc::mincore(page.as_ptr(), length.get(), &raw mut resident));
+        munmap(page, length.get())?;
+        asked?;
+    }
+    Ok(resident & 1 == 1)
+}
+
+/// A device that is made of another.
+pub struct Upper {
+    pub device: Device,
+    /// The name that an operator knows.
+    pub name: String,
+    /// It takes a part of the lower one, and the rest may be someone else's.
+    pub is_slice: bool,
+}
+
+/// The devices that are stacked on this one: device-mapper, md, bcache and their like.
+pub fn stacked_on(number: Dev) -> io::Result<Vec<Upper>> {
+    let (holders, mut all) = (sysfs(number).join("holders"), Vec::new());
+    for name in files::names(&holders)? {
+        let Some(number) = number_at(&holders.join(&name))? else { continue };
+        let uuid = files::text(sysfs(number).join("dm/uuid"))?;
+        let is_slice =
+            uuid.is_some_and(|it| !it.starts_with("CRYPT-") && !it.starts_with("mpath-"));
+        let upper = |device| Upper { device, name: describe(&name), is_slice };
+        all.extend(Device::numbered(number)?.map(upper));
+    }
+    Ok(all)
+}
+
+/// Every device of the btrfs that `member` belongs to.
+pub fn btrfs_devices(member: &Device) -> io::Result<Vec<Device>> {
+    for filesystem in files::names("/sys/fs/btrfs")? {
+        let directory = Path::new("/sys/fs/btrfs").join(filesystem).join("devices");
+        let numbers =
+            files::names(&directory)?.into_iter().map(|it| number_at(&directory.join(it)));
+        let numbers: Vec<Dev> = numbers.filter_map(Result::transpose).collect::<io::Result<_>>()?;
+        if numbers.contains(&member.number) {
+            return numbers.into_iter().filter_map(|it| Device::numbered(it).transpose()).collect();
+        }
+    }
+    Ok(Vec::new())
 }
 
 fn describe(name: &str) -> String {
@@ -200,19 +283,10 @@ fn describe(name: &str) -> String {
 pub struct Loop {
     pub device: Device,
     pub file: PathBuf,
-}
-
-/// `struct loop_info64`.
-#[repr(C)]
-struct LoopStatus {
-    filesystem: u64,
-    inode: u64,
-    node: u64,
-    rest: [u64; 26],
+    pub is_deleted: bool,
 }
 
 nix::ioctl_none_bad!(loop_clear, 0x4C01);
-nix::ioctl_read_bad!(loop_status, 0x4C05, LoopStatus);
 
 impl Loop {
     pub fn all() -> io::Result<Vec<Self>> {
@@ -221,39 +295,11 @@ impl Loop {
             let directory = Path::new("/sys/block").join(name);
             let Some(file) = files::text(directory.join("loop/backing_file"))? else { continue };
             let Some(number) = number_at(&directory)? else { continue };
+            let is_deleted = file.ends_with(" (deleted)");
             let file = PathBuf::from(file.trim_end_matches(" (deleted)"));
-            all.extend(Device::numbered(number)?.map(|device| Self { device, file }));
+            all.extend(Device::numbered(number)?.map(|device| Self { device, file, is_deleted }));
         }
         Ok(all)
-    }
-
-    /// Where its file lies. The path alone may be another mount namespace's.
-    pub fn backing(&self, mounts: &[Mount]) -> io::Result<files::Cached> {
-        let mount = mountinfo::containing(mounts, &self.file);
-        let by_path =
-            files::Cached { filesystem: mount.map(|mount| mount.dev), ..Default::default() };
-        // The kernel would ask the file's server.
-        if mount.is_some_and(Mount::is_remote) {
-            return Ok(by_path);
-        }
-        let mut status = LoopStatus { filesystem: 0, inode: 0, node: 0, rest: [0; 26] };
-        let asked = self.device.open(0).and_then(|file| {
-            // SAFETY: the descriptor is open, and `status` has the size that the kernel writes.
-            Ok(unsafe { loop_status(file.as_raw_fd(), &raw mut status) }?)
-        });
-        Ok(match asked {
-            Ok(_) => files::Cached {
-                filesystem: Some(Dev::from_raw(status.filesystem)),
-                mount_id: None,
-                node: (status.node != 0).then(|| Dev::from_raw(status.node)),
-            },
-            // It was just detached, its filesystem has failed, or its node is missing.
-            Err(error) if error.kind() != io::ErrorKind::PermissionDenied => files::Cached {
-                node: files::stat_cached(&self.file).ok().and_then(|file| file.node),
-                ..by_path
-            },
-            Err(error) => return Err(about(&self.device.path)(error)),
-        })
     }
 
     pub fn detach(&self) -> io::Result<()> {

@@ -1,14 +1,15 @@
 //! Reading `/proc`, `/sys` and `/run`, where an entry may vanish at any moment.
 
-use std::ffi::CString;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use nix::libc;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+use nix::{NixPath, libc};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -75,30 +76,63 @@ pub struct Cached {
     pub filesystem: Option<Dev>,
     /// Known from Linux 5.8.
     pub mount_id: Option<u32>,
+    pub inode: u64,
     /// The block device that it stands for.
     pub node: Option<Dev>,
+    /// The character device that it stands for.
+    pub character: Option<Dev>,
 }
 
-/// A `stat` that asks no file server, which might be dead.
+/// A `stat` that asks no file server, which might be dead. The way to the file may ask one.
 pub fn stat_cached(path: &Path) -> io::Result<Cached> {
-    let path = CString::new(path.as_os_str().as_bytes())?;
+    stat_cached_at(AT_FDCWD, path)
+}
+
+/// The same, below a directory. An empty path stands for the descriptor itself.
+pub fn stat_cached_at(at: impl AsFd, path: &(impl NixPath + ?Sized)) -> io::Result<Cached> {
     let mut found = MaybeUninit::<libc::statx>::zeroed();
-    let flags = libc::AT_STATX_DONT_SYNC | libc::AT_NO_AUTOMOUNT;
-    let mask = libc::STATX_TYPE | libc::STATX_MNT_ID;
-    // SAFETY: the path ends in NUL, and the buffer is a whole `statx`, for which zeroes are valid.
-    let found = unsafe {
-        let buffer = found.as_mut_ptr();
-        if libc::syscall(libc::SYS_statx, libc::AT_FDCWD, path.as_ptr(), flags, mask, buffer) != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        found.assume_init()
+    let flags = libc::AT_STATX_DONT_SYNC | libc::AT_NO_AUTOMOUNT | libc::AT_EMPTY_PATH;
+    let mask = libc::STATX_TYPE | libc::STATX_INO | libc::STATX_MNT_ID;
+    let (at, buffer) = (at.as_fd().as_raw_fd(), found.as_mut_ptr());
+    // SAFETY: the path ends in NUL, and the buffer is a whole `statx`.
+    Errno::result(path.with_nix_path(|path| unsafe {
+        libc::syscall(libc::SYS_statx, at, path.as_ptr(), flags, mask, buffer)
+    })?)?;
+    // SAFETY: zeroes are a valid `statx`, and so is what the kernel wrote.
+    let found = unsafe { found.assume_init() };
+    let device = |kind| {
+        (u32::from(found.stx_mode) & libc::S_IFMT == kind)
+            .then_some(Dev(found.stx_rdev_major, found.stx_rdev_minor))
     };
-    let is_block = u32::from(found.stx_mode) & libc::S_IFMT == libc::S_IFBLK;
     Ok(Cached {
         filesystem: Some(Dev(found.stx_dev_major, found.stx_dev_minor)),
         mount_id: u32::try_from(found.stx_mnt_id)
             .ok()
             .filter(|_| found.stx_mask & libc::STATX_MNT_ID != 0),
-        node: is_block.then_some(Dev(found.stx_rdev_major, found.stx_rdev_minor)),
+        inode: found.stx_ino,
+        node: device(libc::S_IFBLK),
+        character: device(libc::S_IFCHR),
     })
+}
+
+/// Follows an absolute path through the kernel's cache of names alone, which has every file that
+/// is open. It fails with `WouldBlock` where a disk or a server would have to be asked, and with
+/// `Unsupported` before Linux 5.12.
+pub fn open_cached(path: &Path) -> io::Result<OwnedFd> {
+    let cached = ResolveFlag::from_bits_retain(linux_raw_sys::general::RESOLVE_CACHED.into());
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(cached);
+    // A mount or an unmount anywhere on the machine spoils an attempt.
+    for _ in 0..4 {
+        match openat2(AT_FDCWD, path, how) {
+            Err(Errno::EAGAIN) => {}
+            Err(Errno::ENOSYS | Errno::EINVAL) => return Err(io::ErrorKind::Unsupported.into()),
+            opened => return Ok(opened?),
+        }
+    }
+    Err(Errno::EAGAIN.into())
+}
+
+/// The value of a line such as `mnt_id:  25` in a file of `/proc`.
+pub fn field<T: std::str::FromStr>(text: &str, name: &str) -> Option<T> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?.trim().parse().ok()
 }

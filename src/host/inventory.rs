@@ -2,21 +2,24 @@
 //!
 //! A mounted volume is always listed, even when the directory cannot be read.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::block::{Device, Loop};
+use super::block::{self, Device, Loop};
 use super::journal::{Journal, Note};
 use super::kubelet::directory::{Identity, Listing};
 use super::kubelet::layout::Slot;
-use super::mountinfo::{self, Mount};
+use super::mountinfo::{self, Dev, Mount};
 use super::source::{Source, bound_node};
 use crate::model::{PodUid, Volume, VolumeId};
 use crate::release::ports::Footprint;
 
 /// The driver of a mounted volume that nothing identifies.
 pub const UNKNOWN_DRIVER: &str = "unknown";
+
+/// A driver that remounts a share again and again must not fill the journal.
+const MOST_SOURCES: usize = 64;
 
 pub struct Inventory {
     pub root: PathBuf,
@@ -40,6 +43,8 @@ pub struct Local {
     /// Its own devices and all those beneath them, top first. Some may have left since, and under
     /// LVM or a partition the lower ones serve other volumes too.
     pub stack: Vec<Device>,
+    /// Where its driver has or had a mount of its own, from which it made the kubelet's.
+    pub origins: BTreeSet<PathBuf>,
     /// It has a slot whose teardown the driver has not confirmed.
     pub set_up: bool,
     pub inline: bool,
@@ -89,13 +94,16 @@ impl Inventory {
         for mount in mounts.iter().filter(|mount| mount.point.starts_with(root)) {
             match Slot::at(root, &mount.point).or_else(|| in_tree_bind(mount, listing, journal)) {
                 Some(slot) => mounted.entry(slot).or_default().push(mount.clone()),
-                None => loose.push(mount.clone()),
+                None => loose.push(mount),
             }
         }
         note_slots(listing, &mounted, journal);
         let vital: Vec<_> = vital(root, &mounts).collect();
+        // The table is in the order of mounting.
+        let first: HashMap<Dev, &Mount> = mounts.iter().rev().map(|it| (it.dev, it)).collect();
         for (slot, own) in &mounted {
-            note_source(slot, own, &vital, journal)?;
+            note_sources(slot, own, &vital, journal)?;
+            note_origin(root, slot, &first, journal);
         }
         identify(known, journal);
 
@@ -112,7 +120,7 @@ impl Inventory {
                     matches!(source, Source::Filesystem(tree, _) if tree.covers(mount, &mount.point))
                 })
             };
-            more.extend(loose.iter().filter(whole).cloned());
+            more.extend(loose.iter().copied().filter(whole).cloned());
             local.mounts.append(&mut more);
             let is_own = |device: &&Loop| local.mounts.iter().any(|own| own.point == device.file);
             local.loops = loops.iter().filter(is_own).cloned().collect();
@@ -172,6 +180,7 @@ fn note_slots(
             if std::mem::take(&mut note.gone) {
                 note.torn_down = false;
                 note.source.take_if(|source| source.device().is_some_and(Device::has_left));
+                note.others.retain(|other| other.own_device().is_some_and(|it| !it.has_left()));
             }
             note.torn_down &= !mounted.contains_key(slot);
             note.identity = identity.cloned().or(note.identity.take());
@@ -186,38 +195,73 @@ fn note_slots(
     }
 }
 
-fn note_source(
+fn note_sources(
     slot: &Slot,
     own: &[Mount],
     vital: &[(&Mount, &Path)],
     journal: &mut Journal,
 ) -> io::Result<()> {
     // What a pod has mounted inside its volume is not the volume.
-    let outermost = own.iter().rev().min_by_key(|mount| mount.point.as_os_str().len());
-    let Some(mount) = outermost.filter(|_| !matches!(slot, Slot::SubPath { .. })) else {
+    let outermost = own.iter().map(|mount| &mount.point).min_by_key(|it| it.as_os_str().len());
+    let Some(point) = outermost.filter(|_| !matches!(slot, Slot::SubPath { .. })) else {
         return Ok(());
-    };
-    let source = match slot.is_block().then(|| bound_node(mount)).flatten() {
-        Some(number) => Device::numbered(number)?.map(Source::Raw),
-        None if mount.kind == "devtmpfs" => None,
-        None => Some(Source::of_filesystem(mount)?),
     };
     // Every process would count as a user of a volume that contains the node's own files.
     let is_node = |source: &Source| {
         let tree = source.tree();
         vital.iter().any(|(mount, path)| tree.is_some_and(|tree| tree.covers(mount, path)))
     };
-    if let Some(source) = source.filter(|source| !is_node(source)) {
-        let beneath = source.own_device().map(Device::beneath).transpose()?.unwrap_or_default();
-        journal.edit(slot, |note| {
-            // A map that was removed by force has lost its table, but the devices are still there.
-            if !beneath.is_empty() || note.device() != source.own_device() {
-                note.beneath = beneath;
-            }
-            note.source = Some(source);
-        });
+    let mut sources = Vec::new();
+    for mount in own.iter().rev().filter(|mount| mount.point == *point) {
+        let source = match slot.is_block().then(|| bound_node(mount)).flatten() {
+            Some(number) => Device::numbered(number)?.map(Source::Raw),
+            None if mount.kind == "devtmpfs" => None,
+            None => Some(Source::of_filesystem(mount)?),
+        };
+        let Some(source) = source.filter(|source| !is_node(source)) else { continue };
+        let mut peers = Vec::new();
+        if let Some(device) = source.own_device().filter(|_| mount.kind == "btrfs") {
+            peers = block::btrfs_devices(device)?;
+            peers.retain(|peer| peer != device);
+        }
+        sources.extend([source].into_iter().chain(peers.into_iter().map(Source::Raw)));
     }
+    let Some(top) = sources.first().cloned() else { return Ok(()) };
+    let mut beneath = Vec::new();
+    for device in sources.iter().filter_map(Source::own_device) {
+        beneath.extend(device.beneath()?);
+    }
+    journal.edit(slot, |note| {
+        // A map that was removed by force has lost its table, but the devices are still there.
+        if !beneath.is_empty() || note.device() != top.own_device() {
+            note.beneath = beneath;
+        }
+        // What was here before may have been unmounted lazily.
+        let earlier = note.sources().filter(|it| !it.device().is_some_and(Device::has_left));
+        let mut others = Vec::<Source>::new();
+        for source in sources.iter().chain(earlier) {
+            if !others.iter().chain([&top]).any(|known| known.is_same(source)) {
+                others.push(source.clone());
+            }
+        }
+        others.truncate(MOST_SOURCES);
+        (note.source, note.others) = (Some(top), others);
+    });
     Ok(())
+}
+
+/// Only the driver can have mounted a disk before the kubelet got it. A share may be anyone's.
+fn note_origin(root: &Path, slot: &Slot, first: &HashMap<Dev, &Mount>, journal: &mut Journal) {
+    let origin = match journal.notes().get(slot).and_then(|note| note.source.as_ref()) {
+        Some(Source::Filesystem(tree, _)) => first.get(&tree.dev),
+        Some(Source::Share(tree)) => first.get(&tree.dev).filter(|mount| {
+            mount.point.starts_with(root.join("plugins")) && tree.covers(mount, &mount.point)
+        }),
+        _ => None,
+    };
+    if let Some(origin) = origin.filter(|mount| Slot::at(root, &mount.point).is_none()) {
+        journal.edit(slot, |note| note.origin = origin.point.to_str().map(str::to_owned));
+    }
 }
 
 /// Names the volume of each slot that has no readable record of its own.
@@ -294,7 +338,8 @@ fn group(mounted: &BTreeMap<Slot, Vec<Mount>>, journal: &Journal) -> BTreeMap<Vo
         // A device that left with an earlier setup says nothing about the present one.
         let is_history =
             |source: &Source| note.gone && source.device().is_some_and(Device::has_left);
-        local.sources.extend(note.source.clone().filter(|source| !is_history(source)));
+        local.sources.extend(note.sources().filter(|source| !is_history(source)).cloned());
+        local.origins.extend(note.origin.iter().map(PathBuf::from));
         for device in note.stack().filter(|device| !note.gone || !device.has_left()) {
             // Moved to the end, so that it comes after everything that lies on it.
             local.stack.retain(|known| known != device);

@@ -24,7 +24,14 @@ pub struct Note {
     pub identity: Option<Identity>,
     /// What was last seen mounted in the slot.
     pub source: Option<Source>,
-    /// The devices beneath the source's own, upper ones first. They may outlast it.
+    /// What else is or was behind the slot in this setup: a filesystem that the source was mounted
+    /// over or took the place of, and the other devices of a btrfs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<Source>,
+    /// Where the driver mounted the filesystem for itself, before it did so for the kubelet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    /// The devices beneath its own, upper ones first. They may outlast it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub beneath: Vec<Device>,
     /// The driver has since confirmed a teardown.
@@ -40,16 +47,22 @@ impl Note {
         self.source.as_ref()?.own_device()
     }
 
-    /// Its own device and those beneath it, top first.
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.source.iter().chain(&self.others)
+    }
+
+    /// Its own devices and those beneath them, top first.
     pub fn stack(&self) -> impl Iterator<Item = &Device> {
-        self.device().into_iter().chain(&self.beneath)
+        self.sources().filter_map(Source::own_device).chain(&self.beneath)
     }
 
     /// Takes over what an older note knows and this one does not.
     fn complete(&mut self, older: Self) {
         self.source = self.source.take().or(older.source.clone());
-        if self.beneath.is_empty() && self.source == older.source {
-            self.beneath = older.beneath;
+        // An earlier version drops these when it rewrites the file.
+        let is_bare = self.beneath.is_empty() && self.others.is_empty() && self.origin.is_none();
+        if is_bare && self.source.as_ref().zip(older.source).is_some_and(|(a, b)| a.is_same(&b)) {
+            (self.beneath, self.others, self.origin) = (older.beneath, older.others, older.origin);
         }
     }
 }

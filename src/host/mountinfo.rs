@@ -1,9 +1,10 @@
-//! The kernel's mount table. It is read whole and consistent, or not at all.
+//! The kernel's mount table. A reading has every mount that was there while it was taken.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, BufRead, BufReader, Seek};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -17,10 +18,11 @@ use tokio::io::unix::AsyncFd;
 use super::files::about;
 
 const OWN_TABLE: &str = "/proc/thread-self/mountinfo";
-const READ_ATTEMPTS: usize = 50;
 
 /// A device number: major and minor.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Dev(pub u32, pub u32);
 
 impl Dev {
@@ -59,6 +61,8 @@ pub struct Mount {
     pub source: String,
     /// Where an overlay keeps what is written to it.
     pub upper: Option<PathBuf>,
+    /// An overlay's options as the kernel prints them. Few readers need them taken apart.
+    pub overlay_options: Box<[u8]>,
 }
 
 impl Mount {
@@ -67,34 +71,104 @@ impl Mount {
         const LOCAL: [&str; 6] = ["btrfs", "devtmpfs", "overlay", "rootfs", "tmpfs", "zfs"];
         self.dev.is_anonymous() && !LOCAL.contains(&self.kind.as_str())
     }
+
+    /// Whether `stat` gives its files other device numbers than the mount has.
+    pub fn renumbers(&self) -> bool {
+        matches!(self.kind.as_str(), "bcachefs" | "btrfs" | "ceph" | "overlay")
+    }
+
+    /// The files, directories or device that it is made of, where its number does not tell. They
+    /// are named as whoever mounted it named them, and the one that takes the writes comes first.
+    pub fn layers(&self) -> Vec<PathBuf> {
+        if matches!(self.kind.as_str(), "btrfs" | "ecryptfs" | "erofs") && self.dev.is_anonymous() {
+            return vec![self.source.clone().into()];
+        }
+        let (mut upper, mut lower) = (Vec::new(), Vec::new());
+        for option in self.overlay_options.split(|byte| *byte == b',') {
+            let mut parts = option.splitn(2, |byte| *byte == b'=');
+            match (parts.next(), parts.next()) {
+                // The work directory is always on the same mount as the upper one.
+                (Some(b"upperdir"), Some(value)) => upper.extend(directories(value, None)),
+                (Some(b"lowerdir"), Some(value)) => lower.extend(directories(value, Some(b':'))),
+                (Some(b"lowerdir+" | b"datadir+"), Some(value)) => lower.push(path(value)),
+                _ => {}
+            }
+        }
+        upper.into_iter().chain(lower).collect()
+    }
 }
+
+/// Overlayfs has a backslash escape of its own, inside the table's.
+fn directories(value: &[u8], separator: Option<u8>) -> Vec<PathBuf> {
+    let (mut all, mut name) = (Vec::new(), Vec::new());
+    let mut bytes = unescape(value).into_iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => name.extend(bytes.next()),
+            _ if Some(byte) == separator => all.push(std::mem::take(&mut name)),
+            _ => name.push(byte),
+        }
+    }
+    let named = all.into_iter().chain([name]).filter(|name| !name.is_empty());
+    named.map(|name| OsString::from_vec(name).into()).collect()
+}
+
+/// Says which mounts to keep. It may be asked twice about one.
+pub type Filter<'a> = &'a mut dyn FnMut(&Mount) -> bool;
 
 /// This thread's mount table.
 pub fn read() -> io::Result<Vec<Mount>> {
-    File::open(OWN_TABLE).and_then(read_from).map_err(about("cannot read the mount table"))
+    select(&mut |_| true)
 }
 
-/// A read that overlaps a change can skip a line, so it is repeated.
-pub fn read_from(mut file: File) -> io::Result<Vec<Mount>> {
-    let mut bytes = Vec::new();
-    for _ in 0..READ_ATTEMPTS {
-        file.read_to_end(&mut bytes)?;
-        if poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO)? == 0 {
-            return parse(&bytes);
-        }
-        bytes.clear();
-        file.rewind()?;
+/// A part of this thread's mount table.
+pub fn select(keep: Filter) -> io::Result<Vec<Mount>> {
+    let table = File::open(OWN_TABLE).and_then(|file| select_from(file, keep));
+    table.map_err(about("cannot read the mount table"))
+}
+
+/// Before Linux 5.8, a pass that overlaps a change can skip a line. Waiting for a quiet moment
+/// may never end, so such a pass gets a second, and a mount counts if either has it.
+pub fn select_from(mut file: File, keep: Filter) -> io::Result<Vec<Mount>> {
+    let has_changed = |file: &File| {
+        poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO).map(|n| n > 0)
+    };
+    let mut mounts = Vec::new();
+    each_line(BufReader::new(&file), |mount| mounts.extend(keep(&mount).then_some(mount)))?;
+    if !has_changed(&file)? {
+        return Ok(mounts);
     }
-    Err(io::Error::other("it keeps changing"))
+    file.rewind()?;
+    let first: HashMap<u32, usize> = mounts.iter().zip(0..).map(|(it, at)| (it.id, at)).collect();
+    let mut again = vec![false; mounts.len()];
+    each_line(BufReader::new(&file), |mount| match first.get(&mount.id) {
+        Some(at) if mounts[*at] == mount => again[*at] = true,
+        _ => mounts.extend(keep(&mount).then_some(mount)),
+    })?;
+    if !has_changed(&file)? {
+        let mut again = again.into_iter();
+        mounts.retain(|_| again.next().unwrap_or(true));
+    }
+    Ok(mounts)
 }
 
+fn each_line(mut table: impl BufRead, mut take: impl FnMut(Mount)) -> io::Result<()> {
+    let malformed = |line: &[u8]| format!("malformed line {:?}", String::from_utf8_lossy(line));
+    let mut buffer = Vec::new();
+    while table.read_until(b'\n', &mut buffer)? > 0 {
+        let line = buffer.strip_suffix(b"\n").unwrap_or(&buffer);
+        if !line.is_empty() {
+            take(parse_line(line).ok_or_else(|| io::Error::other(malformed(line)))?);
+        }
+        buffer.clear();
+    }
+    Ok(())
+}
+
+#[cfg(test)]
 pub fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
-    let malformed = |line| format!("malformed line {:?}", String::from_utf8_lossy(line));
-    table
-        .split(|byte| *byte == b'\n')
-        .filter(|line| !line.is_empty())
-        .map(|line| parse_line(line).ok_or_else(|| io::Error::other(malformed(line))))
-        .collect()
+    let mut mounts = Vec::new();
+    each_line(table, |mount| mounts.push(mount)).map(|()| mounts)
 }
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
@@ -109,12 +183,15 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     fields.find(|field| *field == b"-")?;
     let kind = String::from_utf8_lossy(&unescape(fields.next()?)).into_owned();
     let source = String::from_utf8_lossy(&unescape(fields.next()?)).into_owned();
-    let mut options = fields.next()?.split(|byte| *byte == b',');
-    let upper = options.find_map(|option| option.strip_prefix(b"upperdir=")).map(path);
-    Some(Mount { id, parent, dev, root, point, read_only, kind, source, upper })
+    let options = fields.next()?;
+    let upper = options.split(|it| *it == b',').find_map(|it| it.strip_prefix(b"upperdir="));
+    let upper = upper.map(path);
+    let overlay_options = if kind == "overlay" { options.into() } else { Box::default() };
+    Some(Mount { id, parent, dev, root, point, read_only, kind, source, upper, overlay_options })
 }
 
-fn path(field: &[u8]) -> PathBuf {
+/// A path with the kernel's octal escapes.
+pub fn path(field: &[u8]) -> PathBuf {
     OsString::from_vec(unescape(field)).into()
 }
 

@@ -1,17 +1,19 @@
 //! Mount namespaces: entered on a thread that ends with the visit, so we never stay in one.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, openat};
+use nix::fcntl::{OFlag, open, openat};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::Mode;
 
-use super::mountinfo::{self, Mount};
+use super::files;
+use super::mountinfo::{self, Filter, Mount};
 use super::threads::STACK_BYTES;
 
 #[derive(Clone, Debug)]
@@ -21,12 +23,24 @@ pub struct Namespace {
     pub way: Vec<PathBuf>,
 }
 
-/// Reads the mount table of the namespace that the thread is in.
-pub type Table<'a> = &'a dyn Fn() -> io::Result<Vec<Mount>>;
+/// Reads from the mount table of the namespace that the thread is in.
+pub type Table<'a> = &'a dyn Fn(Filter) -> io::Result<Vec<Mount>>;
 
 /// The inode in a name such as `mnt:[4026531841]`.
 pub fn inode_in(name: &Path) -> Option<u64> {
     name.to_str()?.strip_prefix("mnt:[")?.strip_suffix(']')?.parse().ok()
+}
+
+/// The way to a bind mount may lead over a share that is dead.
+fn handle_at(path: &Path) -> io::Result<OwnedFd> {
+    let plain = || Ok(open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?);
+    if path.starts_with("/proc") {
+        return plain();
+    }
+    match files::open_cached(path) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => plain(),
+        opened => opened,
+    }
 }
 
 impl Namespace {
@@ -44,28 +58,30 @@ impl Namespace {
         work: impl FnOnce(Table) -> io::Result<T> + Send,
     ) -> io::Result<T> {
         if self.is_own() {
-            return work(&mountinfo::read);
+            return work(&mountinfo::select);
         }
         let visit = || {
             // The namespace need not have a /proc.
             let myself = File::open("/proc/thread-self")?;
+            let read = |name: &str| {
+                openat(&myself, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())
+            };
+            let nsfs = files::stat_cached_at(&myself, "ns/mnt")?.filesystem;
             unshare(CloneFlags::CLONE_FS)?;
             for (hops_left, path) in (0..self.way.len()).rev().zip(&self.way) {
-                let is_namespace = |name: PathBuf| inode_in(&name).is_some();
-                // The descriptor's number may have been reused, for a file that blocks when opened.
-                if !std::fs::read_link(path).map_or(true, is_namespace) {
+                // The path may lead to another file by now, and to one that blocks when opened.
+                let handle = handle_at(path)?;
+                let file = files::stat_cached_at(&handle, "").unwrap_or_default();
+                if file.filesystem != nsfs || (hops_left == 0 && file.inode != self.inode) {
                     return Err(Errno::ENOENT.into());
                 }
-                let handle = File::open(path)?;
-                if hops_left == 0 && handle.metadata()?.ino() != self.inode {
-                    return Err(Errno::ENOENT.into());
+                match setns(read(&format!("fd/{}", handle.as_raw_fd()))?, CloneFlags::CLONE_NEWNS) {
+                    // It is a namespace of another type.
+                    Err(Errno::EINVAL) => return Err(Errno::ENOENT.into()),
+                    entered => entered?,
                 }
-                setns(handle, CloneFlags::CLONE_NEWNS)?;
             }
-            work(&|| {
-                let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
-                mountinfo::read_from(openat(&myself, "mountinfo", flags, Mode::empty())?.into())
-            })
+            work(&|keep| mountinfo::select_from(read("mountinfo")?.into(), keep))
         };
         thread::scope(|scope| {
             let visitor =

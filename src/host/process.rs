@@ -46,6 +46,16 @@ impl Process {
         })
     }
 
+    /// The ids of its threads, the first one first.
+    pub fn threads(&self) -> io::Result<Vec<u32>> {
+        let mut all = vec![self.pid];
+        if self.threads > 1 {
+            let listed = files::numbered(format!("/proc/{}/task", self.pid))?;
+            all.extend(listed.into_iter().filter(|id| *id != self.pid));
+        }
+        Ok(all)
+    }
+
     pub fn has_ended(&self) -> bool {
         self.zombie && self.threads <= 1
     }
@@ -97,6 +107,26 @@ impl Process {
             .map(drop)
             .map_err(files::about(format!("cannot signal {} (pid {pid})", self.command)))
     }
+}
+
+/// What a thread may have to itself, numbered as in kcmp(2).
+#[derive(Clone, Copy)]
+pub enum Resource {
+    Descriptors = 2,
+    /// Its root and working directories. Threads that share these share a mount namespace.
+    Directories = 3,
+}
+
+/// Whether two threads are known to share it.
+pub fn share(resource: Resource, one: u32, other: u32) -> bool {
+    // SAFETY: the call takes numbers and touches no memory.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, resource as i32, 0_usize, 0_usize) == 0 }
+}
+
+/// Whether a thread waits for something other than a processor.
+pub fn is_asleep(thread: i32) -> bool {
+    let stat = files::text(format!("/proc/self/task/{thread}/stat")).ok().flatten();
+    stat.is_some_and(|stat| stat.rsplit_once(") ").is_some_and(|(_, it)| !it.starts_with('R')))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! What is behind a volume, in terms that still identify it after it has been unmounted.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -27,31 +28,67 @@ pub struct Tree {
     pub kind: String,
     pub mount_id: u32,
     place: String,
+    /// See [`bdi`]. It tells the superblock from a later one that is given the same number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bdi: Option<u64>,
+}
+
+/// The inode of a superblock's entry in sysfs. NFS and FUSE have one under their device number,
+/// and it goes only when the last user has let go and everything is written back.
+pub fn bdi(dev: Dev) -> io::Result<Option<u64>> {
+    let entry = files::present(std::fs::metadata(format!("/sys/class/bdi/{dev}")))?;
+    if entry.is_none() {
+        // Without sysfs, every superblock would seem gone.
+        std::fs::metadata("/sys/class/bdi").map_err(files::about("/sys/class/bdi"))?;
+    }
+    Ok(entry.map(|entry| entry.ino()))
 }
 
 /// Where a mount's root lies in its filesystem. NFS shows that in the source, others in the root.
-fn place(mount: &Mount) -> PathBuf {
+pub fn place(mount: &Mount) -> PathBuf {
     let source = if mount.dev.is_anonymous() { mount.source.as_str() } else { "" };
     format!("{source}/{}", mount.root.to_string_lossy()).into()
+}
+
+/// Where a file that is reached through `mount` lies in its filesystem.
+pub fn place_of(mount: &Mount, path: &Path) -> PathBuf {
+    place(mount).join(path.strip_prefix(&mount.point).unwrap_or(Path::new("")))
 }
 
 impl Tree {
     fn of(mount: &Mount) -> Self {
         let place = place(mount).components().collect::<PathBuf>().to_string_lossy().into_owned();
-        Self { dev: mount.dev, kind: mount.kind.clone(), mount_id: mount.id, place }
+        let bdi = mount.dev.is_anonymous().then(|| bdi(mount.dev).ok()?).flatten();
+        Self { dev: mount.dev, kind: mount.kind.clone(), mount_id: mount.id, place, bdi }
+    }
+
+    pub fn place(&self) -> &Path {
+        self.place.as_ref()
     }
 
     /// Whether `path`, reached through `mount`, is in the tree.
     pub fn covers(&self, mount: &Mount, path: &Path) -> bool {
-        let below = || path.strip_prefix(&mount.point).unwrap_or(Path::new(""));
         mount.dev == self.dev
             && mount.kind == self.kind
-            && place(mount).join(below()).starts_with(&self.place)
+            && place_of(mount, path).starts_with(&self.place)
+    }
+
+    /// Whether a mount that has its number is evidently of another filesystem.
+    pub fn is_displaced_by(&self, mount: &Mount) -> bool {
+        // Mounts of one superblock of the other kinds may each name another source.
+        let has_one_source = self.is_fuse() || self.kind == "tmpfs";
+        mount.dev == self.dev
+            && (mount.kind != self.kind
+                || (has_one_source && !self.place().starts_with(format!("{}/", mount.source))))
     }
 
     /// Whether its name tells it from a later filesystem that is given the same number.
     pub fn is_distinct(&self) -> bool {
         self.dev.is_anonymous() && self.place.contains([':', '/'])
+    }
+
+    pub fn is_remote(&self) -> bool {
+        Mount { dev: self.dev, kind: self.kind.clone(), ..Mount::default() }.is_remote()
     }
 
     pub fn is_fuse(&self) -> bool {
@@ -92,6 +129,19 @@ impl Source {
             Self::Filesystem(tree, _) | Self::Directory(tree, _) | Self::Share(tree) => Some(tree),
             Self::Raw(_) => None,
         }
+    }
+
+    /// Whether both stand for the same storage, through whichever mount.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let alike = |a: &Tree, b: &Tree| {
+            (a.dev, &a.kind, &a.place) == (b.dev, &b.kind, &b.place)
+                && a.bdi.zip(b.bdi).is_none_or(|(a, b)| a == b)
+        };
+        self.device() == other.device()
+            && match (self.tree(), other.tree()) {
+                (Some(a), Some(b)) => alike(a, b),
+                (a, b) => a == b,
+            }
     }
 
     /// The device's node, or the share's address.

@@ -45,7 +45,7 @@ prop_compose! {
         (root, point) in (any_path(), any_path()),
         (kind, source) in ("[a-z.]{1,9}", "[ -~\n]{0,12}"),
     ) -> Mount {
-        Mount { id, parent, dev: Dev(major, minor), root, point, read_only, kind, source, upper: None }
+        Mount { id, parent, dev: Dev(major, minor), root, point, read_only, kind, source, ..Mount::default() }
     }
 }
 
@@ -242,4 +242,15 @@ fn the_runtimes_socket_comes_from_a_flag_a_default_or_the_configuration() {
         assert_eq!(endpoint_in(config), Some("/run/c.sock".into()));
     }
     assert_eq!(endpoint_in("containerRuntimeEndpoint: \"\""), None);
+}
+
+#[test]
+fn an_overlays_layers_are_read_in_each_spelling() {
+    let layers = |options: &str| {
+        let line = format!("1 2 0:9 / /m rw - overlay overlay rw,{options}");
+        mountinfo::parse(line.as_bytes()).unwrap()[0].layers()
+    };
+    let old = layers(r"lowerdir=/a\134:b:rel::/data,upperdir=/u\040v:w,workdir=/w");
+    assert_eq!(old, ["/u v:w", "/a:b", "rel", "/data"].map(PathBuf::from));
+    assert_eq!(layers(r"lowerdir+=/a:b,datadir+=/c\054d"), ["/a:b", "/c,d"].map(PathBuf::from));
 }

@@ -18,6 +18,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 pub(super) const STACK_BYTES: usize = 256 * 1024;
+pub(super) const WORKER_NAME: &str = "unmoor-syscall";
 const FIRST_PRIVATE_FD: RawFd = 3;
 /// Starting a thread costs more than most work does, so a few are kept for the next.
 const MOST_IDLE: usize = 2;
@@ -154,7 +155,7 @@ fn worker(keep: Option<RawFd>) -> io::Result<Worker> {
             let _ = relay.send(job());
         }
     };
-    thread::Builder::new().name("unmoor-syscall".into()).stack_size(STACK_BYTES).spawn(serve)?;
+    thread::Builder::new().name(WORKER_NAME.into()).stack_size(STACK_BYTES).spawn(serve)?;
     Ok(worker)
 }
 

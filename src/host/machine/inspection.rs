@@ -1,8 +1,10 @@
-//! Runs the proof: one scan for all volumes, then each device's test on a thread of its own.
+//! Runs the proof: one scan for all volumes, then the kernel's test of each device and share, on a
+//! thread of its own.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
@@ -12,7 +14,8 @@ use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Device, Flush};
 use crate::host::files::about;
 use crate::host::inventory::Inventory;
-use crate::host::proof::{self, Draft, Finding, Scanned};
+use crate::host::proof::{self, Draft, Finding, Scanned, Unseen};
+use crate::host::source::Tree;
 use crate::host::takeover::csi;
 use crate::host::threads::lock;
 use crate::model::{PodUid, Volume, VolumeId};
@@ -24,6 +27,12 @@ const DEVICE_LIMIT: Duration = Duration::from_secs(2);
 const SLOWEST: Duration = Duration::from_secs(5);
 /// Bounds the memory that the threads take.
 pub(super) const DEVICES_AT_ONCE: usize = 32;
+
+const HIDDEN: &str = "its holder is one that no scan can see, such as a descriptor in flight";
+
+fn refuse(why: Option<String>) -> io::Result<()> {
+    why.map_or(Ok(()), |why| Err(io::Error::other(why)))
+}
 
 /// What `unmoor volumes` prints.
 #[derive(Clone, Debug, Serialize)]
@@ -96,20 +105,7 @@ impl Machine {
         flush: Flush,
     ) -> io::Result<Scanned<Evidence>> {
         let Scanned { each: drafts, blind_spot } = self.scan(inventory, of, proof::draft).await?;
-        let finish = async |(at, Draft { mut evidence, devices })| {
-            for device in devices {
-                // An exclusive open would fail anyway, and could get in the driver's way.
-                let tested = match evidence.obstacle() {
-                    None => self.test(device, flush).await,
-                    Some(_) if evidence.backing != Backing::Idle => break,
-                    Some(_) => Err(io::Error::other(format!("{} is in use", device.path))),
-                };
-                if let Err(error) = tested {
-                    evidence.backing = Backing::Busy(error.to_string());
-                }
-            }
-            (at, evidence)
-        };
+        let finish = async |(at, draft)| (at, self.finish(draft, flush).await);
         let tests = stream::iter(drafts.into_iter().enumerate()).map(finish);
         let mut all: Vec<(usize, Evidence)> =
             tests.buffer_unordered(DEVICES_AT_ONCE).collect().await;
@@ -117,12 +113,78 @@ impl Machine {
         Ok(Scanned { each: all.into_iter().map(|(_, evidence)| evidence).collect(), blind_spot })
     }
 
+    /// Has the kernel confirm what the scan found.
+    async fn finish(&self, draft: Draft, flush: Flush) -> Evidence {
+        let Draft { mut evidence, devices, shares, untestable, unseen } = draft;
+        if evidence.obstacle().is_some() {
+            // An exclusive open would fail anyway, and could get in the driver's way.
+            if let (Backing::Idle, Some(device)) = (&evidence.backing, devices.first()) {
+                evidence.backing = Backing::Busy(format!("{} is in use", device.path));
+            }
+            return evidence;
+        }
+        let confirm = async {
+            for device in devices {
+                let unseen = unseen.clone();
+                self.test_device(device, move |device| {
+                    device.test(flush)?;
+                    refuse(match device.has_other_openers() {
+                        _ if device.has_left() => None,
+                        Some(is_open) => is_open.then(|| format!("it is still open; {HIDDEN}")),
+                        None => unseen.doubt(false),
+                    })
+                })
+                .await?;
+            }
+            for share in shares {
+                self.test_share(share, unseen.clone()).await?;
+            }
+            if !untestable.is_empty() {
+                let is_remote = untestable.iter().any(Tree::is_remote);
+                let check = move || refuse(unseen.doubt(is_remote));
+                self.threads.run("sockets", KERNEL_LIMIT, check).await?;
+            }
+            io::Result::Ok(())
+        };
+        if let Err(error) = confirm.await {
+            evidence.backing = Backing::Busy(error.to_string());
+        }
+        evidence
+    }
+
+    async fn test_share(&self, share: Tree, unseen: Arc<Unseen>) -> io::Result<()> {
+        let (name, place) = (format!("superblock {}", share.dev), share.place().to_owned());
+        let still = "the kernel still has its filesystem: the last unmount is writing back";
+        let test = move || {
+            refuse(match proof::lingers(&share)? {
+                Some(lingers) => lingers.then(|| format!("{still}, or {HIDDEN}")),
+                None => unseen.doubt(share.is_remote()),
+            })
+        };
+        let tested =
+            self.threads.run(&name, DEVICE_LIMIT, test).await.map_err(|error| match error.kind() {
+                io::ErrorKind::TimedOut => {
+                    io::Error::other(format!("{still}, or its server does not answer"))
+                }
+                _ => error,
+            });
+        tested.map_err(about(place.display()))
+    }
+
     pub(super) async fn test(&self, device: Device, flush: Flush) -> io::Result<()> {
+        self.test_device(device, move |device| device.test(flush)).await
+    }
+
+    async fn test_device(
+        &self,
+        device: Device,
+        test: impl FnOnce(&Device) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
         let (path, slow) = (device.path.clone(), self.slow_devices.clone());
         let limit = DEVICE_LIMIT + 2 * lock(&slow).get(&path).copied().unwrap_or_default();
         let test = move || {
             let began = Instant::now();
-            device.test(flush)?;
+            test(&device)?;
             match began.elapsed() {
                 took if took > DEVICE_LIMIT / 2 => {
                     lock(&slow).insert(device.path, took.min(SLOWEST))

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Flush, Loop};
 use crate::host::inventory::Local;
-use crate::host::kubelet::layout::{self, Slot};
+use crate::host::kubelet::layout::Slot;
 use crate::host::mountinfo::Mount;
 use crate::host::namespace::Namespace;
 use crate::host::proof::{self, Hold};
@@ -104,10 +104,8 @@ impl Machine {
     async fn unmount_copies(&self, of: &Subject) -> io::Result<()> {
         let found =
             self.scan(self.inventory_of(from_ref(of)).await?, from_ref(of), proof::find).await?;
-        let copies = found.each.into_iter().flatten().map(|finding| finding.hold).filter(
-            |hold| matches!(hold, Hold::Mount { mount, .. } if layout::is_kubelets(&mount.point)),
-        );
-        self.unmount_anywhere(of, copies.collect()).await
+        let copies = found.each.into_iter().flatten().filter(|finding| finding.is_setup);
+        self.unmount_anywhere(of, copies.map(|finding| finding.hold).collect()).await
     }
 
     /// If so, no namespace has a copy, and the scan for one can be saved.

@@ -4,21 +4,24 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
-use super::scan::{Interest, Open, Scan, User, View};
-use crate::host::block::{self, Presence};
+use super::extent::{Extent, Match};
+use super::opens::Open;
+use super::scan::{Scan, User};
+use super::stack;
+use super::views::View;
+use crate::host::block::Device;
 use crate::host::inventory::{Inventory, Local};
-use crate::host::kubelet::layout::{self, Slot};
+use crate::host::kubelet::layout;
 use crate::host::kubelet::running::is_kubelets_name;
-use crate::host::mountinfo::{self, Dev, Mount};
+use crate::host::mountinfo::Mount;
 use crate::host::namespace::Namespace;
 use crate::host::process::Process;
-use crate::host::source::{Source, Tree};
-use crate::model::{PodUid, VolumeId};
+use crate::host::threads::WORKER_NAME;
+use crate::model::PodUid;
 use crate::release::Holder;
-use crate::release::ports::Subject;
 
 /// Host programs that touch a volume in the course of attaching, mounting or unmounting it.
-const STORAGE_STACK: [&str; 18] = [
+const STORAGE_STACK: [&str; 20] = [
     "(udev-worker)",
     "blkid",
     "conmon",
@@ -29,6 +32,7 @@ const STORAGE_STACK: [&str; 18] = [
     "crun",
     "dockerd",
     "iscsid",
+    "mdmon",
     "mount",
     "multipath",
     "multipathd",
@@ -37,6 +41,7 @@ const STORAGE_STACK: [&str; 18] = [
     "udevd",
     "umount",
     "unmoor",
+    WORKER_NAME,
 ];
 
 pub struct Finding {
@@ -46,223 +51,212 @@ pub struct Finding {
     pub pod: Option<PodUid>,
     /// It ends with the volume's pods and the kubelet's teardown, or can do no harm.
     pub expected: bool,
+    /// A mount that the kubelet or the driver made for the volume, or a copy of one.
+    pub is_setup: bool,
+    /// A mount of the volume itself, in our own namespace.
+    pub is_mounted_here: bool,
 }
 
 pub enum Hold {
     Process(Process),
-    Mount { namespace: Namespace, mount: Mount },
+    Mount {
+        namespace: Namespace,
+        mount: Mount,
+    },
+    /// Nothing that may be signalled or unmounted: the kernel's own hold, or one that is not certain.
     Kernel,
 }
 
-pub struct Claim<'a> {
-    id: &'a VolumeId,
-    inventory: &'a Inventory,
-    local: Option<&'a Local>,
-    pods: BTreeSet<&'a PodUid>,
-    /// Devices that are wholly the volume's.
-    devices: BTreeSet<Dev>,
-    /// What device numbers cannot tell, each with whether other volumes may overlap it.
-    trees: Vec<(&'a Tree, bool)>,
+impl Finding {
+    fn in_kernel(command: &str, how: String, expected: bool) -> Self {
+        let holder = Holder { pid: None, command: command.to_owned(), how };
+        let (is_setup, is_mounted_here) = (false, false);
+        Self { holder, hold: Hold::Kernel, pod: None, expected, is_setup, is_mounted_here }
+    }
+
+    fn of(user: Option<&User>, how: String, hold: Hold, expected: bool) -> Self {
+        let command = user.map_or("a mount", |user| &user.process.command);
+        let mut finding = Self::in_kernel(command, how, expected);
+        finding.holder.pid = user.map(|user| user.process.pid);
+        Self { hold, pod: user.and_then(|user| user.pod.clone()), ..finding }
+    }
 }
 
-impl<'a> Claim<'a> {
-    pub fn new(inventory: &'a Inventory, subject: &'a Subject) -> io::Result<Self> {
-        let id = &subject.volume.id;
-        let local = inventory.volumes.get(id);
-        let (mut devices, mut trees) = (BTreeSet::new(), Vec::new());
-        for source in local.iter().flat_map(|local| &local.sources) {
-            if let Some(device) = source.device()
-                && device.presence()? == Presence::Replaced
-            {
-                continue;
+struct Claim<'a> {
+    inventory: &'a Inventory,
+    local: &'a Local,
+    extent: Extent<'a>,
+    scan: &'a Scan,
+}
+
+/// Processes come first: they are what an operator can act on.
+pub fn findings<'a>(extent: Extent<'a>, scan: &'a Scan) -> io::Result<Vec<Finding>> {
+    let mut claim = Claim { inventory: extent.inventory, local: extent.local, extent, scan };
+    let in_kernel = claim.follow_layers()?;
+    let mut findings = claim.in_processes();
+    findings.extend(in_kernel);
+    let ids = claim.local.mounts.iter().map(|mount| mount.id).collect();
+    for view in scan.views.all.values() {
+        claim.in_view(view, &ids, &mut findings);
+    }
+    Ok(findings)
+}
+
+const UNCERTAIN: &str = "on a filesystem that cannot be told from this volume's";
+
+impl Claim<'_> {
+    /// Whatever is stacked on the volume is another way into it, and may carry more in turn.
+    fn follow_layers(&mut self) -> io::Result<Vec<Finding>> {
+        let mut findings = Vec::new();
+        for device in self.extent.own_devices.clone() {
+            self.add_device(device, &mut findings)?;
+        }
+        let mut loops: Vec<_> = self.scan.loops.iter().collect();
+        loop {
+            let known = self.extent.above.len();
+            let over = loops.extract_if(.., |it| self.extent.has(&it.file, None) == Match::Yes);
+            for backed in over.collect::<Vec<_>>() {
+                let (device, file) = (&backed.device.device, &backed.device.file);
+                let (is_own, is_on_node) =
+                    (self.local.stack.contains(device), backed.file.node.is_some());
+                if !(is_own && is_on_node) {
+                    let how = format!("loop device over {}", file.display());
+                    let is_kubelets = self.local.loops.iter().any(|it| it.device == *device)
+                        || (is_on_node && layout::is_kubelets(file));
+                    findings.push(Finding::in_kernel(&device.path, how, is_own || is_kubelets));
+                }
+                if !is_own {
+                    self.add_device(device, &mut findings)?;
+                }
             }
-            if let Some(device) = source.own_device() {
-                devices.extend(device.family()?);
+            for (filesystem, layer) in &self.scan.views.stacked {
+                if self.extent.has(layer, None) == Match::Yes {
+                    self.extent.above.insert(*filesystem);
+                }
             }
-            match source {
-                Source::Filesystem(tree, _) if tree.dev.is_anonymous() => trees.push((tree, false)),
-                Source::Directory(tree, _) | Source::Share(tree) => trees.push((tree, true)),
-                Source::Filesystem(..) | Source::Raw(_) => {}
+            if self.extent.above.len() == known {
+                break;
             }
         }
-        let pods = subject.pods.iter().chain(local.into_iter().flat_map(Local::pods)).collect();
-        Ok(Self { id, inventory, local, pods, devices, trees })
+        for backed in loops.iter().filter(|it| self.extent.has(&it.file, None) == Match::Maybe) {
+            let how = format!("loop device over {}, {UNCERTAIN}", backed.device.file.display());
+            // A node's own disk has loop devices of all kinds, which must not keep pods here.
+            let is_harmless = self.extent.has_device();
+            findings.push(Finding::in_kernel(&backed.device.device.path, how, is_harmless));
+        }
+        for (who, how, file) in &self.scan.in_kernel {
+            if self.extent.has(file, None) == Match::Yes {
+                findings.push(Finding::in_kernel(
+                    who,
+                    format!("{how} {}", file.path.display()),
+                    false,
+                ));
+            }
+        }
+        Ok(findings)
     }
 
-    pub fn add_to(&self, interest: &mut Interest) {
-        interest.devices.extend(&self.devices);
-        interest.filesystems.extend(&self.devices);
-        interest.filesystems.extend(self.trees.iter().map(|(tree, _)| tree.dev));
+    fn add_device(&mut self, device: &Device, findings: &mut Vec<Finding>) -> io::Result<()> {
+        for (number, name) in stack::with_uppers(device)? {
+            if let (true, Some(name)) = (self.extent.above.insert(number), name) {
+                findings.push(Finding::in_kernel(&name, "stacked on its device".to_owned(), true));
+            }
+        }
+        Ok(())
     }
 
-    /// Processes first: they are what an operator can act on.
-    pub fn findings(mut self, scan: &Scan) -> io::Result<Vec<Finding>> {
-        let in_kernel = self.in_kernel(scan)?;
-        let mut findings = Vec::new();
-        let mut named = BTreeSet::new();
-        for open in &scan.opens {
-            let Some(user) = scan.users.get(&open.pid) else { continue };
-            if self.is_open(scan, open, user) && named.insert(open.pid) {
-                let how = format!("{} {}", open.how, open.path.display());
-                findings.push(Finding {
-                    holder: holder(Some(user), how),
-                    hold: Hold::Process(user.process.clone()),
-                    pod: user.pod.clone(),
-                    expected: self.expects(user),
+    fn in_processes(&self) -> Vec<Finding> {
+        let (mut findings, mut named) = (Vec::new(), BTreeSet::new());
+        for wanted in [Match::Yes, Match::Maybe] {
+            for open in &self.scan.opens {
+                let Some(user) = self.scan.users.get(&open.pid) else { continue };
+                if self.has(open, user) != wanted || !named.insert(open.pid) {
+                    continue;
+                }
+                let (how, expected) =
+                    (format!("{} {}", open.how, open.file.path.display()), self.expects(user));
+                findings.push(if wanted == Match::Yes {
+                    Finding::of(Some(user), how, Hold::Process(user.process.clone()), expected)
+                } else {
+                    Finding::of(Some(user), format!("{how}, {UNCERTAIN}"), Hold::Kernel, expected)
                 });
             }
         }
-        findings.extend(in_kernel);
-        for view in scan.views.values() {
-            self.in_view(scan, view, &mut findings);
-        }
-        Ok(findings)
+        findings
     }
 
-    /// A loop device over the volume is another way into it, so it joins the claim.
-    fn in_kernel(&mut self, scan: &Scan) -> io::Result<Vec<Finding>> {
-        let mut findings = Vec::new();
-        let mut add = |command, how, expected| {
-            let holder = Holder { pid: None, command, how };
-            findings.push(Finding { holder, hold: Hold::Kernel, pod: None, expected });
-        };
-        for number in &self.devices {
-            for name in block::stacked_on(*number)? {
-                add(name, "stacked on its device".to_owned(), true);
-            }
+    fn has(&self, open: &Open, user: &User) -> Match {
+        // multipathd, iscsid and udev have the lower devices open as a matter of course.
+        let is_routine = open.only_reads || STORAGE_STACK.contains(&user.process.command.as_str());
+        if is_routine && open.file.node.is_some_and(|node| self.extent.beneath.contains(&node)) {
+            return Match::No;
         }
-        for (device, backing) in &scan.loops {
-            let is_own = |dev: Option<Dev>| dev.is_some_and(|dev| self.devices.contains(&dev));
-            let in_tree = || {
-                !self.trees.is_empty()
-                    && mountinfo::containing(&self.inventory.mounts, &device.file)
-                        .is_some_and(|mount| self.in_tree(mount, &device.file, None))
-            };
-            if is_own(backing.node) || is_own(backing.filesystem) || in_tree() {
-                let how = format!("loop device over {}", device.file.display());
-                let is_kubelets = backing.node.is_some() && layout::is_kubelets(&device.file);
-                add(device.device.path.clone(), how, is_kubelets);
-                if is_own(backing.node) {
-                    self.devices.insert(device.device.number);
-                }
-            }
-        }
-        Ok(findings)
+        self.extent.has(&open.file, user.pod.as_ref())
     }
 
-    fn in_view(&self, scan: &Scan, view: &View, findings: &mut Vec<Finding>) {
-        let namespace = &view.namespace;
-        let keepers = || view.keepers.iter().filter_map(|pid| scan.users.get(pid));
+    /// `own` are the ids of the volume's mounts under the kubelet's directory.
+    fn in_view(&self, view: &View, own: &BTreeSet<u32>, findings: &mut Vec<Finding>) {
+        let (namespace, is_here) = (&view.namespace, view.namespace.is_own());
+        let keepers = || view.keepers.iter().filter_map(|pid| self.scan.users.get(pid));
         // A shell that has entered a container's namespace does not make it any less the pod's.
-        let keeper = keepers().find(|user| user.pod.is_some()).or_else(|| keepers().next());
-        let keeper = keeper.filter(|_| !namespace.is_own());
+        let find = || keepers().find(|user| user.pod.is_some()).or_else(|| keepers().next());
+        let keeper = if is_here { None } else { find() };
         let pod = keeper.and_then(|user| user.pod.as_ref());
         for (mount, slot) in &view.mounts {
-            if !self.is_mounted(mount, slot.as_ref(), namespace, pod) {
+            let is_listed = || {
+                is_here && own.contains(&mount.id) && mount.point.starts_with(&self.inventory.root)
+            };
+            let direct = match slot {
+                _ if self.extent.devices.contains(&mount.dev) || is_listed() => Match::Yes,
+                // A copy of a device node's bind holds nothing.
+                Some(slot) if self.local.owns(slot) && (is_here || !slot.is_block()) => Match::Yes,
+                Some(_) => Match::No,
+                None => self.extent.in_tree(mount, &mount.point, pod),
+            };
+            let is_direct = direct == Match::Yes;
+            let is_stacked = self.extent.leads_in(mount.dev);
+            if direct == Match::No && !is_stacked {
                 continue;
             }
-            let how = format!("mounted at {} in another namespace", mount.point.display());
-            let how = if namespace.is_own() {
-                format!("mounted at {}", mount.point.display())
-            } else {
-                how
+            let elsewhere = if is_here { "" } else { " in another namespace" };
+            let how = format!("mounted at {}{elsewhere}", mount.point.display());
+            let is_kubelets = layout::is_kubelets(&mount.point);
+            let hold = Hold::Mount { namespace: namespace.clone(), mount: Mount::clone(mount) };
+            let (how, hold) = match (is_direct, is_stacked) {
+                (true, _) => (how, hold),
+                // That is another volume, with pods of its own.
+                (_, true) if is_kubelets => {
+                    (format!("{} on top of it, {how}", mount.kind), Hold::Kernel)
+                }
+                (_, true) => (format!("{} on top of it, {how}", mount.kind), hold),
+                _ => (format!("{how}, {UNCERTAIN}"), Hold::Kernel),
             };
-            let expected = layout::is_kubelets(&mount.point)
-                || (namespace.is_own() && mount.point.starts_with(&self.inventory.root))
+            let is_setup = is_direct && (is_kubelets || self.is_origin(&mount.point));
+            let expected = is_setup
+                || is_kubelets
+                || (is_here && mount.point.starts_with(&self.inventory.root))
                 || keeper.is_some_and(|user| self.expects(user))
                 // A FUSE driver keeps the first mount for itself, and binds it for the kubelet.
-                || self.is_fuse();
-            findings.push(Finding {
-                holder: holder(keeper, how),
-                hold: Hold::Mount { namespace: namespace.clone(), mount: mount.clone() },
-                pod: pod.cloned(),
-                expected,
-            });
+                || (is_direct && self.extent.is_fuse());
+            let finding = Finding::of(keeper, how, hold, expected);
+            findings.push(Finding { is_setup, is_mounted_here: is_direct && is_here, ..finding });
         }
     }
 
-    fn is_mounted(
-        &self,
-        mount: &Mount,
-        slot: Option<&Slot>,
-        namespace: &Namespace,
-        pod: Option<&PodUid>,
-    ) -> bool {
-        let Some(local) = self.local else { return false };
-        self.devices.contains(&mount.dev)
-            || (namespace.is_own() && local.mounts.contains(mount))
-            || match slot {
-                // A copy of a device node's bind holds nothing.
-                Some(slot) => local.owns(slot) && (namespace.is_own() || !slot.is_block()),
-                None => self.in_tree(mount, &mount.point, pod),
-            }
-    }
-
-    fn is_open(&self, scan: &Scan, open: &Open, user: &User) -> bool {
-        let dev = open.mount.as_ref().map(|mount| mount.dev).or(open.file.filesystem);
-        if [dev, open.file.node].iter().flatten().any(|dev| self.devices.contains(dev)) {
-            return true;
-        }
-        if let Some(mount) = &open.mount {
-            return self.in_tree(mount, &open.path, user.pod.as_ref());
-        }
-        // A detached mount no longer says which part of its filesystem it was. Any part of a share
-        // counts; a disk has too many innocent ones.
-        let Some(id) = open.file.mount_id.filter(|id| scan.is_detached(*id)) else { return false };
-        self.trees.iter().any(|(tree, _)| match dev {
-            Some(dev) => dev == tree.dev && (id == tree.mount_id || !self.has_device()),
-            None => id == tree.mount_id,
-        })
-    }
-
-    /// Whether a path is in one of its trees, and not in use as part of another volume.
-    fn in_tree(&self, mount: &Mount, path: &Path, pod: Option<&PodUid>) -> bool {
-        let Some(local) = self.local else { return false };
-        self.trees.iter().any(|(tree, may_overlap)| {
-            if !tree.covers(mount, path) {
-                return false;
-            }
-            if let Some(slot) = Slot::seen_at(&mount.point).filter(|_| *may_overlap) {
-                return local.owns(&slot);
-            }
-            let is_same_filesystem = tree.is_distinct()
-                || self.has_device()
-                || local.mounts.iter().any(|own| own.dev == tree.dev);
-            is_same_filesystem && !(*may_overlap && self.is_neighbours(mount, path, pod))
-        })
-    }
-
-    fn is_neighbours(&self, mount: &Mount, path: &Path, pod: Option<&PodUid>) -> bool {
-        let Some(pod) = pod.filter(|pod| !self.pods.contains(pod)) else { return false };
-        let mut others = self.inventory.volumes.iter().filter(|(id, _)| *id != self.id);
-        others.any(|(_, other)| {
-            other.pods().any(|user| user == pod)
-                && other.sources.iter().filter_map(Source::tree).any(|it| it.covers(mount, path))
+    /// Whether it is the driver's own mount, in any view of the host or the kubelet's directory.
+    fn is_origin(&self, point: &Path) -> bool {
+        self.local.origins.iter().any(|origin| {
+            let tail = origin.strip_prefix(&self.inventory.root).or(origin.strip_prefix("/"));
+            tail.is_ok_and(|tail| tail.iter().next().is_some() && point.ends_with(tail))
         })
     }
 
     fn expects(&self, user: &User) -> bool {
         let command = user.process.command.as_str();
-        (user.serves_fuse && self.is_fuse())
+        (user.serves_fuse && self.extent.is_fuse())
             || match &user.pod {
-                Some(pod) => self.pods.contains(pod),
+                Some(pod) => self.extent.pods.contains(pod),
                 None => is_kubelets_name(command) || STORAGE_STACK.contains(&command),
             }
-    }
-
-    fn has_device(&self) -> bool {
-        self.local.is_some_and(|local| local.sources.iter().any(|it| it.device().is_some()))
-    }
-
-    fn is_fuse(&self) -> bool {
-        self.trees.iter().any(|(tree, _)| tree.is_fuse())
-    }
-}
-
-fn holder(user: Option<&User>, how: String) -> Holder {
-    Holder {
-        pid: user.map(|user| user.process.pid),
-        command: user.map_or("a mount", |user| &user.process.command).to_owned(),
-        how,
     }
 }

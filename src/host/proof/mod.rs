@@ -1,26 +1,49 @@
 //! Gathers the evidence that the fence judges. What cannot be read counts against the volume.
 
 mod claim;
+mod detached;
+mod extent;
+mod interest;
+mod kernel;
+mod loops;
+mod opens;
+mod pods;
 mod scan;
+mod stack;
+mod superblock;
+mod unseen;
+mod views;
+mod watchdog;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::sync::Arc;
 
 pub use claim::{Finding, Hold};
+pub use superblock::lingers;
+pub use unseen::Unseen;
 
-use self::claim::Claim;
-use self::scan::{Interest, Scan};
+use self::extent::Extent;
+use self::interest::Interest;
+use self::scan::Scan;
+use self::superblock::Identity;
 use super::block::Device;
 use super::cgroup::Pods;
 use super::inventory::{self, Inventory, Local};
-use super::source::Source;
+use super::mapping;
+use super::source::{Source, Tree};
 use crate::release::ports::Subject;
 use crate::release::{Backing, Evidence};
 
-/// Evidence that stands only if each of `devices` then passes its test.
+/// Evidence that stands only if each of `devices` and `shares` then passes the kernel's test.
 pub struct Draft {
     pub evidence: Evidence,
     pub devices: BTreeSet<Device>,
+    /// Superblocks that no namespace has any more.
+    pub shares: Vec<Tree>,
+    /// Its directories in filesystems that stay in use, for which there is no such test.
+    pub untestable: Vec<Tree>,
+    pub unseen: Arc<Unseen>,
 }
 
 /// What one scan gave for each subject.
@@ -32,13 +55,39 @@ pub struct Scanned<T> {
 
 /// Everything that has a hold on each subject, from one scan.
 pub fn find(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Scanned<Vec<Finding>>> {
-    let claims = subjects.iter().map(|subject| Claim::new(inventory, subject));
-    let claims: Vec<Claim> = claims.collect::<io::Result<_>>()?;
+    let (scan, extents) = scan(inventory, subjects)?;
+    Ok(Scanned { each: findings(extents, &scan)?, blind_spot: scan.blind_spot })
+}
+
+fn scan<'a>(
+    inventory: &'a Inventory,
+    subjects: &'a [Subject],
+) -> io::Result<(Scan, Vec<Extent<'a>>)> {
     let mut interest = Interest::default();
-    claims.iter().for_each(|claim| claim.add_to(&mut interest));
+    for subject in subjects {
+        Extent::new(inventory, subject)?.add_to(&mut interest)?;
+    }
     let scan = Scan::take(interest)?;
-    let each = claims.into_iter().map(|claim| claim.findings(&scan)).collect::<io::Result<_>>()?;
-    Ok(Scanned { each, blind_spot: scan.blind_spot })
+    // Made anew, since a device may have left and its number have been reused during the scan.
+    let identified = |subject| {
+        let mut extent = Extent::new(inventory, subject)?;
+        extent.identify(&scan).map(|()| extent)
+    };
+    let extents = subjects.iter().map(identified).collect::<io::Result<_>>()?;
+    Ok((scan, extents))
+}
+
+fn findings(extents: Vec<Extent>, scan: &Scan) -> io::Result<Vec<Vec<Finding>>> {
+    let each = extents.into_iter().map(|extent| claim::findings(extent, scan));
+    let mut each: Vec<Vec<Finding>> = each.collect::<io::Result<_>>()?;
+    let mut names = None;
+    for Finding { holder, pod, .. } in each.iter_mut().flatten() {
+        if let Some(pod) = pod {
+            let name = names.get_or_insert_with(pods::names).get(pod).unwrap_or(&pod.0);
+            holder.how = format!("{}, in pod {name}", holder.how);
+        }
+    }
+    Ok(each)
 }
 
 pub fn draft(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Scanned<Draft>> {
@@ -56,21 +105,35 @@ pub fn draft(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Scanned<
         }
         drafts.push(draft);
     }
-    let Scanned { each, blind_spot } = find(inventory, subjects)?;
-    for (Draft { evidence, .. }, findings) in drafts.iter_mut().zip(each) {
-        if let Some(why) = &blind_spot {
+    let (mut scan, extents) = scan(inventory, subjects)?;
+    let unseen = Arc::new(std::mem::take(&mut scan.unseen));
+    for (draft, extent) in drafts.iter_mut().zip(&extents) {
+        draft.unseen = unseen.clone();
+        for it in extent.subtrees.iter().filter(|it| it.identity != Identity::Gone) {
+            let tests = match it.source.device() {
+                Some(device) if draft.devices.contains(device) || device.has_left() => continue,
+                None if scan.mounts_of(it.tree.dev).next().is_none() => &mut draft.shares,
+                _ => &mut draft.untestable,
+            };
+            if tests.iter().all(|known| known.dev != it.tree.dev) {
+                tests.push(it.tree.clone());
+            }
+        }
+    }
+    for (Draft { evidence, .. }, findings) in drafts.iter_mut().zip(findings(extents, &scan)?) {
+        if let Some(why) = &scan.blind_spot {
             evidence.backing = Backing::Busy(why.clone());
         }
         for finding in findings {
             match finding.hold {
-                Hold::Mount { namespace, mount } if namespace.is_own() => {
+                Hold::Mount { mount, .. } if finding.is_mounted_here => {
                     evidence.mounts.push(mount.point.display().to_string());
                 }
                 _ => evidence.holders.push(finding.holder),
             }
         }
     }
-    Ok(Scanned { each: drafts, blind_spot })
+    Ok(Scanned { each: drafts, blind_spot: scan.blind_spot })
 }
 
 fn backing(inventory: &Inventory, local: Option<&Local>) -> io::Result<Draft> {
@@ -96,8 +159,14 @@ fn backing(inventory: &Inventory, local: Option<&Local>) -> io::Result<Draft> {
             }
         }
     }
-    for device in devices.iter().filter(|device| !device.has_left()) {
+    let stack = local.map(|local| local.stack.as_slice()).unwrap_or_default();
+    let own = devices.iter().filter(|device| !device.has_left());
+    let lowers = stack::sole_lowers(stack, &own.clone().map(|device| device.number).collect())?;
+    for device in own.chain(stack.iter().filter(|device| lowers.contains(&device.number))) {
         left_behind.extend(device.mappings()?);
+    }
+    for device in stack {
+        doubt = doubt.or(mapping::excludes_others(device)?);
     }
     let backing = match doubt {
         Some(doubt) => Backing::Busy(doubt),
@@ -112,5 +181,6 @@ fn backing(inventory: &Inventory, local: Option<&Local>) -> io::Result<Draft> {
         backing,
         left_behind: left_behind.into_iter().collect(),
     };
-    Ok(Draft { evidence, devices })
+    let (shares, untestable, unseen) = Default::default();
+    Ok(Draft { evidence, devices, shares, untestable, unseen })
 }

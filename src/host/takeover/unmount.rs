@@ -27,10 +27,7 @@ fn one(mount: &Mount, table: Table) -> io::Result<()> {
     let failed = about(format!("cannot unmount {}", mount.point.display()));
     let mut last = Errno::EBUSY;
     for _ in 0..ATTEMPTS {
-        let mut stack = table()?;
-        stack.retain(|other| other.point == mount.point);
-        // Many unmounts may be waiting at once.
-        stack.shrink_to_fit();
+        let stack = table(&mut |other| other.point == mount.point)?;
         // `umount` takes whatever is on top.
         let Some(top) = stack.last().filter(|_| stack.contains(mount)) else { return Ok(()) };
         if top.dev != mount.dev {

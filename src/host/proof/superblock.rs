@@ -1,0 +1,136 @@
+//! Whether the kernel still has a share's superblock. For a share, that is what the exclusive open
+//! is for a disk: whatever holds a file of it keeps it, and so does a write-back that goes on.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Duration;
+
+use nix::errno::Errno;
+
+use super::scan::Scan;
+use crate::host::files;
+use crate::host::mountinfo::{self, Dev};
+use crate::host::source::{self, Tree};
+
+/// Each superblock of these types has an entry in sysfs, but under a serial number.
+const COUNTED: [&str; 3] = ["ceph", "cifs", "smb3"];
+
+/// Whose the number of a tree is now. The kernel gives a free one to the very next filesystem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    Same,
+    Gone,
+    Unknown,
+}
+
+/// The most superblocks of each counted type that there were during a scan.
+#[derive(Default)]
+pub struct Census(BTreeMap<&'static str, usize>);
+
+impl Census {
+    pub fn count(&mut self) -> io::Result<()> {
+        self.add(&files::names("/sys/class/bdi")?);
+        Ok(())
+    }
+
+    fn add(&mut self, entries: &[String]) {
+        for kind in COUNTED {
+            let is_of_kind = |it: &&String| it.rsplit_once('-').is_some_and(|it| it.0 == kind);
+            let most = self.0.entry(kind).or_default();
+            *most = entries.iter().filter(is_of_kind).count().max(*most);
+        }
+    }
+
+    /// Whether every superblock of the tree's type is mounted, and none under the tree's number.
+    fn rules_out<'a>(
+        &self,
+        tree: &Tree,
+        mounted: impl Iterator<Item = (&'a Dev, &'a String)>,
+    ) -> bool {
+        let Some(most) = self.0.get(tree.kind.as_str()) else { return false };
+        let alike: Vec<Dev> = mounted.filter(|it| *it.1 == tree.kind).map(|it| *it.0).collect();
+        !alike.contains(&tree.dev) && *most <= alike.len()
+    }
+}
+
+fn has_bdi(tree: &Tree) -> bool {
+    tree.bdi.is_some() || tree.is_fuse() || matches!(tree.kind.as_str(), "nfs" | "nfs4")
+}
+
+/// `is_mounted` says that the kubelet still has a mount with the tree's number.
+pub fn identify(tree: &Tree, is_mounted: bool, scan: &Scan) -> io::Result<Identity> {
+    if is_mounted || !tree.dev.is_anonymous() {
+        return Ok(Identity::Same);
+    }
+    if has_bdi(tree) {
+        match (source::bdi(tree.dev)?, tree.bdi) {
+            (Some(now), Some(noted)) if now == noted => return Ok(Identity::Same),
+            (Some(_), None) => {}
+            _ => return Ok(Identity::Gone),
+        }
+    }
+    let is_gone = scan.mounts_of(tree.dev).any(|mount| tree.is_displaced_by(mount))
+        || scan.census.rules_out(tree, scan.views.kinds.iter());
+    Ok(if is_gone { Identity::Gone } else { Identity::Unknown })
+}
+
+/// Whether a superblock that no namespace has is still there. `None` if the kernel cannot tell.
+/// It hangs for as long as the last unmount does.
+pub fn lingers(tree: &Tree) -> io::Result<Option<bool>> {
+    // The kernel lets go a moment after the last user, and a passing mount may have the number.
+    for _ in 0..10 {
+        let is_there = if has_bdi(tree) {
+            source::bdi(tree.dev)?.is_some_and(|now| tree.bdi.is_none_or(|noted| noted == now))
+        } else {
+            match ustat(tree.dev) {
+                Err(Errno::EINVAL) => false,
+                Err(Errno::ENOSYS) => return Ok(None),
+                _ => true,
+            }
+        };
+        if !is_there {
+            return Ok(Some(false));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(Some(mountinfo::select(&mut |mount| tree.is_displaced_by(mount))?.is_empty()))
+}
+
+/// The one call that finds a superblock by its number. It then asks the server for its usage.
+#[cfg(target_arch = "x86_64")]
+fn ustat(dev: Dev) -> nix::Result<()> {
+    use nix::libc;
+    let (number, mut usage) = (libc::makedev(dev.0, dev.1), [0_u64; 4]);
+    // SAFETY: the buffer has the size of a `struct ustat`.
+    let ask = || Errno::result(unsafe { libc::syscall(libc::SYS_ustat, number, &raw mut usage) });
+    // SAFETY: `ask` makes one system call.
+    unsafe { super::watchdog::in_child(ask) }.map(drop)
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn ustat(_: Dev) -> nix::Result<()> {
+    Err(Errno::ENOSYS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ceph_superblock_is_gone_only_when_all_that_exist_are_mounted_under_other_numbers() {
+        let tree = r#"{"dev": [0, 50], "kind": "ceph", "mount_id": 1, "place": "mon:/a"}"#;
+        let tree: Tree = serde_json::from_str(tree).unwrap();
+        let rules_out = |entries: &[&str], mounted: &[(u32, &str)]| {
+            let mut census = Census::default();
+            census.add(&entries.iter().map(|it| it.to_string()).collect::<Vec<_>>());
+            census.add(&[]);
+            let mounted: BTreeMap<_, _> =
+                mounted.iter().map(|it| (Dev(0, it.0), it.1.into())).collect();
+            census.rules_out(&tree, mounted.iter())
+        };
+        assert!(rules_out(&["8:0", "cifs-1"], &[]));
+        assert!(rules_out(&["ceph-2"], &[(51, "ceph")]));
+        assert!(!rules_out(&["ceph-1", "ceph-2"], &[(51, "ceph"), (52, "cifs")]));
+        assert!(!rules_out(&["ceph-1"], &[(50, "ceph")]));
+    }
+}

@@ -1,0 +1,245 @@
+//! Every mount namespace, and the filesystems that are stacked on another's files.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::interest::{Interest, Located};
+use crate::host::files::{self, Cached, about, present};
+use crate::host::kubelet::layout::Slot;
+use crate::host::mountinfo::{self, Dev, Mount};
+use crate::host::namespace::{Namespace, Table, inode_in};
+
+/// A mount namespace, as far as it matters.
+pub struct View {
+    pub namespace: Namespace,
+    pub mounts: Vec<(Arc<Mount>, Option<Slot>)>,
+    /// Its processes, or else the one that keeps it open. None if a bind mount keeps it.
+    pub keepers: Vec<u32>,
+}
+
+/// Places a file by the id of its mount, in constant time.
+#[derive(Clone, Default)]
+pub struct Index {
+    pub interest: Interest,
+    /// The superblock of every mount in any namespace, and whether it renumbers its files.
+    attached: HashMap<u32, (Dev, bool)>,
+    kept: HashMap<u32, Arc<Mount>>,
+}
+
+#[derive(Default)]
+pub struct Views {
+    pub index: Arc<Index>,
+    pub all: BTreeMap<u64, View>,
+    /// Filesystems such as overlays, each with a layer that matters.
+    pub stacked: Vec<(Dev, Located)>,
+    /// The type of every superblock that is mounted and has no device.
+    pub kinds: HashMap<Dev, String>,
+    /// A namespace that could not be entered.
+    pub unseen: Option<String>,
+    /// The stacked filesystems whose layers have been found.
+    settled: HashSet<Dev>,
+}
+
+impl Index {
+    /// The superblock of a file's mount, if that is in a namespace. Ids are reused at once.
+    pub fn attached(&self, file: &Cached) -> Option<Dev> {
+        let (dev, renumbers) = *self.attached.get(&file.mount_id?)?;
+        (renumbers || file.filesystem.is_none_or(|own| own == dev)).then_some(dev)
+    }
+
+    pub fn locate(&self, file: &Cached) -> Located {
+        let attached = self.attached(file);
+        let mount = file.mount_id.and_then(|id| self.kept.get(&id));
+        Located {
+            filesystem: attached.or(file.filesystem),
+            node: file.node,
+            mount_id: file.mount_id,
+            mount: mount.filter(|mount| Some(mount.dev) == attached).cloned(),
+            ..Located::default()
+        }
+    }
+
+    /// Looks a path up in the thread's namespace, of which `mounts` are those that matter. The
+    /// flag is false for a name that leads to no file that is in use.
+    fn look_up(&self, path: &Path, mounts: &[(Arc<Mount>, Option<Slot>)]) -> (Located, bool) {
+        if !path.has_root() {
+            return (Located { path: path.to_owned(), ..Located::default() }, false);
+        }
+        let found = stat_if_cached(path);
+        let file = match &found {
+            Ok(file) => self.locate(file),
+            Err(error) => {
+                let mount = containing(mounts, path).filter(|mount| match error.kind() {
+                    ErrorKind::NotFound | ErrorKind::NotADirectory => false,
+                    // A name that is in use is always cached, but a server's word on it expires.
+                    ErrorKind::WouldBlock => mount.is_remote(),
+                    _ => true,
+                });
+                let filesystem = mount.map(|mount| mount.dev);
+                Located { filesystem, mount: mount.cloned(), ..Located::default() }
+            }
+        };
+        let is_found = found.err().is_none_or(|error| error.kind() == ErrorKind::Unsupported);
+        (Located { path: path.to_owned(), slot: self.interest.slot_at(path), ..file }, is_found)
+    }
+}
+
+pub fn stat_if_cached(path: &Path) -> io::Result<Cached> {
+    // No server is behind a device's node, and this way works on every kernel.
+    if path.starts_with("/dev") {
+        return files::stat_cached(path);
+    }
+    files::stat_cached_at(files::open_cached(path)?, "")
+}
+
+fn containing<'a>(mounts: &'a [(Arc<Mount>, Option<Slot>)], path: &Path) -> Option<&'a Arc<Mount>> {
+    let above = mounts.iter().map(|(mount, _)| mount).filter(|it| path.starts_with(&it.point));
+    above.max_by_key(|mount| mount.point.as_os_str().len())
+}
+
+impl Views {
+    pub fn new(interest: Interest) -> Self {
+        Self { index: Arc::new(Index { interest, ..Index::default() }), ..Self::default() }
+    }
+
+    /// Adds the namespace that a thread of the process `keeper` is in.
+    pub fn add_inhabited(&mut self, inode: u64, thread: u32, keeper: u32) -> io::Result<()> {
+        if let Some(view) = self.all.get_mut(&inode) {
+            view.keepers.push(keeper);
+            return Ok(());
+        }
+        // From inside, a chroot hides nothing.
+        let namespace = Namespace { inode, way: vec![format!("/proc/{thread}/ns/mnt").into()] };
+        let pinned = match namespace.visit(|table| self.read(&namespace, table, Some(keeper))) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                let open = || File::open(format!("/proc/{thread}/mountinfo"));
+                self.read(&namespace, &|keep| mountinfo::select_from(open()?, keep), Some(keeper))
+            }
+            read => read,
+        };
+        present(pinned)?.into_iter().flatten().try_for_each(|pinned| self.add(pinned, None))
+    }
+
+    /// Adds our own namespace, or one that a descriptor or a bind mount keeps.
+    pub fn add(&mut self, namespace: Namespace, keeper: Option<u32>) -> io::Result<()> {
+        if self.all.contains_key(&namespace.inode) {
+            return Ok(());
+        }
+        let pinned = match present(namespace.visit(|table| self.read(&namespace, table, keeper))) {
+            Ok(Some(pinned)) => pinned,
+            Err(error) if error.kind() != ErrorKind::WouldBlock => {
+                return Err(about(format!("cannot enter mount namespace {}", namespace.inode))(
+                    error,
+                ));
+            }
+            // Its bind mount is covered, or behind a dead share. A descriptor has been closed.
+            _ => {
+                if keeper.is_none() {
+                    self.unseen =
+                        Some(format!("mount namespace {} is out of reach", namespace.inode));
+                }
+                return Ok(());
+            }
+        };
+        pinned.into_iter().try_for_each(|pinned| self.add(pinned, None))
+    }
+
+    /// Runs inside the namespace, and gives those that it pins.
+    fn read(
+        &mut self,
+        namespace: &Namespace,
+        table: Table,
+        keeper: Option<u32>,
+    ) -> io::Result<Vec<Namespace>> {
+        let (index, mut pinned) = (Arc::make_mut(&mut self.index), Vec::new());
+        let is_stacked =
+            |mount: &Mount| !self.settled.contains(&mount.dev) && !mount.layers().is_empty();
+        let mut rest = table(&mut |mount| {
+            index.attached.insert(mount.id, (mount.dev, mount.renumbers()));
+            if mount.is_remote() {
+                self.kinds.entry(mount.dev).or_insert_with(|| mount.kind.clone());
+            }
+            if let Some(inode) = inode_in(&mount.root).filter(|_| mount.kind == "nsfs") {
+                let way = namespace.way.iter().chain([&mount.point]).cloned().collect();
+                pinned.push(Namespace { inode, way });
+            }
+            index.interest.has_mount(mount) || is_stacked(mount)
+        })?;
+        let mut view = View {
+            namespace: namespace.clone(),
+            mounts: Vec::new(),
+            keepers: Vec::from_iter(keeper),
+        };
+        // A container's root was put together outside of it, from paths that mean nothing inside.
+        let is_named_here = |mount: &&Mount| {
+            namespace.is_own() || mount.point != Path::new("/") || mount.kind != "overlay"
+        };
+        let stacked: Vec<Mount> =
+            rest.iter().filter(is_named_here).filter(|it| is_stacked(it)).cloned().collect();
+        self.keep(&mut rest, &mut view);
+        for mount in stacked {
+            if self.follow(&mount, &view.mounts) {
+                self.keep(&mut rest, &mut view);
+            }
+        }
+        self.all.insert(namespace.inode, view);
+        Ok(pinned)
+    }
+
+    fn keep(&mut self, rest: &mut Vec<Mount>, view: &mut View) {
+        let index = Arc::make_mut(&mut self.index);
+        for mount in rest.extract_if(.., |mount| index.interest.has_mount(mount)).map(Arc::new) {
+            index.kept.insert(mount.id, mount.clone());
+            view.mounts.push((mount.clone(), Slot::seen_at(&mount.point)));
+        }
+    }
+
+    /// Whether a layer of the mount matters, so that all of it does from now on.
+    fn follow(&mut self, mount: &Mount, here: &[(Arc<Mount>, Option<Slot>)]) -> bool {
+        if self.settled.contains(&mount.dev) {
+            return false;
+        }
+        let (mut matters, mut is_named_here) = (false, None);
+        for layer in mount.layers() {
+            let (file, found) = self.index.look_up(&layer, here);
+            is_named_here.get_or_insert(found);
+            if self.index.interest.has(&file) {
+                self.stacked.push((mount.dev, file));
+                matters = true;
+            }
+        }
+        if matters {
+            Arc::make_mut(&mut self.index).interest.whole.insert(mount.dev);
+        }
+        if matters || is_named_here == Some(true) {
+            self.settled.insert(mount.dev);
+        }
+        matters
+    }
+
+    /// Looks for the layers of a detached mount in the namespace of a process that uses it.
+    pub fn follow_detached(&mut self, mount: &Mount, inode: u64) {
+        if let Some(view) = self.all.remove(&inode) {
+            // A namespace that has ended meanwhile leaves the overlay to the volume's own test.
+            let _ = view.namespace.visit(|_| Ok(self.follow(mount, &view.mounts)));
+            self.all.insert(inode, view);
+        }
+    }
+
+    /// What each path names in one namespace, and whether it was found there.
+    pub fn look_up(&self, inode: u64, paths: &[&Path]) -> Vec<(Located, bool)> {
+        let unplaced = |path: &&Path| (Located { path: path.into(), ..Located::default() }, false);
+        let inside = self.all.get(&inode).and_then(|view| {
+            let each = paths.iter().map(|path| self.index.look_up(path, &view.mounts));
+            view.namespace.visit(|_| Ok(each.collect())).ok()
+        });
+        inside.unwrap_or_else(|| paths.iter().map(unplaced).collect())
+    }
+
+    pub fn mounts(&self) -> impl Iterator<Item = (&View, &Arc<Mount>)> {
+        self.all.values().flat_map(|view| view.mounts.iter().map(move |(mount, _)| (view, mount)))
+    }
+}
