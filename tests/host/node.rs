@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use nix::libc;
 use nix::mount::{MsFlags, mount};
 use serde_json::json;
 use unmoor::host::Machine;
@@ -76,6 +78,24 @@ impl Sleeper {
     /// The same, in a private copy of the mount table.
     pub fn apart(script: &str) -> Self {
         Self::start(Command::new("unshare").args(["--mount", "sh", "-ec"]), script)
+    }
+
+    /// The same, in a copy that follows the host's mounts and unmounts.
+    pub fn following(script: &str) -> Self {
+        let words = ["--mount", "--propagation", "slave", "sh", "-ec"];
+        Self::start(Command::new("unshare").args(words), script)
+    }
+
+    /// Makes its cgroup read as a pod's. The machine's real cgroups are not the test's to change.
+    pub fn in_pod(self, uid: &str) -> Self {
+        let file = format!("/run/cgroup-{uid}");
+        fs::write(&file, format!("0::/kubepods/pod{uid}/app\n")).unwrap();
+        bind(&file, &format!("/proc/{}/cgroup", self.0.id()));
+        self
+    }
+
+    pub fn is_alive(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_none()
     }
 
     fn start(command: &mut Command, script: &str) -> Self {
@@ -165,7 +185,18 @@ impl Node {
     }
 
     pub fn attach(&self, file: &str) -> String {
-        let device = sh(&format!("losetup --find --show '{file}'"));
+        self.attach_by(&format!("losetup --find --show '{file}'"))
+    }
+
+    /// A loop device over `directory/disk`, set up at /run/data in a namespace that has ended.
+    pub fn attach_from_ended_pod(&self, directory: &str) -> String {
+        let inside =
+            format!("mount --bind {directory} /run/data; losetup -f --show /run/data/disk");
+        self.attach_by(&format!("mkdir -p /run/data; unshare --mount sh -ec '{inside}'"))
+    }
+
+    fn attach_by(&self, script: &str) -> String {
+        let device = sh(script);
         self.loops.borrow_mut().push((device.clone(), attachment(&device).unwrap()));
         device
     }
@@ -194,6 +225,19 @@ impl Node {
         mount(Some(&*device), &*stage, Some(kind), MsFlags::empty(), None::<&str>).unwrap();
         bind(&stage, &publish);
         Disk { subject: csi_subject(name), device, image, stage, publish }
+    }
+
+    /// A volume with no device, which `mount` mounts at the staging path that it is given.
+    pub fn share(&self, name: &str, mount: impl FnOnce(&str)) -> Disk {
+        let (stage, publish) = (stage_point(name), publish_point(POD, name));
+        mount(&stage);
+        bind(&stage, &publish);
+        let (device, image) = Default::default();
+        Disk { subject: csi_subject(name), device, image, stage, publish }
+    }
+
+    pub fn tmpfs_share(&self, name: &str) -> Disk {
+        self.share(name, |at| drop(sh(&format!("mount -t tmpfs server:/{name} {at}"))))
     }
 
     /// A raw block volume, and the loop device with which the kubelet keeps it open.
@@ -234,6 +278,46 @@ impl Disk {
         const NEEDS_RECOVERY: u8 = 0x04;
         fs::read(&self.image).unwrap()[1024 + 0x60] & NEEDS_RECOVERY == 0
     }
+}
+
+/// From now on the calling thread, and all that it starts, finds these system calls missing.
+pub fn without(calls: &[libc::c_long]) {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
+    for call in calls {
+        steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, *call as u32));
+        steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32));
+    }
+    steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the program points at as many steps as it says.
+    assert_eq!(
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
+        0
+    );
+}
+
+/// What kernels before 5.12 lack of all that the scan uses.
+pub const NEWER_CALLS: [libc::c_long; 2] =
+    [linux_raw_sys::general::__NR_statmount as libc::c_long, libc::SYS_openat2];
+
+/// Puts a descriptor into a socket's queue, where it is in no process's table.
+pub fn in_flight(file: File) -> (UnixDatagram, UnixDatagram) {
+    let (sender, receiver) = UnixDatagram::pair().unwrap();
+    // SAFETY: zeroes are a valid `msghdr`; the buffer is aligned, and holds one descriptor's message.
+    let sent = unsafe {
+        let mut buffer = [0_u64; 3];
+        let mut message: libc::msghdr = std::mem::zeroed();
+        message.msg_control = buffer.as_mut_ptr().cast();
+        message.msg_controllen = libc::CMSG_SPACE(4) as _;
+        let header = &mut *libc::CMSG_FIRSTHDR(&message);
+        (header.cmsg_level, header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+        header.cmsg_len = libc::CMSG_LEN(4) as _;
+        libc::CMSG_DATA(header).cast::<i32>().write(file.as_raw_fd());
+        libc::sendmsg(sender.as_raw_fd(), &message, 0)
+    };
+    assert_eq!(sent, 0);
+    (sender, receiver)
 }
 
 /// Fails the filesystem at `point` as an I/O error would.

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::num::NonZeroUsize;
-use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::ExitStatusExt;
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
@@ -107,38 +106,17 @@ fn the_exclusive_open_catches_a_holder_that_no_scan_can_see() {
         for kind in ["ext4", "xfs", "btrfs"] {
             let (disk, machine) = (node.volume(kind, kind), node.machine().await);
             machine.remember().await.unwrap();
-            // A descriptor on its way through a socket is in no process's table.
-            let (sender, receiver) = UnixDatagram::pair().unwrap();
-            send(&sender, File::create(format!("{}/data", disk.publish)).unwrap());
+            let sockets = in_flight(File::create(format!("{}/data", disk.publish)).unwrap());
             disk.unmount("--lazy");
 
             let Some(Blocked::Busy(why)) = obstacle(&machine, &disk.subject).await else {
                 panic!()
             };
             assert!(why.starts_with(&format!("{}: the kernel still claims", disk.device)), "{why}");
-            drop((sender, receiver));
+            drop(sockets);
             becomes_free(&machine, &disk.subject).await;
         }
     });
-}
-
-fn send(socket: &UnixDatagram, file: File) {
-    use std::os::fd::AsRawFd;
-
-    use nix::libc;
-    // SAFETY: zeroes are a valid `msghdr`; the buffer is aligned, and holds one descriptor's message.
-    let sent = unsafe {
-        let mut buffer = [0_u64; 3];
-        let mut message: libc::msghdr = std::mem::zeroed();
-        message.msg_control = buffer.as_mut_ptr().cast();
-        message.msg_controllen = libc::CMSG_SPACE(4) as _;
-        let header = &mut *libc::CMSG_FIRSTHDR(&message);
-        (header.cmsg_level, header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-        header.cmsg_len = libc::CMSG_LEN(4) as _;
-        libc::CMSG_DATA(header).cast::<i32>().write(file.as_raw_fd());
-        libc::sendmsg(socket.as_raw_fd(), &message, 0)
-    };
-    assert_eq!(sent, 0);
 }
 
 #[test]

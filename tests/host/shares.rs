@@ -1,4 +1,4 @@
-//! Volumes with no device of their own, for which the scan is the whole proof.
+//! Volumes with no device of their own, and so with no exclusive open.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -10,6 +10,7 @@ use unmoor::model::VolumeId;
 use unmoor::release::ports::Teardown;
 use unmoor::release::{Backing, Blocked, Host};
 
+use crate::fuse::Server;
 use crate::node::*;
 
 /// Publishes two directories of the filesystem at `/run/pool` as the volumes `a` and `ab`.
@@ -104,5 +105,91 @@ fn a_server_that_never_answers_hangs_nothing() {
         assert!(silent.0.starts_with("volume dead: bucket:/: no answer"), "{silent}");
         machine.tear_down(&disk.subject, Teardown::Unmount).await.unwrap();
         becomes_free(&machine, &disk.subject).await;
+    });
+}
+
+/// The last unmount of an overlay writes its upper layer back, as that of NFS does its own pages.
+#[test]
+fn share_flushing() {
+    isolated(async |node| {
+        sh("mkdir /run/server /run/pool /run/lower");
+        let server = Server::mount("server:/disks", "/run/server");
+        let device = node.attach("/run/server/disk");
+        sh(&format!("mkfs.ext4 -q {device}; mount {device} /run/pool; cd /run/pool; mkdir u w"));
+        let layers = "lowerdir=/run/lower,upperdir=/run/pool/u,workdir=/run/pool/w";
+        let mount = |at: &str| drop(sh(&format!("mount -t overlay -o {layers} server:/a {at}")));
+        let (share, machine) = (node.share("a", mount), node.machine().await);
+        machine.remember().await.unwrap();
+        fs::write(format!("{}/data", share.publish), "the last words").unwrap();
+
+        let stall = server.stall();
+        sh(&format!("umount {}", share.publish));
+        let mut last = Command::new("umount").arg(&share.stage).spawn().unwrap();
+        while !evidence(&machine, &share.subject).await.mounts.is_empty() {}
+        let Some(Blocked::Busy(why)) = obstacle(&machine, &share.subject).await else { panic!() };
+        assert!(why.contains("the last unmount is writing back"), "{why}");
+        assert!(last.try_wait().unwrap().is_none() && !server.has("the last words"));
+
+        drop(stall);
+        becomes_free(&machine, &share.subject).await;
+        assert!(server.has("the last words") && last.wait().unwrap().success());
+        sh("umount /run/pool");
+    });
+}
+
+#[test]
+fn a_dead_share_under_loop_devices_blocks_its_own_volume_and_no_other() {
+    isolated(async |node| {
+        let ((dead, server), disk) = (Server::volume(node, "dead"), node.volume("disk", "ext4"));
+        let ((healthy, _its_server), machine) =
+            (Server::volume(node, "healthy"), node.machine().await);
+        machine.remember().await.unwrap();
+        let loops = [(); 3].map(|()| node.attach_from_ended_pod(&dead.publish));
+        [&dead, &disk, &healthy].iter().for_each(|volume| volume.unmount(""));
+
+        let stall = server.stall();
+        becomes_free(&machine, &disk.subject).await;
+        becomes_free(&machine, &healthy.subject).await;
+        assert!(matches!(obstacle(&machine, &dead.subject).await, Some(Blocked::Busy(_))));
+        // The server has taken a request, and the wait for its answer outlasts SIGKILL.
+        let binary = env!("CARGO_BIN_EXE_unmoor");
+        let report = sh(&format!("{binary} volumes --kubelet-dir {KUBELET} -o json"));
+        assert_eq!(report.matches("\"free\": true").count(), 2, "{report}");
+
+        drop(stall);
+        sh(&format!("losetup --detach {}", loops.join(" ")));
+        becomes_free(&machine, &dead.subject).await;
+    });
+}
+
+#[test]
+fn a_share_that_stays_in_use_says_what_could_not_be_seen() {
+    isolated(async |node| {
+        sh("mkdir /run/pool; mount -t tmpfs server:/export /run/pool");
+        let [own, _] = publish_two();
+        let (machine, of) = (node.machine().await, csi_subject("a"));
+        machine.remember().await.unwrap();
+        let sockets = in_flight(File::create(format!("{own}/data")).unwrap());
+        sh(&format!("umount --lazy {own}"));
+        let why = "a holder of it could not be seen: descriptors are in flight to a socket of";
+        let found = obstacle(&machine, &of).await.unwrap().to_string();
+        assert!(found.starts_with(why) && found.ends_with("(pid 1)"), "{found}");
+        sockets.1.recv(&mut []).unwrap();
+        assert_eq!(obstacle(&machine, &of).await, None);
+    });
+}
+
+#[test]
+fn a_loop_device_holds_only_the_directory_that_its_file_is_in() {
+    isolated(async |node| {
+        sh("mkdir /run/pool; mount -t tmpfs server:/export /run/pool");
+        let [_, other] = publish_two();
+        sh(&format!("truncate -s 1M {other}/disk"));
+        let (machine, device) = (node.machine().await, node.attach(&format!("{other}/disk")));
+        assert_eq!(outsiders(&machine, &csi_subject("a")).await, []);
+        assert_eq!(outsiders(&machine, &csi_subject("ab")).await[0].command, device);
+        sh(&format!("rm {other}/disk"));
+        assert_eq!(outsiders(&machine, &csi_subject("a")).await, []);
+        assert_eq!(outsiders(&machine, &csi_subject("ab")).await[0].command, device);
     });
 }
