@@ -119,7 +119,7 @@ pub fn stat_cached_at(at: impl AsFd, path: &(impl NixPath + ?Sized)) -> io::Resu
 /// is open. It fails with `WouldBlock` where a disk or a server would have to be asked, and with
 /// `Unsupported` before Linux 5.12.
 pub fn open_cached(path: &Path) -> io::Result<OwnedFd> {
-    let cached = ResolveFlag::from_bits_retain(linux_raw_sys::general::RESOLVE_CACHED.into());
+    let cached = ResolveFlag::from_bits_retain(libc::RESOLVE_CACHED);
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(cached);
     // A mount or an unmount anywhere on the machine spoils an attempt.
     for _ in 0..4 {

@@ -24,6 +24,8 @@ const MOST_SOURCES: usize = 64;
 pub struct Inventory {
     pub root: PathBuf,
     pub mounts: Vec<Mount>,
+    /// The filesystems that the node itself lives on.
+    pub vital: Vec<Dev>,
     pub volumes: BTreeMap<VolumeId, Local>,
     /// The kubelet's directory could be read.
     pub listed: bool,
@@ -125,7 +127,8 @@ impl Inventory {
             let is_own = |device: &&Loop| local.mounts.iter().any(|own| own.point == device.file);
             local.loops = loops.iter().filter(is_own).cloned().collect();
         }
-        Ok(Self { root: root.to_owned(), mounts, volumes, listed: listing.is_some() })
+        let vital = vital.iter().map(|(mount, _)| mount.dev).collect();
+        Ok(Self { root: root.to_owned(), mounts, vital, volumes, listed: listing.is_some() })
     }
 
     /// The volumes that are set up here and could move.
@@ -141,10 +144,7 @@ impl Inventory {
 }
 
 /// The mounts that the node itself lives on, each with the directory that it needs.
-pub fn vital<'a>(
-    root: &'a Path,
-    mounts: &'a [Mount],
-) -> impl Iterator<Item = (&'a Mount, &'a Path)> {
+fn vital<'a>(root: &'a Path, mounts: &'a [Mount]) -> impl Iterator<Item = (&'a Mount, &'a Path)> {
     [Path::new("/"), root]
         .into_iter()
         .filter_map(move |path| Some((mountinfo::containing(mounts, path)?, path)))

@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use nix::sys::statfs::{Statfs, fstatfs};
 use serde::{Deserialize, Serialize};
 
 use super::block::Device;
@@ -31,6 +32,35 @@ pub struct Tree {
     /// See [`bdi`]. It tells the superblock from a later one that is given the same number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bdi: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signature: Option<Signature>,
+}
+
+/// How a file of a btrfs or a tmpfs is recognised once its mount is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signature {
+    /// The number that `stat` gives, which on btrfs is not the mount's.
+    pub files: Dev,
+    pub fsid: u64,
+}
+
+impl Signature {
+    fn of(mount: &Mount) -> Option<Self> {
+        if !matches!(mount.kind.as_str(), "btrfs" | "tmpfs") {
+            return None;
+        }
+        // Another filesystem may be mounted there by now, and a dead one.
+        let root = files::open_cached(&mount.point).ok()?;
+        let file =
+            files::stat_cached_at(&root, "").ok().filter(|it| it.mount_id == Some(mount.id))?;
+        let fsid = fsid(&fstatfs(&root).ok()?);
+        (fsid != 0).then_some(Self { files: file.filesystem?, fsid })
+    }
+}
+
+pub fn fsid(filesystem: &Statfs) -> u64 {
+    // SAFETY: `fsid_t` is two 32-bit integers, whose fields the bindings keep private.
+    unsafe { std::mem::transmute(filesystem.filesystem_id()) }
 }
 
 /// The inode of a superblock's entry in sysfs. NFS and FUSE have one under their device number,
@@ -59,7 +89,13 @@ impl Tree {
     fn of(mount: &Mount) -> Self {
         let place = place(mount).components().collect::<PathBuf>().to_string_lossy().into_owned();
         let bdi = mount.dev.is_anonymous().then(|| bdi(mount.dev).ok()?).flatten();
-        Self { dev: mount.dev, kind: mount.kind.clone(), mount_id: mount.id, place, bdi }
+        let (kind, signature) = (mount.kind.clone(), Signature::of(mount));
+        Self { dev: mount.dev, kind, mount_id: mount.id, place, bdi, signature }
+    }
+
+    /// The number that `stat` gives its files.
+    pub fn files(&self) -> Dev {
+        self.signature.map_or(self.dev, |it| it.files)
     }
 
     pub fn place(&self) -> &Path {

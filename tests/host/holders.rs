@@ -256,8 +256,7 @@ fn detaches(device: String) -> impl Any {
 fn a_loop_device_that_an_ended_pod_set_up() {
     isolated(async |node| {
         let hold = |disk: &Disk, _: &str| detaches(node.attach_from_ended_pod(&disk.publish));
-        holds(node, &["ext4", "tmpfs", "fuse"], Some("loop device over /disk"), hold).await;
-        holds(node, &["btrfs"], Some("loop device over /disk"), hold).await;
+        holds(node, DIRECTORIES, Some("loop device over /disk"), hold).await;
     });
 }
 
@@ -309,7 +308,7 @@ fn an_overlay_in_a_container_under_the_containers_own_names() {
 #[test]
 fn an_overlay_that_was_unmounted_lazily() {
     isolated(async |node| {
-        holds(node, &["ext4", "tmpfs"], Some("open file /log"), |disk, _| {
+        holds(node, &["ext4", "tmpfs"], None, |disk, _| {
             let mount = overlay(&disk.publish, "upper");
             Sleeper::after(&format!("{mount}; exec 3>/run/o/log; umount --lazy /run/o"))
         })
@@ -331,15 +330,10 @@ fn an_overlay_whose_layers_have_relative_names() {
 #[test]
 fn an_older_kernel_names_less_and_frees_no_more() {
     isolated(async |node| {
-        without(&NEWER_CALLS);
+        without(&[libc::SYS_openat2]);
         holds(node, &["ext4"], Some("overlay on top of it"), |disk, _| {
             sh(&overlay(&disk.publish, "upper"));
             Finally(|| drop(sh("umount /run/o")))
-        })
-        .await;
-        holds(node, &["tmpfs"], None, |disk, _| {
-            let mount = overlay(&disk.publish, "upper");
-            Sleeper::after(&format!("{mount}; exec 3>/run/o/log; umount --lazy /run/o"))
         })
         .await;
         let hold = |_: &Disk, file: &str| Sleeper::after(&format!("exec 3<>{file}"));

@@ -40,18 +40,20 @@ fn a_filesystem_that_inherits_a_shares_number_is_not_that_share() {
         let (share, machine) = (node.tmpfs_share("a"), node.machine().await);
         let _heir = heir_of(&share, &machine, tmpfs).await;
         assert_eq!(obstacle(&machine, &share.subject).await, None);
+
+        // Even under the same name.
+        let (share, _) = Server::volume(node, "b");
+        let _heir = heir_of(&share, &machine, |at| drop(Server::mount("server:/b", at))).await;
+        assert_eq!(obstacle(&machine, &share.subject).await, None);
     });
 }
 
 #[test]
-fn on_an_older_kernel_an_heir_is_told_apart_or_doubted_but_never_signalled() {
+fn an_heir_that_cannot_be_told_apart_is_doubted_but_never_signalled() {
     isolated(async |node| {
-        without(&NEWER_CALLS);
-        let ((share, _), machine) = (Server::volume(node, "a"), node.machine().await);
-        let _heir = heir_of(&share, &machine, |at| drop(Server::mount("server:/a", at))).await;
-        assert_eq!(obstacle(&machine, &share.subject).await, None);
-
-        let share = node.tmpfs_share("b");
+        // An older kernel, on which no signature of a tmpfs is noted.
+        without(&[nix::libc::SYS_openat2]);
+        let (share, machine) = (node.tmpfs_share("a"), node.machine().await);
         let mut heir = heir_of(&share, &machine, tmpfs).await;
         let Some(Blocked::Held(doubted)) = obstacle(&machine, &share.subject).await else {
             panic!()

@@ -297,10 +297,6 @@ pub fn without(calls: &[libc::c_long]) {
     );
 }
 
-/// What kernels before 5.12 lack of all that the scan uses.
-pub const NEWER_CALLS: [libc::c_long; 2] =
-    [linux_raw_sys::general::__NR_statmount as libc::c_long, libc::SYS_openat2];
-
 /// Puts a descriptor into a socket's queue, where it is in no process's table.
 pub fn in_flight(file: File) -> (UnixDatagram, UnixDatagram) {
     let (sender, receiver) = UnixDatagram::pair().unwrap();

@@ -1,75 +1,70 @@
-//! Describes a mount that is in no table, as after a lazy unmount. It takes Linux 7.0.
+//! What can be learned of a filesystem through a mount that is in no table, as after a lazy unmount.
 
-use std::ffi::{CStr, OsStr};
-use std::mem::offset_of;
-use std::os::fd::AsRawFd;
+use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::PathBuf;
 
-use linux_raw_sys::general::{
-    __NR_statmount, STATMOUNT_FS_SUBTYPE, STATMOUNT_FS_TYPE, STATMOUNT_MNT_BASIC,
-    STATMOUNT_MNT_OPTS, STATMOUNT_MNT_POINT, STATMOUNT_MNT_ROOT, STATMOUNT_SB_BASIC,
-    STATMOUNT_SB_SOURCE, statmount,
-};
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
-use nix::libc;
 use nix::sys::stat::Mode;
+use nix::sys::statfs::{self, FsType, fstatfs};
 
-use crate::host::mountinfo::{Dev, Mount};
+use super::watchdog;
+use crate::host::files;
+use crate::host::mountinfo::Dev;
+use crate::host::source::{Tree, fsid};
 
-const STATMOUNT_BY_FD: u32 = 1;
-const NEEDED: u32 =
-    STATMOUNT_SB_BASIC | STATMOUNT_MNT_BASIC | STATMOUNT_MNT_ROOT | STATMOUNT_FS_TYPE;
-const WANTED: u32 =
-    STATMOUNT_MNT_POINT | STATMOUNT_FS_SUBTYPE | STATMOUNT_SB_SOURCE | STATMOUNT_MNT_OPTS;
+/// The types that a node mounts and unmounts all the time.
+const COMMON: [(FsType, &str); 7] = [
+    (statfs::BTRFS_SUPER_MAGIC, "btrfs"),
+    (statfs::CGROUP2_SUPER_MAGIC, "cgroup2"),
+    (statfs::DEVPTS_SUPER_MAGIC, "devpts"),
+    (statfs::OVERLAYFS_SUPER_MAGIC, "overlay"),
+    (statfs::PROC_SUPER_MAGIC, "proc"),
+    (statfs::SYSFS_MAGIC, "sysfs"),
+    (statfs::TMPFS_MAGIC, "tmpfs"),
+];
 
-/// `struct mnt_id_req`, with the descriptor that the bindings do not have yet.
-#[repr(C)]
-struct Request {
-    size: u32,
-    fd: i32,
-    mount_id: u64,
-    mask: u64,
-    namespace_id: u64,
+/// A link in `/proc` to a file of such a filesystem, and the number that `stat` gave for it.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub dev: Dev,
+    pub link: PathBuf,
 }
 
-/// The mount that a link in `/proc` leads into.
-pub fn mount_behind(link: &Path) -> Option<Mount> {
-    let file = open(link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
-    let (size, fd, mask) = (size_of::<Request>() as u32, file.as_raw_fd(), NEEDED | WANTED);
-    let request = Request { size, fd, mount_id: 0, mask: mask.into(), namespace_id: 0 };
-    let mut buffer = vec![0_u8; 32 * 1024];
-    // SAFETY: the kernel reads the request, and writes no more than the buffer's length. The
-    // buffer is longer than the header, which is made of integers.
-    let header = unsafe {
-        let (out, length) = (buffer.as_mut_ptr(), buffer.len());
-        if libc::syscall(__NR_statmount.into(), &request, out, length, STATMOUNT_BY_FD) != 0 {
-            return None;
-        }
-        out.cast::<statmount>().read_unaligned()
-    };
-    let has = |flags: u32| header.mask & u64::from(flags) == u64::from(flags);
-    let bytes = |flag, at: u32| {
-        let rest = buffer.get(offset_of!(statmount, str_) + at as usize..).filter(|_| has(flag))?;
-        Some(CStr::from_bytes_until_nul(rest).ok()?.to_bytes())
-    };
-    let text = |flag, at| bytes(flag, at).map(|it| String::from_utf8_lossy(it).into_owned());
-    let kind = text(NEEDED, header.fs_type)?;
-    let options = bytes(STATMOUNT_MNT_OPTS, header.mnt_opts).filter(|_| kind == "overlay");
-    let root = bytes(NEEDED, header.mnt_root)?;
-    let point = bytes(STATMOUNT_MNT_POINT, header.mnt_point).unwrap_or(b"/");
-    Some(Mount {
-        id: header.mnt_id_old,
-        parent: header.mnt_parent_id_old,
-        dev: Dev(header.sb_dev_major, header.sb_dev_minor),
-        root: OsStr::from_bytes(root.strip_suffix(b"//deleted").unwrap_or(root)).into(),
-        point: OsStr::from_bytes(point).into(),
-        kind: match text(STATMOUNT_FS_SUBTYPE, header.fs_subtype) {
-            Some(subtype) => format!("{kind}.{subtype}"),
-            None => kind,
-        },
-        source: text(STATMOUNT_SB_SOURCE, header.sb_source).unwrap_or_default(),
-        overlay_options: options.unwrap_or_default().into(),
-        ..Mount::default()
-    })
+pub struct Detached {
+    /// Its type, if that is a common one.
+    pub kind: Option<&'static str>,
+    pub fsid: u64,
+}
+
+impl Sample {
+    /// It may ask the file's server.
+    pub fn describe(&self) -> Option<Detached> {
+        let link = CString::new(self.link.as_os_str().as_bytes()).ok()?;
+        let ask = || {
+            let file = open(&*link, OFlag::O_PATH, Mode::empty())?;
+            // The descriptor's number may have been reused since.
+            match files::stat_cached_at(&file, c"") {
+                Ok(now) if now.filesystem == Some(self.dev) => fstatfs(&file),
+                _ => Err(Errno::ENOENT),
+            }
+        };
+        // SAFETY: `ask` makes system calls only, and an error of theirs is a plain number.
+        let found = unsafe { watchdog::in_child(ask) }.ok()?;
+        let kind = COMMON.iter().find(|it| it.0 == found.filesystem_type()).map(|it| it.1);
+        Some(Detached { kind, fsid: fsid(&found) })
+    }
+}
+
+impl Detached {
+    /// Whether it is the tree's filesystem, if that can be told.
+    pub fn is(&self, tree: &Tree) -> Option<bool> {
+        let is_common = COMMON.iter().any(|it| it.1 == tree.kind);
+        let differs = match self.kind {
+            Some(kind) => kind != tree.kind && (is_common || tree.is_remote()),
+            None => is_common,
+        };
+        if differs { Some(false) } else { tree.signature.map(|noted| noted.fsid == self.fsid) }
+    }
 }

@@ -132,12 +132,18 @@ impl<'a> Extent<'a> {
             let is_its_mount = file.mount_id == Some(it.tree.mount_id);
             let is_certain = it.identity == Identity::Same && file.filesystem.is_some();
             match it.source {
-                _ if !file.filesystem.map_or(is_its_mount, |dev| dev == it.tree.dev) => Match::No,
+                _ if !file
+                    .filesystem
+                    .map_or(is_its_mount, |dev| dev == it.tree.dev || dev == it.tree.files()) =>
+                {
+                    Match::No
+                }
                 _ if it.identity == Identity::Gone || file.node.is_some() => Match::No,
                 Source::Filesystem(..) if is_certain => Match::Yes,
                 Source::Share(_) if is_certain && it.is_alone => Match::Yes,
                 Source::Share(_) => Match::Maybe,
-                // A disk has too many innocent ones to doubt each. A loop device has no mount id.
+                Source::Directory(..) if !self.is_nodes_own(it.tree) => Match::Maybe,
+                // The node's disk has too many innocent ones to doubt each. A loop device has no id.
                 Source::Directory(..) if is_its_mount || file.mount_id.is_none() => Match::Maybe,
                 _ => Match::No,
             }
@@ -161,6 +167,10 @@ impl<'a> Extent<'a> {
         };
         let covering = self.subtrees.iter().filter(|it| it.tree.covers(mount, path));
         covering.map(judge).max().unwrap_or(Match::No)
+    }
+
+    fn is_nodes_own(&self, tree: &Tree) -> bool {
+        self.inventory.vital.contains(&tree.dev)
     }
 
     fn is_neighbours(&self, mount: &Mount, path: &Path, pod: Option<&PodUid>) -> bool {

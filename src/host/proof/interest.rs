@@ -41,6 +41,7 @@ pub struct Interest {
 impl Interest {
     pub fn add_tree(&mut self, tree: &Tree) {
         self.places.entry(tree.dev).or_default().insert(tree.place().to_owned());
+        self.places.entry(tree.files()).or_default();
     }
 
     pub fn add_slots(&mut self, local: &Local) {

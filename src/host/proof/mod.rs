@@ -29,7 +29,7 @@ use self::scan::Scan;
 use self::superblock::Identity;
 use super::block::Device;
 use super::cgroup::Pods;
-use super::inventory::{self, Inventory, Local};
+use super::inventory::{Inventory, Local};
 use super::mapping;
 use super::source::{Source, Tree};
 use crate::release::ports::Subject;
@@ -145,8 +145,7 @@ fn backing(inventory: &Inventory, local: Option<&Local>) -> io::Result<Draft> {
     let mut doubt = None;
     for source in sources {
         let Source::Directory(tree, device) = source else { continue };
-        let mut vital = inventory::vital(&inventory.root, &inventory.mounts);
-        if devices.contains(device) || vital.any(|(mount, _)| mount.dev == tree.dev) {
+        if devices.contains(device) || inventory.vital.contains(&tree.dev) {
             continue;
         }
         // Only the driver knows whether the rest of the filesystem leaves with the volume.

@@ -13,11 +13,11 @@ use std::sync::{Arc, Mutex};
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 
-use super::detached;
+use super::detached::Sample;
 use super::interest::Located;
 use super::views::Index;
 use crate::host::files::{self, Cached, present};
-use crate::host::mountinfo::{Dev, Mount};
+use crate::host::mountinfo::{self, Dev};
 use crate::host::namespace::{Namespace, inode_in};
 use crate::host::threads::lock;
 
@@ -51,8 +51,8 @@ pub struct Open {
 pub struct Found {
     pub opens: Vec<Open>,
     pub namespaces: Vec<Namespace>,
-    /// The mounts that are in no table, and that the kernel could describe.
-    pub detached: Vec<Arc<Mount>>,
+    /// A file of each mount that is in no table and has no device.
+    pub detached: Vec<Sample>,
     /// Descriptors of sockets and of io_uring instances, which can hold further files.
     pub sockets: Vec<u32>,
     pub rings: Vec<u32>,
@@ -206,7 +206,7 @@ impl Walk<'_> {
                         mount_id,
                         ..Cached::default()
                     });
-                    let file = Located { path: crate::host::mountinfo::path(path), ..file };
+                    let file = Located { path: mountinfo::path(path), ..file };
                     if context.index.interest.has(&file) {
                         self.keep("mapped file", file, false);
                     }
@@ -289,7 +289,7 @@ impl Walk<'_> {
 
     fn classify(&mut self, link: &Link, file: &Cached) -> io::Result<Class> {
         let index = &self.context.index;
-        let mut place = index.locate(file);
+        let place = index.locate(file);
         if index.attached(file).is_none() {
             let name = link.target()?;
             match name.as_os_str().as_encoded_bytes() {
@@ -298,16 +298,8 @@ impl Walk<'_> {
                 name if !name.starts_with(b"/") => return Ok(Class::Irrelevant),
                 _ => {}
             }
-            // The descriptor's number may have been reused since.
-            let mount =
-                detached::mount_behind(&link.path()).filter(|it| Some(it.id) == file.mount_id);
-            if let Some(mount) = mount.map(Arc::new) {
-                self.found.detached.push(mount.clone());
-                (place.filesystem, place.mount) = (Some(mount.dev), Some(mount.clone()));
-                if !index.interest.has_filesystem(mount.dev) && !mount.layers().is_empty() {
-                    return Ok(Class::Alike(place));
-                }
-            }
+            let dev = file.filesystem.filter(|dev| dev.is_anonymous());
+            self.found.detached.extend(dev.map(|dev| Sample { dev, link: link.path() }));
         }
         Ok(match &place.mount {
             Some(mount) if index.interest.divides(mount) => Class::Divided(place),

@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::detached::{Detached, Sample};
 use super::interest::{Interest, Located};
 use super::loops::{self, Backed};
 use super::opens::{Context, Found, Open, Part, Task};
@@ -18,6 +19,7 @@ use crate::host::files::{self, present};
 use crate::host::mountinfo::{Dev, Mount};
 use crate::host::namespace::{Namespace, inode_in};
 use crate::host::process::{self, Process, Resource};
+use crate::host::source;
 use crate::host::threads::WORKER_NAME;
 use crate::model::PodUid;
 
@@ -29,8 +31,9 @@ pub struct Scan {
     pub users: BTreeMap<u32, User>,
     pub views: Views,
     pub opens: Vec<Open>,
-    /// The mounts that are in no namespace and have a number that matters.
-    pub detached: Vec<Arc<Mount>>,
+    /// The filesystems that are in use through a mount of no namespace, by their files' number.
+    pub detached: BTreeMap<Dev, Detached>,
+    samples: BTreeMap<Dev, (u32, Sample)>,
     pub loops: Vec<Backed>,
     /// What else in the kernel holds a file, and as what.
     pub in_kernel: Vec<(&'static str, &'static str, Located)>,
@@ -78,6 +81,7 @@ impl Scan {
             scan.add_opens(tasks)?;
         }
         scan.census.count()?;
+        scan.describe_detached()?;
         scan.loops = loops::place(loops, &scan.views, own.inode)?;
         for (who, how, path) in kernel::listed()? {
             let files = scan.views.look_up(own.inode, &[&path]).into_iter();
@@ -92,10 +96,28 @@ impl Scan {
         Ok(scan)
     }
 
-    /// The mounts that have this number, in a namespace or not.
+    /// The mounts that have this number, in any namespace.
     pub fn mounts_of(&self, dev: Dev) -> impl Iterator<Item = &Arc<Mount>> {
-        let attached = self.views.mounts().map(|(_, mount)| mount);
-        attached.chain(&self.detached).filter(move |mount| mount.dev == dev)
+        self.views.mounts().map(|(_, mount)| mount).filter(move |mount| mount.dev == dev)
+    }
+
+    fn describe_detached(&mut self) -> io::Result<()> {
+        // sysfs knows NFS and FUSE, whose servers are better left alone.
+        let samples = std::mem::take(&mut self.samples).into_values();
+        let (pids, samples): (Vec<u32>, Vec<Sample>) =
+            samples.filter(|(_, it)| matches!(source::bdi(it.dev), Ok(None))).unzip();
+        let answers = watchdog::each(samples.clone(), Sample::describe)?;
+        for ((pid, sample), answer) in pids.into_iter().zip(samples).zip(answers) {
+            let Some(Some(detached)) = answer else { continue };
+            if detached.kind == Some("overlay") {
+                self.doubt(
+                    pid,
+                    "uses an overlay that was unmounted lazily, whose layers are unknown",
+                );
+            }
+            self.detached.insert(sample.dev, detached);
+        }
+        Ok(())
     }
 
     /// A process that is ending answers with all kinds of errors, so it is asked twice.
@@ -170,12 +192,8 @@ impl Scan {
         if !found.sockets.is_empty() {
             self.unseen.sockets.push((name, task.thread, found.sockets));
         }
-        for mount in found.detached {
-            if !mount.layers().is_empty() {
-                self.views.follow_detached(&mount, namespace);
-            }
-            self.detached
-                .extend(self.views.index.interest.has_filesystem(mount.dev).then_some(mount));
+        for sample in found.detached {
+            self.samples.entry(sample.dev).or_insert((task.pid, sample));
         }
         if found.maps_a_ring && !has_ring {
             self.doubt(task.pid, "has an io_uring with no descriptor");

@@ -69,7 +69,13 @@ pub fn identify(tree: &Tree, is_mounted: bool, scan: &Scan) -> io::Result<Identi
             _ => return Ok(Identity::Gone),
         }
     }
-    let is_gone = scan.mounts_of(tree.dev).any(|mount| tree.is_displaced_by(mount))
+    if let Some(is_it) = scan.detached.get(&tree.files()).and_then(|it| it.is(tree)) {
+        return Ok(if is_it { Identity::Same } else { Identity::Gone });
+    }
+    // Only NFS and FUSE have an entry under their number, so it has passed to one of those.
+    let has_none = tree.kind == "tmpfs" || COUNTED.contains(&tree.kind.as_str());
+    let is_gone = (has_none && source::bdi(tree.dev)?.is_some())
+        || scan.mounts_of(tree.dev).any(|mount| tree.is_displaced_by(mount))
         || scan.census.rules_out(tree, scan.views.kinds.iter());
     Ok(if is_gone { Identity::Gone } else { Identity::Unknown })
 }

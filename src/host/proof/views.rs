@@ -220,15 +220,6 @@ impl Views {
         matters
     }
 
-    /// Looks for the layers of a detached mount in the namespace of a process that uses it.
-    pub fn follow_detached(&mut self, mount: &Mount, inode: u64) {
-        if let Some(view) = self.all.remove(&inode) {
-            // A namespace that has ended meanwhile leaves the overlay to the volume's own test.
-            let _ = view.namespace.visit(|_| Ok(self.follow(mount, &view.mounts)));
-            self.all.insert(inode, view);
-        }
-    }
-
     /// What each path names in one namespace, and whether it was found there.
     pub fn look_up(&self, inode: u64, paths: &[&Path]) -> Vec<(Located, bool)> {
         let unplaced = |path: &&Path| (Located { path: path.into(), ..Located::default() }, false);
