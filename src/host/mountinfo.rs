@@ -165,7 +165,6 @@ fn each_line(mut table: impl BufRead, mut take: impl FnMut(Mount)) -> io::Result
     Ok(())
 }
 
-#[cfg(test)]
 pub fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
     let mut mounts = Vec::new();
     each_line(table, |mount| mounts.push(mount)).map(|()| mounts)
