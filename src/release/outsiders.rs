@@ -20,6 +20,8 @@ use crate::model::{PodUid, VolumeId};
 const FRESH: Duration = Duration::from_secs(2);
 /// A pod that only looks into a volume, as a monitor does, is gone from it sooner.
 const LASTING: Duration = Duration::from_secs(2);
+/// A search takes the processor from a pod that is stopping, and its end shows in a glance.
+const WHILE_HELD: Duration = Duration::from_secs(5);
 
 pub type Found = Vec<(Holder, Option<PodUid>)>;
 
@@ -59,7 +61,9 @@ impl Engine<'_> {
         for id in ids {
             let Some(known) = self.ledger.volumes.get(id) else { continue };
             let outsiders = &known.progress.outsiders;
-            if outsiders.search.as_ref().is_none_or(|(at, _)| self.now >= *at + FRESH / 2) {
+            let runs = |uid: &PodUid| self.ledger.pods.get(uid).is_some_and(KnownPod::may_write);
+            let gap = if outsiders.lasting.iter().any(runs) { WHILE_HELD } else { FRESH / 2 };
+            if outsiders.search.as_ref().is_none_or(|(at, _)| self.now >= *at + gap) {
                 stale.push(known.subject());
             }
             if outsiders.first().is_some() {

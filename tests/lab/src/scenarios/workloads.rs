@@ -116,6 +116,7 @@ fn holder(stage: &Stage, name: &str, volume: &Volume) -> Value {
     push(&mut container["volumeMounts"], mount);
     let mut pod = pod(&[], [container]);
     push(&mut pod["spec"]["volumes"], json!({"name": "pods", "hostPath": {"path": PODS}}));
+    pod["spec"]["terminationGracePeriodSeconds"] = json!(45);
     pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": stage.node.name()});
     pod
 }
