@@ -82,11 +82,15 @@ enum Class {
     Divided(Located),
 }
 
+/// What decides whose a file is: its mount, filesystem and device, whether it is only read, and
+/// the directory that it is in.
+type Owners<'a> = (Option<u32>, Option<Dev>, Option<Dev>, bool, Option<&'a Path>);
+
 struct Walk<'a> {
     context: &'a Context,
     task: Task,
     classes: HashMap<(Option<u32>, Option<Dev>), Class>,
-    kept: HashSet<(Option<u32>, Option<Dev>, Option<Dev>, bool, Option<&'a Path>)>,
+    kept: HashSet<Owners<'a>>,
     found: Found,
 }
 
