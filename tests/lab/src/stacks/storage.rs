@@ -9,6 +9,7 @@ use unmoor_lab_control::process::run;
 use super::{Server, ceph, program, run_script};
 use crate::cluster::Order;
 use crate::paths;
+use crate::progress::{PATIENCE, wait};
 use crate::worker::Worker;
 
 const PASSPHRASE: &str = "secret,id=key,data=lab";
@@ -61,7 +62,9 @@ impl Storage {
                 let encrypted = file.with_extension("luks");
                 let mut convert = Tool::QEMU_IMG.command()?;
                 convert.args(["convert", "--object", PASSPHRASE, "-fraw", "-Oluks"]);
-                run(convert.arg("-okey-secret=key,iter-time=1").arg(&file).arg(&encrypted))?;
+                convert.arg("-okey-secret=key,iter-time=1").arg(&file).arg(&encrypted);
+                // It times its key derivation, and gives up when that took less than a clock tick.
+                wait("qemu-img", PATIENCE, || run(&mut convert))?;
                 std::fs::rename(encrypted, file)?;
             }
         }
