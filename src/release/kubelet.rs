@@ -8,7 +8,7 @@ use super::ports::{Event, Kubelet};
 use super::work::Work;
 use crate::model::Trigger;
 
-/// A logind that cannot be asked this often holds no shutdown back for the kubelet either.
+/// A logind that fails the first few questions holds no shutdown back for the kubelet either.
 const MOST_UNANSWERED: u32 = 3;
 
 impl Engine<'_> {
@@ -26,10 +26,10 @@ impl Engine<'_> {
 
     /// Its graceful shutdown gives every pod on the node its hook and its turn.
     pub(super) fn awaits_kubelets_shutdown(&self) -> bool {
+        let may_yet_answer = self.pacer.failures(&Key::CheckKubeletsShutdown) < MOST_UNANSWERED;
         self.is_shutdown()
             && !self.is_kubelet_out()
-            && self.kubelet_shuts_down != Some(false)
-            && self.pacer.failures(&Key::CheckKubeletsShutdown) < MOST_UNANSWERED
+            && self.kubelet_shuts_down.unwrap_or(may_yet_answer)
     }
 
     fn may_stop_kubelet(&self, work: &Work) -> bool {

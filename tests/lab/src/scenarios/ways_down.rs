@@ -50,14 +50,21 @@ fn kubelet_graceful(stage: &mut Stage) -> Result<()> {
 
 /// Until the next boot.
 pub fn enable_graceful_shutdown(stage: &mut Stage) -> Result<()> {
+    enable_graceful_shutdown_of(stage, 30, 10)
+}
+
+/// Of its `seconds`, the last `critical` are for the critical pods.
+pub fn enable_graceful_shutdown_of(stage: &mut Stage, seconds: u32, critical: u32) -> Result<()> {
     let node = stage.node;
-    node.sh("cp /etc/kubernetes/kubelet.yaml /run/kubelet.yaml
-        echo 'shutdownGracePeriod: 30s' >> /run/kubelet.yaml
-        echo 'shutdownGracePeriodCriticalPods: 10s' >> /run/kubelet.yaml
+    node.sh(&format!(
+        "cp /etc/kubernetes/kubelet.yaml /run/kubelet.yaml
+        echo 'shutdownGracePeriod: {seconds}s' >> /run/kubelet.yaml
+        echo 'shutdownGracePeriodCriticalPods: {critical}s' >> /run/kubelet.yaml
         mount --bind /run/kubelet.yaml /etc/kubernetes/kubelet.yaml
         mkdir -p /etc/systemd/logind.conf.d
         mount -t tmpfs tmpfs /etc/systemd/logind.conf.d
-        systemctl restart kubelet")?;
+        systemctl restart kubelet"
+    ))?;
     stage.wait("the kubelet's lock", |stage| {
         ensure!(stage.locks(node)?.contains("\"kubelet\""), "it holds none");
         Ok(())

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::broken::STOP_KUBELET;
 use super::shutdown::{POWEROFF, await_prompt_power_off, await_release};
-use super::ways_down::enable_graceful_shutdown;
+use super::ways_down::enable_graceful_shutdown_of;
 use super::{Scenario, scenario};
 use crate::api::{items, name};
 use crate::artifacts;
@@ -148,7 +148,8 @@ fn kept_pod_hooks(stage: &mut Stage) -> Result<()> {
     stage.deploy("Pod", "critical", critical)?;
     stage.ready(&[])?;
     await_witnesses(stage, &["web", "critical"])?;
-    enable_graceful_shutdown(stage)?;
+    // On a loaded machine, the kubelet takes tens of seconds over one hook.
+    enable_graceful_shutdown_of(stage, 100, 40)?;
     stage.go_down(POWEROFF)?;
     stage.await_power_off()?;
     let web = ["web ran its hook", "web gets TERM", "web exits"];
