@@ -133,10 +133,14 @@ fn api_failover(stage: &mut Stage) -> Result<()> {
         .patch(&node.path(), &json!({"metadata": {"annotations": {"lab": stage.namespace}}}))?;
     stage.go_down(&format!("sh -e /run/silence && {POWEROFF}"))?;
     await_release(stage)?;
-    // A ping finds the silence too, but only after the release has stopped waiting.
-    let closed = stage.record()?["steps"][0].clone();
-    let in_time = closed["step"] == "close" && closed["atMs"].as_u64().is_some_and(|ms| ms < 8000);
-    ensure!(in_time, "the API server counted as lost before the node was closed: {closed}");
+    // A release that has given the API server up stops the pod without deleting it.
+    let mut said = |wanted: &str| {
+        stage.when(|fact| matches!(fact, Fact::Said { reason, .. } if reason == wanted))
+    };
+    let (deleted, took_over) = (said("PodsDeleted")?, said("TookOver").unwrap_or(f64::MAX));
+    ensure!(deleted < took_over, "unmoor took over before it had deleted the pod");
+    let log = stage.log_text(&format!("{node}.log"))?;
+    ensure!(log.contains("went silent, and is replaced"), "no connection was replaced");
     Ok(())
 }
 
