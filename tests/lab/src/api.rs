@@ -68,7 +68,10 @@ impl Api {
     pub fn watch(&self, path: &str, mut seen: impl FnMut(&Value, bool)) -> ! {
         loop {
             let _: Result<()> = self.runtime.block_on(async {
-                let request = http::Request::get(format!("{path}?watch=1")).body(Vec::new())?;
+                // With no version it would wait for the server's cache to reach etcd's revision.
+                // Under Debian's etcd, that of a quiet resource may never get there.
+                let watch = format!("{path}?watch=1&resourceVersion=0");
+                let request = http::Request::get(watch).body(Vec::new())?;
                 let mut lines = std::pin::pin!(self.client.request_stream(request).await?.lines());
                 while let Some(line) = lines.try_next().await? {
                     let change: Value = serde_json::from_str(&line)?;
