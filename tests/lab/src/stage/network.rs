@@ -76,7 +76,7 @@ impl Stage<'_> {
         worker.sh("mkdir -p /opt/cni; ln -sfn /usr/lib/cni /opt/cni/bin")?;
         worker.put("/etc/cni/net.d/10-pods.conflist", network.to_string().as_bytes())?;
         let proxy = std::fs::read(self.lab.kubernetes.program("kube-proxy"))?;
-        worker.sh("modprobe -a bridge veth; sysctl -qw net.ipv4.ip_forward=1")?;
+        worker.sh("modprobe -a bridge veth nf_conntrack; sysctl -qw net.ipv4.ip_forward=1")?;
         if worker.sh("test -x /usr/local/bin/kube-proxy").is_err() {
             worker.put("/usr/local/bin/kube-proxy.part", &proxy)?;
             worker.sh("mv /usr/local/bin/kube-proxy.part /usr/local/bin/kube-proxy; sync")?;
