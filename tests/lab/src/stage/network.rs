@@ -34,6 +34,14 @@ impl Stage<'_> {
                 "ports": [{"port": self.port(), "nodePort": self.port()}],
             },
         }))?;
+        // It runs on its node's credential.
+        self.api.apply(&json!({
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": "lab-kube-proxy"},
+            "roleRef": {"kind": "ClusterRole", "name": "system:node-proxier"},
+            "subjects": [{"kind": "Group", "name": "system:nodes"}],
+        }))?;
         for worker in Worker::ALL {
             self.lab.await_ready(worker)?;
             self.connect(worker)?;
