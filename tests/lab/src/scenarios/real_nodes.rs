@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::shutdown::{POWEROFF, await_release};
 use super::stacks::turn_around;
 use super::{Scenario, scenario};
-use crate::api::{is, is_deleting};
+use crate::api::{is, is_deleting, items, text};
 use crate::cluster::IMAGE;
 use crate::stacks::Storage;
 use crate::stage::Stage;
@@ -51,7 +51,9 @@ fn neighbours(stage: &mut Stage) -> Result<()> {
     stage.wait("`volumes` to name the holder", |_| {
         let report = node.sh("/proc/$(pgrep -of 'unmoor agent')/exe volumes --output json")?;
         let report: Value = serde_json::from_str(&report)?;
-        names_the_holder(&report["volumes"][0]["reason"].to_string())
+        // The others have only a copy of the mount, which goes with the unmount.
+        let ways = items(&report["volumes"][0]["holders"]).iter().map(|it| text(&it["how"]));
+        names_the_holder(&ways.filter(|how| !how.starts_with("mounted at")).collect::<String>())
     })?;
     stage.wait("`status` to name the holder", |stage| names_the_holder(&stage.status()?))?;
 
