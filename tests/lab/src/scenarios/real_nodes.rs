@@ -116,12 +116,16 @@ fn newer_host(stage: &mut Stage) -> Result<()> {
     let pod = stage.pod_path("db-0");
     let first = stage.api.get(&pod)?["metadata"]["uid"].take();
     stage.go_down(POWEROFF)?;
-    stage.wait("the deletion", |stage| Ok(ensure!(is_deleting(&stage.api.get(&pod)?))))?;
+    stage.wait("the deletion", |stage| {
+        ensure!(is_deleting(&stage.api.get(&pod)?));
+        Ok(())
+    })?;
     stage.act("shutdown -c")?;
     stage.await_event("NodeReopened")?;
     stage.wait("the pod's successor", |stage| {
         let pod = stage.api.get(&pod)?;
-        Ok(ensure!(pod["metadata"]["uid"] != first && is(&pod, "Ready")))
+        ensure!(pod["metadata"]["uid"] != first && is(&pod, "Ready"));
+        Ok(())
     })?;
     stage.await_armed(node)?;
     stage.cordon(stage.other, false)?;
