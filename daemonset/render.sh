@@ -5,6 +5,13 @@ set -euo pipefail
 here=$(dirname "$0")
 out=${1:-$here/manifests}
 
+if [ $# = 0 ]; then
+  {
+    echo "# Copied from values.yaml by daemonset/render.sh. Do not edit."
+    grep -v -e '^ *#' -e '^$' "$here/chart/values.yaml"
+  } >"$here/chart/files/defaults.yaml"
+fi
+
 for name in policies rbac daemonset; do
   rendered=$("${HELM:-helm}" template unmoor "$here/chart" --namespace unmoor \
     --kube-version 1.34.0 --show-only "templates/$name.yaml")

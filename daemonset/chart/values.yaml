@@ -1,7 +1,7 @@
 image:
   # -- Where you pushed the image. The default is the name that a local build has.
   repository: localhost/unmoor
-  # -- Empty means the chart's `appVersion`.
+  # -- Empty means the chart's `appVersion`. Quote one that looks like a number.
   tag: ""
   # -- A `sha256:` digest. It replaces the tag.
   digest: ""

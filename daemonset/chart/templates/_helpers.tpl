@@ -2,6 +2,26 @@
 Names are fixed: a node can have only one agent, so a second release should collide with the first.
 */}}
 
+{{/*
+Helm takes a key with nothing under it for an order to remove the defaults, and no template can read
+values.yaml. This puts them back from a copy. Only the keys in `$optional` can be removed.
+*/}}
+{{- define "unmoor.fillValues" -}}
+{{- $optional := list "resources" "priorityClassName" -}}
+{{- range $name, $defaults := .Files.Get "files/defaults.yaml" | fromYaml -}}
+  {{- if kindIs "invalid" (index $.Values $name) -}}
+    {{- $_ := set $.Values $name $defaults -}}
+  {{- else if kindIs "map" $defaults -}}
+    {{- $section := index $.Values $name -}}
+    {{- range $key, $default := $defaults -}}
+      {{- if and (kindIs "invalid" (index $section $key)) (not (has $key $optional)) -}}
+        {{- $_ := set $section $key $default -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
 {{- define "unmoor.labels" -}}
 app.kubernetes.io/part-of: unmoor
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
@@ -21,13 +41,32 @@ metadata:
   namespace: {{ (index . 0).Release.Namespace }}
 {{- end }}
 
+{{/*
+YAML has made a number of an unquoted tag by now. Small ones are what `1.0` becomes, those of five or
+six digits what a commit's hash with a leading 0 does, and the largest what one with an `e` does.
+*/}}
+{{- define "unmoor.tag" -}}
+{{- if kindIs "float64" . -}}
+  {{- if or (ne . (floor .)) (lt . 10.0) (and (ge . 1e4) (lt . 1e6)) (ge . 1e15) -}}
+    {{- fail (printf "image.tag was read as the number %v, which may not be what you wrote: put it in quotes" .) -}}
+  {{- end -}}
+  {{- int64 . -}}
+{{- else -}}
+  {{- toString . -}}
+{{- end -}}
+{{- end }}
+
 {{- define "unmoor.image" -}}
 {{- $image := .Values.image -}}
 {{- if $image.digest -}}
-image: {{ printf "%s@%s" $image.repository $image.digest | quote }}
+image: {{ printf "%s@%s" (splitList "@" $image.repository | first) $image.digest | quote }}
+{{- else if regexMatch "[:@][^/]*$" $image.repository -}}
+{{- if include "unmoor.tag" $image.tag -}}
+  {{- fail "image.repository has a tag or a digest, and image.tag is set too: keep one" -}}
+{{- end -}}
+image: {{ quote $image.repository }}
 {{- else -}}
-{{- $tag := kindIs "float64" $image.tag | ternary (int64 $image.tag) $image.tag -}}
-image: {{ printf "%s:%v" $image.repository (default .Chart.AppVersion $tag) | quote }}
+image: {{ printf "%s:%s" $image.repository (include "unmoor.tag" $image.tag | default .Chart.AppVersion) | quote }}
 {{- end }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- include "unmoor.fillValues" . -}}
 {{- if .Values.daemonSet.enabled }}
 {{- include "unmoor.checkConfig" . }}
 {{- $timeout := dig "shutdown" "timeout" "180s" .Values.config | include "unmoor.seconds" | ceil | int }}

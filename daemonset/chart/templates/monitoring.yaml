@@ -1,3 +1,4 @@
+{{- include "unmoor.fillValues" . -}}
 {{- if .Values.podMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1

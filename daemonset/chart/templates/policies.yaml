@@ -1,3 +1,4 @@
+{{- include "unmoor.fillValues" . -}}
 {{- if and .Values.confinement.enabled (include "unmoor.canConfine" .) }}
 {{- $releasing := "item.key == 'unmoor.io/releasing'" }}
 {{- $ourCondition := "item.type in ['UnmoorArmed', 'UnmoorFilesystemFault']" }}

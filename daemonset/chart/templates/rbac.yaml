@@ -1,3 +1,4 @@
+{{- include "unmoor.fillValues" . -}}
 apiVersion: v1
 kind: ServiceAccount
 {{ include "unmoor.metadata" (list . "unmoor") }}
@@ -90,3 +91,40 @@ kind: RoleBinding
   namespace: default
 {{ include "unmoor.roleRef" (list "Role" "unmoor-events") }}
 {{ include "unmoor.subjects" . }}
+---
+# For the operator's commands. Nobody has it until you bind it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "unmoor.clusterMetadata" (list . "unmoor-operator") }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, patch]
+  - apiGroups: [""]
+    resources: [pods, persistentvolumeclaims, persistentvolumes, services]
+    verbs: [get, list]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-autoscaler-status]
+    verbs: [list]
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers, csinodes]
+    verbs: [get, list]
+  - apiGroups: [storage.k8s.io]
+    resources: [volumeattachments]
+    verbs: [get, list, delete, patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get]
+  - apiGroups: [longhorn.io]
+    resources: [backingimages, engines, replicas, settings, shards, volumes]
+    verbs: [list]
+  - apiGroups: [longhorn.io]
+    resources: [nodes]
+    verbs: [list, patch]

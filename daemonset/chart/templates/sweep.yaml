@@ -1,3 +1,4 @@
+{{- include "unmoor.fillValues" . -}}
 {{- if .Values.sweep.enabled }}
 {{- $sweep := .Values.sweep }}
 {{- if and $sweep.stripFinalizers (not $sweep.apply) }}

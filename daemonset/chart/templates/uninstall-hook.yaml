@@ -1,3 +1,4 @@
+{{- include "unmoor.fillValues" . -}}
 {{- define "unmoor.hook" -}}
 annotations:
   helm.sh/hook: pre-delete

@@ -138,6 +138,54 @@ fn a_bad_value_of_the_chart_itself_is_named() {
     }
 }
 
+/// The rendered objects, or Helm's refusal.
+fn with_file(values: &str) -> Result<Vec<Value>, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, values).unwrap();
+    let output = template("1.34.0", &[]).arg("-f").arg(file.path()).output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    if output.status.success() {
+        Ok(serde_saphyr::from_multiple(&stdout).unwrap())
+    } else {
+        Err(stderr)
+    }
+}
+
+#[test]
+fn a_section_with_nothing_under_it_keeps_its_defaults() {
+    let defaults = |file| serde_saphyr::from_str::<Value>(&read(file)).unwrap();
+    let values = defaults("daemonset/chart/values.yaml");
+    assert_eq!(defaults("daemonset/chart/files/defaults.yaml"), values, "run daemonset/render.sh");
+
+    let sections: String =
+        values.as_object().unwrap().keys().map(|it| format!("{it}:\n")).collect();
+    let keys = "confinement:\n  enabled:\nimage:\n  repository:\n  tag:\nconfig:\n  faults:\n";
+    for empty in [sections.as_str(), keys, "daemonSet:\n  nodeSelector:\n  env:\n"] {
+        assert!(with_file(empty).unwrap() == with_file("").unwrap(), "{empty}");
+    }
+}
+
+#[test]
+fn a_tag_is_kept_as_it_was_written_or_refused() {
+    let image = |values: &str| {
+        let objects = with_file(&format!("image: {{{values}}}"))?;
+        Ok::<_, String>(agent_pod(&objects)["containers"][0]["image"].clone())
+    };
+    for (values, expected) in [
+        ("tag: 20260101", "localhost/unmoor:20260101"),
+        ("tag: 42", "localhost/unmoor:42"),
+        ("tag: '1.0'", "localhost/unmoor:1.0"),
+        ("repository: 'host:5000/unmoor'", "host:5000/unmoor:0.1.0"),
+        ("repository: 'host:5000/unmoor:2'", "host:5000/unmoor:2"),
+    ] {
+        assert_eq!(image(values).unwrap(), expected);
+    }
+    for tag in ["1.0", "1.10", "0123456", "1234e56"] {
+        assert!(image(&format!("tag: {tag}")).unwrap_err().contains("put it in quotes"), "{tag}");
+    }
+    assert!(image("repository: 'a:1', tag: '2'").unwrap_err().contains("keep one"));
+}
+
 #[test]
 fn the_webhook_url_comes_only_from_a_secret() {
     let objects = render(&["webhook.secretName=chat"]);

@@ -1,0 +1,69 @@
+# Copied from values.yaml by daemonset/render.sh. Do not edit.
+image:
+  repository: localhost/unmoor
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+config:
+  dryRun: false
+  listen: 0.0.0.0:9847
+  shutdown:
+    timeout: 180s
+  pods:
+    scope: volumes
+    unmanaged: keep
+  faults:
+    readOnly: true
+    hungAfter: 180s
+    kubeletDownAfter: 60s
+    budgetWait: 60s
+    maxConcurrent: 1
+    maxPerHour: 3
+    stormLimit: 3
+  guard:
+    enabled: true
+logFormat: text
+daemonSet:
+  enabled: true
+  nodeSelector: {}
+  maxUnavailable: 10%
+  priorityClassName: system-node-critical
+  resources:
+    requests:
+      cpu: 100m
+      memory: 32Mi
+  podLabels: {}
+  podAnnotations: {}
+  env: []
+  seLinuxOptions: {}
+hostUnits:
+  enabled: false
+confinement:
+  enabled: true
+  tokenAudiences: []
+webhook:
+  secretName: ""
+  secretKey: url
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+sweep:
+  enabled: false
+  apply: false
+  grace: ""
+  stripFinalizers: []
+  hostNetwork: false
+  resources:
+    requests:
+      cpu: 10m
+      memory: 64Mi
+uninstallHook:
+  enabled: true
+  hostNetwork: false
+openShift:
+  enabled: false
