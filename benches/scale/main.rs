@@ -52,6 +52,7 @@ async fn main() -> Result<()> {
             ("status", "nodes", nodes),
             ("sweep", "attachments", 1),
             ("plan node-0001", "pods", 30),
+            ("why pvc/data-0001-0000 -n team-0001", "waits", 0),
         ] {
             let (cost, output) = measure::run(&plane.kubeconfig(), command)?;
             let answer: Value = serde_json::from_str(&output).context(command)?;

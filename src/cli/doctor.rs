@@ -3,8 +3,8 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
-use super::output::{Output, printable};
-use super::{Verdict, block_on};
+use super::output::{Output, printable, warn_of};
+use super::{Verdict, with_cluster};
 use crate::cluster::Target;
 use crate::cluster::operator::{Overrides, Survey};
 use crate::doctor::{self, Finding, Intent};
@@ -52,12 +52,12 @@ impl From<RuleArgs> for Overrides {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let survey = block_on(async {
-        let client = args.target.connect().await?;
-        Ok(Survey::read(&client, args.node.as_deref(), args.rules.into()).await?)
+    let (survey, details) = with_cluster(&args.target, None, async |client| {
+        Ok(Survey::read_in_detail(client, args.node.as_deref(), args.rules.into()).await?)
     })?;
+    warn_of(&details.unreadable_marks);
     let intent = Intent { permanent: args.permanent, accept_local_data: false };
-    let findings = doctor::examine(&survey, intent, Timestamp::now());
+    let findings = doctor::examine_in_detail(&survey, &details, intent, Timestamp::now());
     let none = || "No findings.".to_owned();
     let text = || if findings.is_empty() { none() } else { render(&findings) };
     args.output.print(&json!({"findings": findings}), text)?;

@@ -14,17 +14,23 @@ mod status;
 mod sweep;
 mod uninstall;
 mod volumes;
+mod why;
 
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
+use kube::Client;
+use tokio::time::Instant;
+
+use crate::cluster::{Target, with_retries};
 
 const EXAMPLES: &str = "\
 Examples:
   unmoor status                 Which nodes are armed
   unmoor plan worker-1          What a shutdown of worker-1 would do
   unmoor doctor worker-1        Whether its volumes can land elsewhere
+  unmoor why db-0 -n shop       What a pod's volumes are waiting for
   unmoor release worker-1       Empty it before you delete the machine
 
 Exit codes: 0 fine; 1 a finding, or the work fell short; 2 could not run.";
@@ -45,6 +51,8 @@ enum Command {
     Plan(plan::Args),
     /// Check that a node's volumes can land elsewhere
     Doctor(doctor::Args),
+    /// Say why a pod or a claim waits for its volume
+    Why(why::Args),
     /// Empty a node, and wait until its machine is safe to delete
     Release(release::Args),
     /// Undo a release
@@ -78,6 +86,7 @@ pub fn main() -> ExitCode {
         Command::Status(args) => status::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Why(args) => why::run(args),
         Command::Release(args) => release::run(args),
         Command::Restore(args) => restore::run(args),
         Command::Sweep(args) => sweep::run(args),
@@ -107,6 +116,15 @@ pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Res
     let result = tokio::task::LocalSet::new().block_on(&runtime, work);
     runtime.shutdown_background();
     result
+}
+
+/// Runs an operator's command against its cluster. No request is repeated after `deadline`.
+fn with_cluster<T>(
+    target: &Target,
+    deadline: Option<Instant>,
+    work: impl AsyncFnOnce(&Client) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    block_on(async { with_retries(target.connect().await?, deadline, work).await })
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<Verdict> {

@@ -49,6 +49,10 @@ pub fn progress(line: &str) {
     let _ = writeln!(io::stderr().lock(), "{}", printable(line));
 }
 
+pub(crate) fn warn_of(lines: &[String]) {
+    lines.iter().for_each(|line| progress(&format!("warning: {line}")));
+}
+
 /// One line with nothing that a terminal would act on.
 pub fn printable(text: &str) -> String {
     text.chars()

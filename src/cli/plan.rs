@@ -1,8 +1,8 @@
 //! `unmoor plan NODE`: prints the very plan that a release would run, and changes nothing.
 
 use super::doctor::RuleArgs;
-use super::output::{Output, table};
-use super::{Verdict, block_on};
+use super::output::{Output, table, warn_of};
+use super::{Verdict, with_cluster};
 use crate::cluster::operator::Overrides;
 use crate::cluster::{Target, node, snapshot};
 use crate::plan::{Plan, PodAction, PodPlan, VolumePlan, Wave};
@@ -27,11 +27,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let plan = block_on(async {
-        let client = args.target.connect().await?;
-        let node = node::get(&client, &args.node).await?;
+    let plan = with_cluster(&args.target, None, async |client| {
+        let node = node::get(client, &args.node).await?;
+        warn_of(&node::unreadable_marks(&node));
         let rules = Overrides::from(args.rules).rules_for(&node);
-        Ok(Plan::new(&snapshot::read_cached(&client, &node).await?, rules))
+        Ok(Plan::new(&snapshot::read_cached(client, &node).await?, rules))
     })?;
     args.output.print(&plan, || text(&plan))?;
     Ok(Verdict::Fine)

@@ -3,14 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
+use futures::StreamExt;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook_tokio::Signals;
 
 use super::doctor::RuleArgs;
 use super::output::{Output, printable, progress};
-use super::{Verdict, block_on};
+use super::{Verdict, with_cluster};
 use crate::cluster::Target;
+use crate::cluster::operator::cordon;
 use crate::doctor::Check;
-use crate::retire::{self, Holdups, Mode, Order, Outcome, Progress, Report};
+use crate::retire::{
+    self, Choices, Holdups, Mode, Order, Outcome, Progress, Report, UNCORDON_LIMIT,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -18,12 +25,15 @@ Examples:
       See what would happen
   unmoor release worker-1 --permanent --timeout 1h
       Before the machine is deleted
-  unmoor release worker-1 --until-reboot --accept-local-data
+  unmoor release worker-1 --permanent --accept volume/pv-cache
+      The same, giving up one local volume
+  unmoor release worker-1 --until-reboot
       Before a reboot
   unmoor release worker-1 --powered-off
       After it has lost power
 
-Exit 0 means that the machine is safe to delete. An interrupted release can be run again.";
+Exit 0 means that the machine is safe to delete, or with --until-reboot to reboot.
+An interrupted release can be run again.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -33,7 +43,7 @@ pub struct Args {
     /// It will not come back: have all of its Longhorn replicas rebuilt elsewhere first
     #[arg(long, group = "mode")]
     permanent: bool,
-    /// Its agent reopens it after the next boot, with no `restore`
+    /// Its data will come back, and its agent reopens it after the next boot, with no `restore`
     #[arg(long, group = "mode")]
     until_reboot: bool,
     /// You vouch that the machine is off: apply the out-of-service taint
@@ -42,6 +52,13 @@ pub struct Args {
     /// Exit 0 although some data lives only on this node
     #[arg(long)]
     accept_local_data: bool,
+    /// The same for one object, as a report names it: volume/NAME, pod/NAMESPACE/NAME or
+    /// backingimage/NAME. It may end in *. May be repeated
+    #[arg(long, value_name = "OBJECT", value_parser = accepted)]
+    accept: Vec<String>,
+    /// Do not cordon the node while an eviction is refused
+    #[arg(long)]
+    no_cordon: bool,
     /// Go on despite the errors of this check of `doctor`. May be repeated
     #[arg(long, value_name = "CHECK", value_enum, hide_possible_values = true)]
     ignore: Vec<Check>,
@@ -59,6 +76,15 @@ pub struct Args {
     target: Target,
 }
 
+fn accepted(text: &str) -> anyhow::Result<String> {
+    let is_whole = match text.trim().split('/').collect::<Vec<_>>()[..] {
+        ["volume" | "backingimage", name] | ["pod", _, name] => !name.is_empty(),
+        _ => false,
+    };
+    anyhow::ensure!(is_whole, "write volume/NAME, pod/NAMESPACE/NAME or backingimage/NAME");
+    Ok(text.trim().to_owned())
+}
+
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let mode = match args {
         Args { permanent: true, .. } => Mode::Permanent,
@@ -66,19 +92,32 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
         Args { powered_off: true, .. } => Mode::PoweredOff,
         _ => Mode::UntilRestore,
     };
-    let Args { node, dry_run, timeout, accept_local_data, ignore, .. } = args;
+    let Args { node, dry_run, timeout, accept_local_data, ignore, no_cordon, accept, .. } = args;
     let overrides = args.rules.into();
     let order = Order { node, mode, dry_run, timeout, accept_local_data, ignore, overrides };
-    let report = block_on(async {
-        let client = args.target.connect().await?;
-        retire::release(&client, &order, &mut Board::new(MultiProgress::new())).await
+    let choices = Choices { no_cordon, accept };
+    let deadline = tokio::time::Instant::now().checked_add(timeout);
+    let report = with_cluster(&args.target, deadline, async |client| {
+        let mut board = Board::new(MultiProgress::new());
+        // No agent may lift a cordon, so one that is left would outlast the reboot.
+        let must_uncordon = mode == Mode::UntilReboot && !dry_run;
+        let caught = [SIGINT, SIGTERM].into_iter().filter(|_| must_uncordon);
+        let mut signals = Signals::new(caught).context("cannot handle signals")?;
+        let signal = tokio::select! {
+            report = retire::release_with(client, &order, &choices, &mut board) => return report,
+            Some(signal) = signals.next() => signal,
+        };
+        let _ = tokio::time::timeout(UNCORDON_LIMIT, cordon::lift(client, &order.node)).await;
+        signal_hook::low_level::emulate_default_handler(signal)?;
+        anyhow::bail!("interrupted")
     })?;
-    args.output.print(&report, || render(&report))?;
+    args.output.print(&report, || render(&report, mode))?;
     Ok(if report.outcome == Outcome::Safe { Verdict::Fine } else { Verdict::FellShort })
 }
 
-fn render(report: &Report) -> String {
+fn render(report: &Report, mode: Mode) -> String {
     let Report { node, outcome, dry_run, plan, .. } = report;
+    let safe = if mode == Mode::UntilReboot { "safe to reboot" } else { "safe to delete" };
     let mut lines = Vec::new();
     if *dry_run && *outcome != Outcome::Refused {
         let pods = plan.released_pods();
@@ -89,16 +128,16 @@ fn render(report: &Report) -> String {
     }
     lines.push(match outcome {
         Outcome::Safe if *dry_run => {
-            format!("{node} would be safe to delete. Nothing was changed.")
+            format!("{node} would be {safe}. Nothing was changed.")
         }
-        Outcome::Safe => format!("{node} is safe to delete."),
-        Outcome::NotSafe if *dry_run => format!("{node} would not be safe to delete:"),
-        Outcome::NotSafe => format!("{node} is not safe to delete:"),
+        Outcome::Safe => format!("{node} is {safe}."),
+        Outcome::NotSafe if *dry_run => format!("{node} would not be {safe}:"),
+        Outcome::NotSafe => format!("{node} is not {safe}:"),
         Outcome::Refused => format!("{node} cannot be released, and nothing was changed:"),
         Outcome::TimedOut => {
-            format!("{node} is not safe to delete yet; run this again to wait on for:")
+            format!("{node} is not {safe} yet; run this again to wait on for:")
         }
-        Outcome::Withdrawn => format!("{node} is not safe to delete: it was restored meanwhile."),
+        Outcome::Withdrawn => format!("{node} is not {safe}: it was restored meanwhile."),
     });
     lines.extend(report.remaining.iter().map(|left| format!("  {}: {}", left.object, left.reason)));
     lines.iter().map(|line| printable(line) + "\n").collect()

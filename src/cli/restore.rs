@@ -1,7 +1,7 @@
 //! `unmoor restore`: undo a release.
 
 use super::output::{Output, printable};
-use super::{Verdict, block_on};
+use super::{Verdict, with_cluster};
 use crate::cluster::Target;
 use crate::retire;
 
@@ -22,8 +22,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let restored =
-        block_on(async { Ok(retire::restore(&args.target.connect().await?, &args.node).await?) })?;
+    let restored = with_cluster(&args.target, None, async |client| {
+        Ok(retire::restore(client, &args.node).await?)
+    })?;
     args.output.print(&restored, || {
         let lines = restored.undone.iter().chain(&restored.remaining);
         let text: String =

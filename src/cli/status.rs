@@ -8,8 +8,8 @@ use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 
-use super::output::{Output, printable, table};
-use super::{Verdict, block_on};
+use super::output::{Output, printable, table, warn_of};
+use super::{Verdict, with_cluster};
 use crate::agent::holders::{Holders, HoldingPod};
 use crate::cluster::operator::attachment;
 use crate::cluster::{ApiError, Target, collect, node};
@@ -62,7 +62,7 @@ struct Row {
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let only = args.node.as_deref();
-    let rows = block_on(async { Ok(read(&args.target.connect().await?, only).await?) })?;
+    let rows = with_cluster(&args.target, None, async |client| Ok(read(client, only).await?))?;
     args.output.print(&json!({"nodes": rows}), || {
         let header = ["NODE", "READY", "ARMED", "BY", "DELAY", "VOLUMES", "CLOSED", "LAST RELEASE"];
         let details = rows.iter().filter(|_| only.is_some()).flat_map(Row::details);
@@ -76,7 +76,10 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
 }
 
 async fn read(client: &Client, only: Option<&str>) -> Result<Vec<Row>, ApiError> {
-    let compact = |node: Node| Some((Row::of(&node), node::in_use(&node)));
+    let compact = |node: Node| {
+        warn_of(&node::unreadable_marks(&node));
+        Some((Row::of(&node), node::in_use(&node)))
+    };
     let nodes = match only {
         Some(name) => compact(node::get(client, name).await?).into_iter().collect(),
         None => {

@@ -11,7 +11,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::time::{Instant, sleep};
 
 use super::output::{Output, progress, table};
-use super::{Verdict, block_on};
+use super::{Verdict, with_cluster};
 use crate::cluster::{ApiError, Target};
 use crate::sweep::{Action, Entry, State, Sweeper};
 
@@ -63,10 +63,10 @@ fn interval(text: &str) -> anyhow::Result<Duration> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    block_on(async {
+    with_cluster(&args.target, None, async |client| {
         let grace = args.grace.unwrap_or(if args.watch { WATCH_GRACE } else { GRACE });
-        let client = args.target.connect().await?;
-        let mut sweeper = Sweeper::new(client, grace, args.strip_finalizers.clone());
+        let mut sweeper = Sweeper::new(client.clone(), grace, args.strip_finalizers.clone())
+            .looking_every(args.interval);
         if !args.watch {
             return once(&args, &mut sweeper, grace).await;
         }

@@ -7,9 +7,35 @@ use std::time::Duration;
 use crate::release::Failure;
 
 /// No single request may take longer. Callers with a deadline set their own, shorter limit.
-const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+pub(super) const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 /// A proxy may answer with a whole web page.
 const MAX_CAUSE_BYTES: usize = 500;
+
+/// What a cause holds, and the remedy. For these, the API server is not at fault.
+const REMEDIES: [(&str, &str); 7] = [
+    ("failed calling webhook", "; repair that admission webhook, or remove it"),
+    (
+        "CaUsedAsEndEntity",
+        "; the server's certificate is its own CA, which unmoor's TLS library refuses: \
+         give the server one that a CA has signed, or go through `kubectl proxy`",
+    ),
+    (
+        "UnsupportedCertVersion",
+        "; unmoor's TLS library refuses a server certificate of version 1: \
+         issue one of version 3, or go through `kubectl proxy`",
+    ),
+    ("UnsupportedSignatureAlgorithm", UNSUPPORTED_KEY),
+    ("HandshakeFailure", UNSUPPORTED_KEY),
+    ("SignedKxWithWrongAlgorithm", UNSUPPORTED_KEY),
+    ("invalid peer certificate", "; check the kubeconfig's server and certificate-authority"),
+];
+const UNSUPPORTED_KEY: &str = "; the server or its CA may have a key that unmoor's TLS library \
+    lacks, such as P-521: use RSA, P-256 or P-384, or go through `kubectl proxy`";
+
+tokio::task_local! {
+    /// In place of `REQUEST_LIMIT`, where the client bounds and repeats each attempt itself.
+    static LIMIT: Duration;
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{line}")]
@@ -66,14 +92,18 @@ impl ApiError {
 
     pub fn because(kind: ErrorKind, doing: impl Display, cause: impl Display) -> Self {
         let mut cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+        let particular = REMEDIES.iter().find(|(part, _)| cause.contains(part));
         cause.truncate(cause.floor_char_boundary(MAX_CAUSE_BYTES));
-        let remedy = match kind {
-            ErrorKind::NoCluster => "; set KUBECONFIG, or pass --kubeconfig and --context",
-            ErrorKind::Unreachable => "; check that the API server is up and can be reached",
-            ErrorKind::Unauthorized => "; log in again, or renew the credential",
-            ErrorKind::Forbidden => "; use a credential that is granted this access",
-            _ => "",
-        };
+        let remedy = particular.map_or(
+            match kind {
+                ErrorKind::NoCluster => "; set KUBECONFIG, or pass --kubeconfig and --context",
+                ErrorKind::Unreachable => "; check that the API server is up and can be reached",
+                ErrorKind::Unauthorized => "; log in again, or renew the credential",
+                ErrorKind::Forbidden => "; use a credential that is granted this access",
+                _ => "",
+            },
+            |(_, remedy)| remedy,
+        );
         Self { kind, line: format!("cannot {doing}: {cause}{remedy}") }
     }
 
@@ -110,13 +140,18 @@ pub async fn call<T>(
     doing: impl Display,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
-    match tokio::time::timeout(REQUEST_LIMIT, request).await {
+    let limit = LIMIT.try_with(|limit| *limit).unwrap_or(REQUEST_LIMIT);
+    match tokio::time::timeout(limit, request).await {
         Ok(result) => result.map_err(|error| ApiError::new(doing, &error)),
         Err(_) => {
-            let cause = format!("no answer in {} s", REQUEST_LIMIT.as_secs());
+            let cause = format!("no answer in {} s", limit.as_secs());
             Err(ApiError::because(ErrorKind::Unreachable, doing, cause))
         }
     }
+}
+
+pub(super) async fn with_request_limit<T>(limit: Duration, work: impl Future<Output = T>) -> T {
+    LIMIT.scope(limit, work).await
 }
 
 /// Turns "not found" into `None`.
@@ -129,8 +164,13 @@ pub fn optional<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
 
 /// The layers above it only say "client error".
 fn root_cause(error: &(dyn Error + 'static)) -> String {
-    let chain = std::iter::successors(Some(error), |error| (*error).source());
-    chain.take(16).last().unwrap_or(error).to_string()
+    causes(error).last().unwrap_or(error).to_string()
+}
+
+pub(super) fn causes<'a>(
+    error: &'a (dyn Error + 'static),
+) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |error| (*error).source()).take(16)
 }
 
 #[cfg(test)]

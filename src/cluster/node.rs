@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::{ApiError, call, optional};
-use crate::model::{Trigger, VolumeId, marks};
+use crate::model::{Record, Trigger, VolumeId, marks};
 
 /// How often a guarded write is tried against a Node that keeps changing.
 pub(super) const ATTEMPTS: usize = 8;
@@ -211,6 +211,25 @@ pub fn annotation<T: DeserializeOwned>(node: &Node, key: &str) -> Option<T> {
     serde_json::from_str(node.annotations().get(key)?).ok()
 }
 
+/// A line for each of unmoor's annotations that this version cannot read, or may misread.
+pub(crate) fn unreadable_marks(node: &Node) -> Vec<String> {
+    let versions = [
+        (marks::STATUS, annotation(node, marks::STATUS).map(|it: marks::Status| it.version)),
+        (marks::REQUEST, annotation(node, marks::REQUEST).map(|it: marks::Request| it.version)),
+        (marks::LAST_RELEASE, annotation(node, marks::LAST_RELEASE).map(|it: Record| it.version)),
+    ];
+    let line = |(key, version): (&str, Option<u32>)| {
+        let trouble = match version {
+            None if node.annotations().contains_key(key) => "cannot be read",
+            Some(version) if version > marks::FORMAT => "has a newer format",
+            _ => return None,
+        };
+        let name = node.name_any();
+        Some(format!("{key} of node {name} {trouble}; use the unmoor that its agent runs"))
+    };
+    versions.into_iter().filter_map(line).collect()
+}
+
 /// `status.volumesInUse`, as written.
 pub fn names_in_use(node: &Node) -> &[String] {
     node.status.as_ref().and_then(|status| status.volumes_in_use.as_deref()).unwrap_or_default()
@@ -219,6 +238,12 @@ pub fn names_in_use(node: &Node) -> &[String] {
 /// The CSI volumes in `status.volumesInUse`.
 pub fn in_use(node: &Node) -> BTreeSet<VolumeId> {
     names_in_use(node).iter().filter_map(|name| VolumeId::from_unique_name(name)).collect()
+}
+
+/// `status.volumesAttached`, as written.
+pub(crate) fn names_attached(node: &Node) -> impl Iterator<Item = &String> {
+    let attached = node.status.iter().flat_map(|status| status.volumes_attached.iter().flatten());
+    attached.map(|volume| &volume.name)
 }
 
 pub(super) fn api(client: &Client) -> Api<Node> {

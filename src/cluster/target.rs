@@ -5,10 +5,10 @@ use std::fmt::Display;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::{Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 
-use super::{ApiError, ErrorKind, transport};
+use super::{ApiError, ErrorKind, kubeconfig, transport};
 
 /// Where Kubernetes mounts a pod's token and CA.
 pub const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -37,7 +37,7 @@ impl Target {
         let in_cluster = Credentials::in_cluster(Path::new(SERVICE_ACCOUNT_DIR));
         let kubeconfig = match &self.kubeconfig {
             Some(path) => Kubeconfig::read_from(path),
-            None => Kubeconfig::read(),
+            None => kubeconfig::read(),
         };
         let kubeconfig = match (kubeconfig, in_cluster) {
             (Ok(kubeconfig), _) => kubeconfig,
@@ -50,8 +50,7 @@ impl Target {
             }
             (Err(error), _) => return Err(no_cluster(error)),
         };
-        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        match Config::from_custom_kubeconfig(kubeconfig, &options).await {
+        match kubeconfig::select(kubeconfig, self.context.clone()).await {
             Ok(config) => client(config),
             Err(KubeconfigError::LoadContext(name)) => {
                 Err(no_cluster(format!("the kubeconfig has no context {name:?}")))

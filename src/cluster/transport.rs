@@ -20,9 +20,11 @@ use kube::{Client, Config};
 use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::sign::SingleCertAndKey;
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 
 use super::failover::Failover;
+use super::identity;
 use super::reread::Reread;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
@@ -35,7 +37,15 @@ pub fn client(mut config: Config) -> Result<Client, BoxError> {
     if config.proxy_url.is_some() {
         // A proxy must never be passed by. kube's own client uses it, or says why it cannot.
         config.default_retry = false;
-        return Ok(Client::try_from(config)?);
+        identity::take_from(&mut config.auth_info.clone())?;
+        return Client::try_from(config).map_err(|error| match error.to_string() {
+            cause if cause.contains("UnsupportedCertVersion") => {
+                "unmoor cannot send a version 1 client certificate through a proxy: \
+                 issue one of version 3, or use a token"
+                    .into()
+            }
+            cause => cause.into(),
+        });
     }
     let token = TokenFile::take_from(&mut config)?;
     let failover = Failover::new(connector(config.clone())?);
@@ -106,14 +116,18 @@ fn connector(mut config: Config) -> Result<impl Connect + Clone + Send + Sync, B
     let name = config.tls_server_name.clone().map(ServerName::try_from).transpose()?;
     // kube would read this file in the middle of a handshake.
     let ca_file = config.root_cert_file.take();
-    let first = tls(&config)?;
+    let identity = identity::take_from(&mut config.auth_info)?;
+    let first = tls(&config, identity.clone())?;
     let (latest, config) = (Reread::new(Some(first.clone())), Arc::new(config));
     Ok(service_fn(move |server: Uri| {
         let (tcp, name, ca_file) = (tcp.clone(), name.clone(), ca_file.clone());
         let (first, latest, config) = (first.clone(), latest.clone(), config.clone());
+        let identity = identity.clone();
         Box::pin(async move {
             let tls = match ca_file {
-                Some(file) => latest.get(FILE_AGE, move || tls_trusting(&file, &config)).await?,
+                Some(file) => {
+                    latest.get(FILE_AGE, move || tls_trusting(&file, &config, identity)).await?
+                }
                 None => first,
             };
             let https = match name {
@@ -128,16 +142,25 @@ fn connector(mut config: Config) -> Result<impl Connect + Clone + Send + Sync, B
     }))
 }
 
-fn tls(config: &Config) -> kube::Result<Arc<ClientConfig>> {
+type Identity = Option<Arc<SingleCertAndKey>>;
+
+fn tls(config: &Config, identity: Identity) -> kube::Result<Arc<ClientConfig>> {
     let mut tls = config.rustls_client_config()?;
+    if let Some(identity) = identity {
+        tls.client_auth_cert_resolver = identity;
+    }
     tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(tls))
 }
 
-fn tls_trusting(ca_file: &Path, config: &Config) -> io::Result<Arc<ClientConfig>> {
+fn tls_trusting(
+    ca_file: &Path,
+    config: &Config,
+    identity: Identity,
+) -> io::Result<Arc<ClientConfig>> {
     let mut config = config.clone();
     config.root_cert = Some(authorities(ca_file)?);
-    tls(&config).map_err(io::Error::other)
+    tls(&config, identity).map_err(io::Error::other)
 }
 
 /// The certificates of a PEM file, which must have one.

@@ -2,18 +2,22 @@
 //!
 //! Each finding has a remedy, one cause gives one finding, and a healthy cluster has none.
 
+mod budgets;
 mod finding;
 mod nodes;
 mod pods;
+mod stale;
 mod storage;
+pub(crate) mod why;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::jiff::Timestamp;
 
 pub use finding::{Check, Finding, Severity};
 
-use crate::cluster::operator::{Subject, Survey};
+use crate::cluster::landing::Site;
+use crate::cluster::operator::{Details, Subject, Survey};
 use crate::plan::Plan;
 
 /// How the nodes would leave.
@@ -31,23 +35,48 @@ struct Leaving<'a> {
     plan: Plan,
 }
 
+fn each_leaving(survey: &Survey) -> impl Iterator<Item = Leaving<'_>> {
+    survey.subjects.iter().map(|(name, subject)| Leaving {
+        name,
+        subject,
+        plan: Plan::new(&subject.snapshot, subject.rules),
+    })
+}
+
 /// Errors come first.
 pub fn examine(survey: &Survey, intent: Intent, now: Timestamp) -> Vec<Finding> {
+    examine_in_detail(survey, &Details::default(), intent, now)
+}
+
+pub(crate) fn examine_in_detail(
+    survey: &Survey,
+    details: &Details,
+    intent: Intent,
+    now: Timestamp,
+) -> Vec<Finding> {
     let mut findings = BTreeSet::new();
-    for (name, subject) in &survey.subjects {
-        let leaving = Leaving { name, subject, plan: Plan::new(&subject.snapshot, subject.rules) };
+    for leaving in each_leaving(survey) {
         findings.extend(nodes::readiness(survey, &leaving));
-        findings.extend(pods::landings(survey, &leaving));
-        findings.extend(pods::budgets(survey, &leaving));
+        findings.extend(pods::landings(details, &leaving, &survey.sites));
+        findings.extend(budgets::budgets(survey, details, &leaving));
         findings.extend(pods::tolerations(&leaving));
         findings.extend(pods::kept(&leaving));
-        findings.extend(pods::graces(&leaving));
+        findings.extend(pods::graces(details, &leaving));
         findings.extend(storage::lifecycle_modes(survey, &leaving));
         findings.extend(storage::tolerations(&leaving));
     }
     findings.extend(nodes::skew(survey));
     findings.extend(storage::attachers(survey));
-    findings.extend(storage::stuck_attachments(survey, now));
+    findings.extend(stale::attachments(survey, details, now));
     findings.extend(storage::longhorn(survey, intent));
     findings.into_iter().collect()
+}
+
+/// The pods with nowhere to go among `sites`, which are newer than the survey's.
+pub(crate) fn landings(
+    survey: &Survey,
+    details: &Details,
+    sites: &BTreeMap<String, Site>,
+) -> Vec<Finding> {
+    each_leaving(survey).flat_map(|leaving| pods::landings(details, &leaving, sites)).collect()
 }

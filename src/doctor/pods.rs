@@ -1,12 +1,14 @@
 //! Checks of the pods that a release would move, or keep.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Check, Finding, Leaving, Severity};
-use crate::cluster::landing::{Obstacle, Stranded, stranded};
-use crate::cluster::operator::Survey;
+use crate::cluster::landing::{Obstacle, Site, Stranded, stranded};
+use crate::cluster::operator::Details;
 use crate::model::{Pod, Preference};
 use crate::plan::PodAction;
+
+const KARPENTER: &str = "karpenter.sh/nodepool";
 
 impl Leaving<'_> {
     fn pods(&self, action: PodAction) -> impl Iterator<Item = &Pod> {
@@ -16,20 +18,43 @@ impl Leaving<'_> {
     }
 
     /// The running pods that a release would end.
-    fn evicted(&self) -> impl Iterator<Item = &Pod> {
+    pub(super) fn evicted(&self) -> impl Iterator<Item = &Pod> {
         self.pods(PodAction::Release).filter(|pod| !pod.finished && pod.deleting.is_none())
     }
 }
 
-pub fn landings(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
-    let pods =
-        leaving.evicted().filter_map(|pod| Some((pod, leaving.subject.demands.get(&pod.uid)?)));
+pub fn landings(
+    details: &Details,
+    leaving: &Leaving,
+    sites: &BTreeMap<String, Site>,
+) -> Vec<Finding> {
+    let (Some(site), demands) = (sites.get(leaving.name), &leaving.subject.demands) else {
+        return Vec::new();
+    };
+    let is_autoscaled = details.has_cluster_autoscaler || site.labels.contains_key(KARPENTER);
     let finding = |(pod, stranded): (&Pod, Stranded)| {
         let (check, remedy) = remedy(stranded.nearest());
-        let message = format!("it cannot leave {}, as {stranded}", leaving.name);
-        check.finds(Severity::Error, format!("pod/{pod}"), message, remedy)
+        let demands = demands.get(&pod.uid)?;
+        let moves_no_volume =
+            leaving.plan.pods.iter().any(|it| it.uid == pod.uid && it.volumes.is_empty());
+        let has_local_volume = !demands.cargo.is_empty() && !demands.fit_a_twin_of(site);
+        let comfort = if is_autoscaled && demands.fit_a_twin_of(site) {
+            "; it waits for the autoscaler to add one"
+        } else if moves_no_volume && (demands.pins_to(site) || has_local_volume) {
+            "; it belongs to this node, and waits for it"
+        } else {
+            ""
+        };
+        let message = format!("it cannot leave {}, as {stranded}{comfort}", leaving.name);
+        Some(check.finds(
+            Severity::error_if(comfort.is_empty()),
+            format!("pod/{pod}"),
+            message,
+            remedy,
+        ))
     };
-    stranded(leaving.name, pods, &survey.sites).into_iter().map(finding).collect()
+    let pods = leaving.evicted().filter_map(|pod| Some((pod, demands.get(&pod.uid)?)));
+    stranded(leaving.name, pods, sites).into_iter().filter_map(finding).collect()
 }
 
 fn remedy(obstacle: Option<&Obstacle>) -> (Check, String) {
@@ -66,34 +91,6 @@ fn remedy(obstacle: Option<&Obstacle>) -> (Check, String) {
     }
 }
 
-pub fn budgets(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
-    let finding = |pod: &Pod| {
-        let in_namespace = survey.budgets.get(&pod.namespace)?;
-        let covering: Vec<_> = in_namespace.iter().filter(|budget| budget.covers(pod)).collect();
-        match covering[..] {
-            [] => None,
-            [budget] => (budget.allowed == 0 && pod.ready).then(|| {
-                Check::DisruptionBudget.finds(
-                    Severity::Warning,
-                    format!("poddisruptionbudget/{}/{}", pod.namespace, budget.name),
-                    "it allows no disruption, so `release` would wait and a shutdown would breach it",
-                    "bring all of its pods to Ready, add a replica, or loosen the budget",
-                )
-            }),
-            [first, second, ..] => Some(Check::DisruptionBudget.finds(
-                Severity::Error,
-                format!("pod/{pod}"),
-                format!(
-                    "both {} and {} cover it, and Kubernetes evicts no pod that has two budgets",
-                    first.name, second.name
-                ),
-                "narrow the selector of one",
-            )),
-        }
-    };
-    leaving.evicted().filter_map(finding).collect()
-}
-
 pub fn tolerations(leaving: &Leaving) -> Vec<Finding> {
     let finding = |pod: &Pod| {
         let message = format!(
@@ -113,18 +110,24 @@ pub fn kept(leaving: &Leaving) -> Vec<Finding> {
         let (why, remedy) = if pod.is_static {
             ("it is a static pod", "remove its manifest from the node first")
         } else if pod.controller.is_none() {
-            ("nothing would recreate it", "give it a controller, or use `--unmanaged delete`")
+            (
+                "nothing would recreate it",
+                "let it finish, give it a controller, or use `--unmanaged delete`",
+            )
         } else {
             ("its DaemonSet tolerates unmoor's taint", "narrow the DaemonSet's tolerations")
         };
         let message = format!("{why}, so it is kept and its volumes stay on {}", leaving.name);
         Check::KeptPod.finds(Severity::Warning, format!("pod/{pod}"), message, remedy)
     };
-    let by_accident = |pod: &&Pod| pod.preference != Some(Preference::Never);
+    // A driver ends its own helper once the pods that it serves are gone.
+    let is_helper = |pod: &Pod| pod.serves_storage && pod.controller.is_none() && !pod.is_static;
+    let by_accident = |pod: &&Pod| pod.preference != Some(Preference::Never) && !is_helper(pod);
     leaving.pods(PodAction::Keep).filter(by_accident).map(finding).collect()
 }
 
-pub fn graces(leaving: &Leaving) -> Vec<Finding> {
+/// A database with a standby loses nothing by it, and its operator asks for half an hour.
+pub fn graces(details: &Details, leaving: &Leaving) -> Vec<Finding> {
     let delay = leaving.subject.agent.as_ref().map_or(0, |agent| agent.delay_seconds);
     let finding = |pod: &Pod| {
         let message = format!(
@@ -135,5 +138,7 @@ pub fn graces(leaving: &Leaving) -> Vec<Finding> {
         let remedy = "raise shutdown.timeout, or lower the pod's terminationGracePeriodSeconds";
         Check::GracePeriod.finds(Severity::Warning, format!("pod/{pod}"), message, remedy)
     };
-    leaving.evicted().filter(|pod| delay > 0 && pod.grace.as_secs() > delay).map(finding).collect()
+    let is_slow = |pod: &&Pod| delay > 0 && pod.grace.as_secs() > delay;
+    let is_alone = |pod: &&Pod| !details.pods.has_standby(pod, leaving.name);
+    leaving.evicted().filter(is_slow).filter(is_alone).map(finding).collect()
 }

@@ -1,16 +1,12 @@
-//! Checks of the storage stack: drivers, their pods, attachments and Longhorn.
+//! Checks of the storage stack: drivers, their pods and Longhorn.
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::jiff::Timestamp;
-
 use super::{Check, Finding, Intent, Leaving, Severity};
 use crate::cluster::longhorn::Volume;
-use crate::cluster::operator::{Attachment, Survey};
+use crate::cluster::operator::Survey;
 use crate::model::marks::TAINT;
-
-/// An attach or a detach that takes longer is stuck, whether or not it reports an error.
-const PATIENCE_SECONDS: i64 = 300;
+use crate::model::systems;
 
 pub fn lifecycle_modes(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
     let persistent = leaving.plan.released_volumes().filter(|v| v.persistent_volume.is_some());
@@ -31,6 +27,7 @@ pub fn tolerations(leaving: &Leaving) -> Vec<Finding> {
     let pods = leaving.subject.snapshot.pods.iter();
     let kept_out = pods.filter(|pod| pod.serves_storage && !pod.tolerates_our_taint);
     kept_out
+        .filter(|pod| !systems::is_managed(&pod.labels))
         .filter_map(|pod| {
             let owner = pod.controller.as_ref().filter(|_| pod.is_owned_by("DaemonSet"))?;
             Some(Check::StorageToleration.finds(
@@ -57,36 +54,6 @@ pub fn attachers(survey: &Survey) -> Vec<Finding> {
         })
     };
     survey.attachers.iter().filter_map(finding).collect()
-}
-
-pub fn stuck_attachments(survey: &Survey, now: Timestamp) -> Vec<Finding> {
-    let overdue = |since: Option<Timestamp>| {
-        since.is_some_and(|since| now.as_second() - since.as_second() > PATIENCE_SECONDS)
-    };
-    let finding = |attachment: &Attachment| {
-        let Attachment { name, node, driver, .. } = attachment;
-        let mut remedy = format!("read the log of the attacher of {driver}, and check the backend");
-        let trouble = if !survey.sites.contains_key(node) {
-            remedy = "run `unmoor sweep`".into();
-            "the Node no longer exists".to_owned()
-        } else if let Some(error) = &attachment.detach_error {
-            format!("the detach fails: {error}")
-        } else if overdue(attachment.deleted_at) {
-            "the detach has not ended in five minutes".to_owned()
-        } else if attachment.attached || attachment.deleted_at.is_some() {
-            return None;
-        } else if let Some(error) = &attachment.attach_error {
-            format!("the attach fails: {error}")
-        } else if overdue(attachment.created_at) {
-            "the attach has not ended in five minutes".to_owned()
-        } else {
-            return None;
-        };
-        let message = format!("{} on {node}: {trouble}", attachment.volume_name());
-        let object = format!("volumeattachment/{name}");
-        Some(Check::StuckAttachment.finds(Severity::Warning, object, message, remedy))
-    };
-    survey.attachments.iter().filter_map(finding).collect()
 }
 
 pub fn longhorn(survey: &Survey, intent: Intent) -> Vec<Finding> {

@@ -11,13 +11,15 @@ use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
+use crate::cluster::operator::cordon;
 use crate::cluster::{ApiError, call, collect, node, optional};
 use crate::model::marks;
 
 const POLL: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 16;
 const CONDITIONS: [&str; 2] = [marks::ARMED_CONDITION, marks::FILESYSTEM_CONDITION];
-const ANNOTATIONS: [&str; 4] = [marks::STATUS, marks::LAST_RELEASE, marks::REQUEST, marks::RETIRE];
+const ANNOTATIONS: [&str; 5] =
+    [marks::STATUS, marks::LAST_RELEASE, marks::REQUEST, marks::RETIRE, marks::DATA_PODS];
 const LEASE_PREFIXES: [&str; 3] = ["unmoor-fault-", "unmoor-slot-", "unmoor-hour-"];
 
 pub struct Uninstall<'a> {
@@ -78,6 +80,9 @@ impl Uninstall<'_> {
                 marks.annotations.retain(|key, _| !ANNOTATIONS.contains(&key.as_str()));
             })
             .await?;
+            if node.annotations().contains_key(marks::CORDONED) {
+                cordon::lift(self.client, &name).await?;
+            }
             for kind in CONDITIONS.into_iter().filter(|kind| node::condition(&node, kind).is_some())
             {
                 node::remove_condition(self.client, &name, kind).await?;

@@ -1,6 +1,6 @@
 //! Everything that unmoor writes on a Node or reads from users' objects, by name.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Role;
 
@@ -19,6 +19,10 @@ pub const LAST_RELEASE: &str = "unmoor.io/last-release";
 pub const STATUS: &str = "unmoor.io/status";
 /// Holds a [`Request`].
 pub const REQUEST: &str = "unmoor.io/release-request";
+/// Present while the Node's cordon is that of a release.
+pub(crate) const CORDONED: &str = "unmoor.io/cordoned";
+/// The pods that kept data on a machine before `--powered-off` had them deleted, as a JSON object.
+pub(crate) const DATA_PODS: &str = "unmoor.io/data-pods";
 /// Holds the UID of a DaemonSet that is being uninstalled.
 pub const RETIRE: &str = "unmoor.io/retire";
 /// A Node label; `true` keeps unmoor off the node.
@@ -36,6 +40,7 @@ pub struct Status {
     pub version: u32,
     pub agent_version: String,
     /// Who would run a release.
+    #[serde(deserialize_with = "known_roles")]
     pub armed_by: Vec<Role>,
     /// The time that a shutdown release really has.
     pub delay_seconds: u64,
@@ -44,6 +49,12 @@ pub struct Status {
     /// What is not covered although the node is armed, and why.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uncovered: Option<String>,
+}
+
+/// A later version may have more, which must not hide the rest of its status.
+fn known_roles<'de, D: Deserializer<'de>>(roles: D) -> Result<Vec<Role>, D::Error> {
+    let roles = Vec::<serde_json::Value>::deserialize(roles)?;
+    Ok(roles.iter().filter_map(|role| Role::deserialize(role).ok()).collect())
 }
 
 /// An operator's standing request that the node give its volumes back.

@@ -3,6 +3,7 @@
 pub mod marks;
 mod pod;
 pub mod record;
+pub(crate) mod systems;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -25,6 +25,7 @@ pub struct Pod {
     pub name: String,
     pub uid: PodUid,
     pub labels: BTreeMap<String, String>,
+    /// The one that would make a new pod in its place.
     pub controller: Option<Controller>,
     /// Run by the kubelet from a file; the API object is only a mirror.
     pub is_static: bool,

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::model::{
-    Pod, PodRules, PodUid, Preference, Scope, Snapshot, Unmanaged, Volume, VolumeId,
+    Pod, PodRules, PodUid, Preference, Scope, Snapshot, Unmanaged, Volume, VolumeId, systems,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -222,6 +222,7 @@ fn without_volumes(pod: &Pod, rules: PodRules, goes_last: bool) -> (PodAction, &
         && !pod.is_static
         && !pod.finished
         && !pod.is_owned_by("DaemonSet")
+        && !systems::is_node_helper(&pod.labels)
         && pod.preference.is_none();
     if !pod.unread_claims.is_empty() {
         (PodAction::Ignore, "its claims could not be read; the host's mounts decide")

@@ -3,62 +3,164 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::pass::{Holdups, Pass};
-use super::{Mode, Run, Stop};
-use crate::cluster::node;
-use crate::cluster::operator::{self, Attachment, attachment};
-use crate::cluster::snapshot;
+use kube::ResourceExt;
+
+use super::Mode;
+use super::pass::{Holdups, Left, volume_key};
+use super::run::{Run, Stop};
+use crate::cluster::operator::attachment;
+use crate::cluster::operator::eviction::{self, Answer, Effect};
+use crate::cluster::{ApiError, ErrorKind, landing, longhorn, node, snapshot};
 use crate::model::record::VolumeState;
-use crate::model::{Record, marks};
-use crate::plan::Plan;
+use crate::model::{Pod, PodUid, Record, Snapshot, VolumeId, marks};
+use crate::plan::PodPlan;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
+/// The names of the node's attachments.
+struct Names {
+    may_exist: BTreeSet<String>,
+    ever_seen: BTreeSet<String>,
+}
+
 impl Run<'_> {
-    /// The attachments that stay, once all others are gone.
-    pub(super) async fn drain(&mut self, known: &[Attachment]) -> Result<Holdups, Stop> {
-        let mut names: BTreeSet<String> = known.iter().map(|known| known.name.clone()).collect();
+    /// What stays, once all else is gone.
+    pub(super) async fn drain(&mut self) -> Result<Holdups, Stop> {
+        let known = self.before.survey.attachments.iter().map(|known| known.name.clone());
+        let mut names = Names { may_exist: known.clone().collect(), ever_seen: known.collect() };
         let mut staying = Holdups::new();
         self.wait_for(INTERVAL, async |run| {
-            let mut waiting;
-            (waiting, staying) = run.pass(&mut names).await?;
-            if waiting.is_empty() {
+            let mut left = run.look(&mut names, &[]).await?;
+            if left.waiting.is_empty() {
                 // Only a list of all attachments shows one that no pod has led to.
                 let all = attachment::list(run.client, |one| one.node == run.order.node).await?;
-                names.extend(all.into_iter().map(|one| one.name));
-                (waiting, staying) = run.pass(&mut names).await?;
+                names.may_exist.extend(all.into_iter().map(|one| one.name));
+                let engines = longhorn::holdings(run.client, &run.order.node).await?.attached;
+                left = run.look(&mut names, &engines).await?;
             }
-            Ok(waiting)
+            staying = left.staying;
+            Ok(left.waiting)
         })
         .await?;
         Ok(staying)
     }
 
-    /// What is waited for, and what stays. `names` are the attachments that may exist.
-    async fn pass(&self, names: &mut BTreeSet<String>) -> Result<(Holdups, Holdups), Stop> {
+    /// `engines` are the Longhorn volumes that run on the node.
+    async fn look(&mut self, names: &mut Names, engines: &[String]) -> Result<Left, Stop> {
         let node = self.node().await?;
-        let snapshot = &snapshot::read_for(self.client, &node).await?;
-        let plan = &Plan::new(snapshot, self.rules);
-        names.extend(plan.volumes.iter().filter_map(|volume| volume.attachment.clone()));
+        let mut snapshot = snapshot::read_for(self.client, &node).await?;
+        let planned = self.planner.plan(&snapshot).volumes.into_iter();
+        names.may_exist.extend(planned.filter_map(|volume| volume.attachment));
         let mut attachments = Vec::new();
-        for name in &*names {
+        for name in &names.may_exist {
             attachments.extend(attachment::get(self.client, name).await?);
         }
-        *names = attachments.iter().map(|attachment| attachment.name.clone()).collect();
+        names.may_exist = attachments.iter().map(|attachment| attachment.name.clone()).collect();
+        names.ever_seen.extend(names.may_exist.clone());
+        let mut notes = self.pass_over_records(&mut snapshot, names).await?;
 
-        let powered_off = self.order.mode == Mode::PoweredOff;
-        let pass = Pass { plan, snapshot, attachments: &attachments, powered_off };
-        let mut refusals = BTreeMap::new();
-        for pod in pass.to_evict() {
-            let refusal = operator::evict(self.client, pod).await?;
-            refusals.extend(refusal.map(|reason| (pod.uid.clone(), reason)));
-        }
-        let mut waiting = pass.waiting(&refusals);
+        let plan = &self.planner.plan(&snapshot);
+        let pass = self.pass(plan, &snapshot, &attachments);
+        let gates = plan.pods.iter().filter(|pod| self.planner.gates.contains(&pod.uid));
+        let asked = pass.to_evict().into_iter().map(|pod| (pod.clone(), Effect::Real));
+        let asked = asked.chain(gates.map(|pod| (pod.clone(), Effect::DryRun))).collect();
+        notes.extend(self.evict(asked).await?);
+        notes.extend(self.rival_of_gates().await?);
+
+        let pass = self.pass(plan, &snapshot, &attachments);
+        let mut left = pass.disks(&node);
+        left.waiting.extend(pass.engines(engines).chain(pass.waiting(&notes)));
+        left.staying.extend(pass.staying());
         let request: Option<marks::Request> = node::annotation(&node, marks::REQUEST);
         if let Some((request, record)) = request.zip(node::annotation(&node, marks::LAST_RELEASE)) {
-            add_the_agents_reasons(&mut waiting, &request, &record);
+            add_the_agents_reasons(&mut left.waiting, &request, &record);
         }
-        Ok((waiting, pass.staying()))
+        Ok(left)
+    }
+
+    /// Gives each pod its turn, whatever the others' answers. Says what holds those that stay.
+    async fn evict(
+        &mut self,
+        pods: Vec<(PodPlan, Effect)>,
+    ) -> Result<BTreeMap<PodUid, String>, Stop> {
+        let (mut answers, mut failure) = (Vec::new(), None);
+        for (index, (pod, effect)) in pods.into_iter().enumerate() {
+            if index > 0 {
+                // A restore may have come meanwhile.
+                self.node().await?;
+            }
+            match eviction::evict(self.client, &pod, effect).await {
+                Ok(answer) => answers.push((pod.uid, answer)),
+                Err(error) if error.kind() == ErrorKind::Unreachable => return Err(error.into()),
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        if let Some(error) = failure {
+            return Err(error.into());
+        }
+        let is_refused = answers.iter().any(|(_, answer)| matches!(answer, Answer::Refused(_)));
+        let is_up = self.order.mode != Mode::PoweredOff;
+        let cordon = if is_refused && is_up { self.cordon().await } else { "" };
+        let note = |(uid, answer): (PodUid, Answer)| {
+            Some((uid, format!("may not be evicted: {}{cordon}", answer.reason()?)))
+        };
+        Ok(answers.into_iter().filter_map(note).collect())
+    }
+
+    /// A budget that is only asked is not spent, so it would say yes to two releases.
+    async fn rival_of_gates(&self) -> Result<BTreeMap<PodUid, String>, ApiError> {
+        let (gates, mut rival) = (&self.planner.gates, None);
+        if !gates.is_empty() {
+            landing::read_sites(self.client, |other| {
+                let is_rival = node::closed_for(other).is_some() && node::is_ready(other);
+                if is_rival && other.name_any() != self.order.node {
+                    rival = Some(other.name_any());
+                }
+            })
+            .await?;
+        }
+        let note = |rival| {
+            format!(
+                "keeps data, and its budget may be counting on {rival}, which is being released too"
+            )
+        };
+        Ok(gates.iter().filter_map(|uid| Some((uid.clone(), note(rival.as_ref()?)))).collect())
+    }
+
+    /// Drops the pods that have ended and hold no volume, which only a finalizer keeps. Names the
+    /// finalizers of those that still hold one.
+    async fn pass_over_records(
+        &self,
+        snapshot: &mut Snapshot,
+        names: &Names,
+    ) -> Result<BTreeMap<PodUid, String>, ApiError> {
+        let (node, powered_off) = (&self.order.node, self.order.mode == Mode::PoweredOff);
+        let is_among = |names: &BTreeSet<String>, id: &VolumeId| {
+            id.attachment_name(node).is_some_and(|name| names.contains(&name))
+        };
+        let holds = |id: &VolumeId| {
+            is_among(&names.may_exist, id) || (snapshot.in_use.contains(id) && !powered_off)
+        };
+        let was_detached = |id: &VolumeId| is_among(&names.ever_seen, id) && !holds(id);
+        let has_ended = |pod: &&Pod| {
+            let has_let_go = !pod.volumes.is_empty() && pod.volumes.iter().all(was_detached);
+            let is_over = pod.finished || powered_off || has_let_go;
+            pod.deleting.is_some_and(|grace| grace.is_zero() || is_over)
+        };
+        let (mut records, mut notes) = (BTreeSet::new(), BTreeMap::new());
+        for pod in snapshot.pods.iter().filter(has_ended) {
+            let finalizers = eviction::finalizers(self.client, &pod.namespace, &pod.name).await?;
+            if finalizers.is_empty() {
+                continue;
+            } else if pod.volumes.iter().any(holds) {
+                let note = format!("is stopping, with the finalizer {}", finalizers.join(", "));
+                notes.insert(pod.uid.clone(), note);
+            } else {
+                records.insert(pod.uid.clone());
+            }
+        }
+        snapshot.pods.retain(|pod| !records.contains(&pod.uid));
+        Ok(notes)
     }
 }
 
@@ -69,7 +171,7 @@ fn add_the_agents_reasons(waiting: &mut Holdups, request: &marks::Request, recor
         return;
     }
     for volume in record.volumes.iter().filter(|volume| volume.state == VolumeState::Blocked) {
-        let state = waiting.get_mut(&super::pass::volume_key(&volume.name));
+        let state = waiting.get_mut(&volume_key(&volume.name));
         if let Some((state, reason)) = state.zip(volume.reason.as_ref()) {
             *state = format!("{state}; the {} reports: {reason}", record.by);
         }

@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use k8s_openapi::api::core::v1::Node;
+
+use crate::cluster::node;
 use crate::cluster::operator::Attachment;
-use crate::model::{PodUid, Snapshot};
-use crate::plan::{Plan, PodPlan, VolumeAction, VolumePlan, Wave};
+use crate::model::{Pod, PodUid, Snapshot, VolumeId};
+use crate::plan::{Plan, PodAction, PodPlan, VolumeAction, VolumePlan, Wave};
 
 /// Objects as `kind/name`, each with what holds it.
 pub type Holdups = BTreeMap<String, String>;
@@ -17,6 +20,19 @@ pub struct Pass<'a> {
     /// Kubernetes removes every pod that does not tolerate the out-of-service taint, kept or not,
     /// and nothing will ever update `volumesInUse`.
     pub powered_off: bool,
+    /// The pods that do tolerate it.
+    pub outlasting: &'a BTreeSet<PodUid>,
+}
+
+#[derive(Default)]
+pub struct Left {
+    pub waiting: Holdups,
+    /// What no wait would end.
+    pub staying: Holdups,
+}
+
+pub fn pod_key(pod: &Pod) -> String {
+    format!("pod/{pod}")
 }
 
 pub fn volume_key(name: &str) -> String {
@@ -34,13 +50,14 @@ impl Pass<'_> {
         self.plan.released_pods().filter(is_due).filter(|pod| !self.is_deleting(&pod.uid)).collect()
     }
 
-    /// `refusals` are the API server's answers to this pass's evictions.
-    pub fn waiting(&self, refusals: &BTreeMap<PodUid, String>) -> Holdups {
+    /// `notes` say what holds a pod, such as the answer to its eviction.
+    pub fn waiting(&self, notes: &BTreeMap<PodUid, String>) -> Holdups {
+        let due = self.to_evict();
         let state_of = |pod: &PodPlan| {
             let name = format!("{}/{}", pod.namespace, pod.name);
-            match refusals.get(&pod.uid) {
-                Some(refusal) => format!("{name} may not be evicted: {refusal}"),
-                None if pod.wave == Wave::Last && !self.is_deleting(&pod.uid) => {
+            match notes.get(&pod.uid) {
+                Some(note) => format!("{name} {note}"),
+                None if !due.contains(&pod) && !self.is_deleting(&pod.uid) => {
                     format!("{name} goes last")
                 }
                 None => format!("{name} is stopping"),
@@ -51,7 +68,7 @@ impl Pass<'_> {
         for volume in self.plan.volumes.iter().filter(|volume| self.moves(volume)) {
             let mut users: Vec<_> =
                 self.plan.released_pods().filter(|pod| volume.users.contains(&pod.uid)).collect();
-            users.sort_by_key(|pod| !refusals.contains_key(&pod.uid));
+            users.sort_by_key(|pod| !notes.contains_key(&pod.uid));
             shown.extend(users.iter().map(|pod| &pod.uid));
             let state = match (users.first(), self.attachment_of(volume)) {
                 (Some(pod), _) => state_of(pod),
@@ -61,7 +78,10 @@ impl Pass<'_> {
             };
             waiting.insert(volume_key(volume.name()), state);
         }
-        for pod in self.plan.released_pods().filter(|pod| !shown.contains(&pod.uid)) {
+        let is_awaited =
+            |pod: &&PodPlan| pod.action == PodAction::Release || notes.contains_key(&pod.uid);
+        for pod in self.plan.pods.iter().filter(is_awaited).filter(|pod| !shown.contains(&pod.uid))
+        {
             waiting.insert(format!("pod/{}/{}", pod.namespace, pod.name), state_of(pod));
         }
         let planned: BTreeSet<_> = self.plan.volumes.iter().flat_map(|v| &v.attachment).collect();
@@ -76,14 +96,60 @@ impl Pass<'_> {
         let kept = self.plan.volumes.iter().filter(|v| !self.moves(v) && !v.node_bound);
         kept.filter_map(|volume| {
             let attachment = self.attachment_of(volume)?;
-            let reason = format!("its attachment {} remains: {}", attachment.name, volume.reason);
+            let mut reason = format!("its attachment {} remains: {}", attachment.name, volume.reason);
+            if self.powered_off {
+                reason.push_str(", and it tolerates the out-of-service taint; delete the Node, or the pod and its owner");
+            }
             Some((volume_key(volume.name()), reason))
         })
         .collect()
     }
 
+    /// The disks with no CSI driver, which have no attachment object. Their names cannot be matched
+    /// to volumes, so those of a plugin stay once no more are left than its kept volumes.
+    pub fn disks(&self, node: &Node) -> Left {
+        let in_use = node::names_in_use(node).iter().filter(|_| !self.powered_off);
+        let mut disks: BTreeMap<&String, &str> =
+            node::names_attached(node).map(|name| (name, "attached")).collect();
+        disks.extend(in_use.map(|name| (name, "in use")));
+        disks.retain(|name, _| VolumeId::from_unique_name(name).is_none());
+        let mut left = Left::default();
+        for (name, state) in &disks {
+            let plugin = name.splitn(3, '/').take(2).collect::<Vec<_>>().join("/");
+            let listed =
+                disks.keys().filter(|other| other.starts_with(&format!("{plugin}/"))).count();
+            let volumes = self.plan.volumes.iter().filter(|volume| volume.id.driver == plugin);
+            let kept: Vec<_> = volumes.filter(|volume| !self.moves(volume)).collect();
+            let (object, state) = (format!("disk/{name}"), format!("the Node lists it as {state}"));
+            if let Some(volume) = kept.first().filter(|_| listed <= kept.len()) {
+                left.staying.insert(object, format!("{state}: {}", volume.reason));
+            } else if name.starts_with("kubernetes.io/") || self.powered_off {
+                left.waiting.insert(object, state);
+            } else {
+                let reason = format!("{state}, and unmoor does not know its plugin; drain its pod");
+                left.staying.insert(object, reason);
+            }
+        }
+        left
+    }
+
+    /// Longhorn attaches a volume with no Kubernetes attachment too, as for its NFS server.
+    pub fn engines(&self, volumes: &[String]) -> impl Iterator<Item = (String, String)> {
+        let stays = |name: &String| {
+            self.plan.volumes.iter().any(|volume| volume.id.handle == *name && !self.moves(volume))
+        };
+        let state = "Longhorn still has it attached to this node";
+        volumes.iter().filter(move |name| !stays(name)).map(|name| (volume_key(name), state.into()))
+    }
+
     fn moves(&self, volume: &VolumePlan) -> bool {
-        volume.action == VolumeAction::Release || (self.powered_off && !volume.node_bound)
+        let outlasts = |pod: &PodPlan| {
+            pod.action == PodAction::Keep
+                && volume.users.contains(&pod.uid)
+                && self.outlasting.contains(&pod.uid)
+        };
+        volume.action == VolumeAction::Release
+            || (self.powered_off && !volume.node_bound && !self.plan.pods.iter().any(outlasts))
     }
 
     fn is_in_use(&self, volume: &VolumePlan) -> bool {
@@ -111,7 +177,9 @@ fn detach_state(attachment: &Attachment) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Controller, Pod, PodRules, Preference, VolumeId};
+    use crate::model::{Controller, PodRules, Preference};
+
+    static NONE: BTreeSet<PodUid> = BTreeSet::new();
 
     fn pod(name: &str) -> Pod {
         let owner = Controller { kind: "StatefulSet".into(), name: name.into(), uid: name.into() };
@@ -129,7 +197,13 @@ mod tests {
         let in_use = in_use.iter().map(|handle| VolumeId::new("d", *handle)).collect();
         let snapshot = Snapshot { pods, in_use, ..Snapshot::default() };
         let plan = Plan::new(&snapshot, PodRules::default());
-        let pass = Pass { plan: &plan, snapshot: &snapshot, attachments: &[], powered_off: false };
+        let pass = Pass {
+            plan: &plan,
+            snapshot: &snapshot,
+            attachments: &[],
+            powered_off: false,
+            outlasting: &NONE,
+        };
         pass.to_evict().iter().map(|pod| pod.name.clone()).collect()
     }
 
@@ -151,7 +225,13 @@ mod tests {
         let name = plan.volumes[0].attachment.clone().unwrap();
         let attachments = &[Attachment { name, ..Attachment::default() }];
         for (powered_off, expected) in [(false, (0, 1)), (true, (1, 0))] {
-            let pass = Pass { plan: &plan, snapshot: &snapshot, attachments, powered_off };
+            let pass = Pass {
+                plan: &plan,
+                snapshot: &snapshot,
+                attachments,
+                powered_off,
+                outlasting: &NONE,
+            };
             assert_eq!((pass.waiting(&BTreeMap::new()).len(), pass.staying().len()), expected);
         }
     }

@@ -7,9 +7,9 @@ use k8s_openapi::api::coordination::v1::LeaseSpec;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use k8s_openapi::jiff::Timestamp;
 
-use super::Run;
+use super::run::Run;
 use crate::cluster::{ApiError, node, operator};
-use crate::model::marks::{OUT_OF_SERVICE_TAINT, OUT_OF_SERVICE_VALUE};
+use crate::model::marks::{DATA_PODS, OUT_OF_SERVICE_TAINT, OUT_OF_SERVICE_VALUE};
 use crate::plan::{Plan, PodAction};
 
 /// The kubelet's default. It renews the Lease four times as often.
@@ -59,16 +59,24 @@ impl Run<'_> {
             self.order.node
         ));
         self.progress.say("warning: Kubernetes deletes its pods, those without a controller too");
-        for pod in plan.pods.iter().filter(|pod| pod.action == PodAction::Keep) {
+        let kept = plan.pods.iter().filter(|pod| pod.action == PodAction::Keep);
+        for pod in kept.filter(|pod| !self.planner.outlasting.contains(&pod.uid)) {
             let (namespace, name, reason) = (&pod.namespace, &pod.name, &pod.reason);
             self.progress.say(&format!("warning: {namespace}/{name} is not spared ({reason})"));
         }
     }
 
-    /// Someone else's out-of-service taint does the same work, and stays theirs.
+    /// Someone else's out-of-service taint does the same work, and stays theirs. The pods that
+    /// keep data are noted in the same write, since the next run would find them gone.
     pub(super) async fn put_out_of_service(&mut self) -> Result<(), ApiError> {
         let name = &self.order.node;
+        let mut pods = self.data.remembered.clone();
+        pods.extend(self.data.pods_at_risk(&self.before.longhorn));
         node::edit(self.client, name, |_, edit| {
+            edit.annotations.remove(DATA_PODS);
+            if !pods.is_empty() {
+                edit.annotations.insert(DATA_PODS.into(), serde_json::json!(pods).to_string());
+            }
             if !edit.taints.iter().any(puts_out_of_service) {
                 edit.set_taint(OUT_OF_SERVICE_TAINT, OUT_OF_SERVICE_VALUE, "NoExecute");
             }

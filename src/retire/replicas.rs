@@ -1,41 +1,33 @@
-//! The data that lives on a node: Longhorn's replicas, which can be moved, and local volumes.
+//! Has Longhorn rebuild elsewhere what the node cannot take with it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::pass::{Holdups, volume_key};
-use super::{Mode, Run, Stop};
-use crate::cluster::longhorn::{self, Volume};
-use crate::cluster::operator::Survey;
+use super::Mode;
+use super::pass::Holdups;
+use super::run::{Run, Stop};
+use crate::cluster::longhorn::{self, Holding, Kind};
 use crate::cluster::{ApiError, node};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
-type Volumes = BTreeMap<String, Volume>;
+pub fn noun(holding: &Holding) -> &'static str {
+    match holding.kind {
+        Kind::Replica => "replica",
+        Kind::Shard => "shard",
+        Kind::BackingImage => "copy",
+    }
+}
 
 impl Run<'_> {
-    /// Every replica if the node leaves for good, and otherwise those that are a volume's last.
-    pub(super) fn replicas_to_move(&self, volumes: &Volumes) -> Vec<String> {
-        let node = &self.order.node;
-        let must_move = |volume: &Volume| match self.order.mode {
-            _ if volume.is_strictly_local() => false,
-            Mode::PoweredOff => false,
-            Mode::Permanent => volume.has_replica_on(node),
-            _ => volume.lives_only_on(node) && !self.order.accept_local_data,
-        };
-        volumes
-            .iter()
-            .filter(|(_, volume)| must_move(volume))
-            .map(|(name, _)| name.clone())
-            .collect()
-    }
-
     /// Longhorn evicts whole nodes. Unless this one leaves for good, the request is withdrawn as
-    /// soon as each volume has a healthy replica elsewhere.
-    pub(super) async fn move_replicas(&mut self, before: &Volumes) -> Result<(), Stop> {
+    /// soon as each volume has enough elsewhere.
+    ///
+    /// The node is closed by now, so of two releases at least one sees the other's taint.
+    pub(super) async fn move_replicas(&mut self) -> Result<(), Stop> {
         let (client, name) = (self.client, &self.order.node);
         let permanent = self.order.mode == Mode::Permanent;
-        let has_work = !self.replicas_to_move(before).is_empty();
+        let has_work = !self.to_move().await?.is_empty();
         if (has_work || permanent) && longhorn::request_eviction(client, name).await? {
             self.progress.say(&format!("asked Longhorn to move its replicas off {name}"));
         }
@@ -51,24 +43,29 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn rebuilding(&self) -> Result<Holdups, Stop> {
+    async fn to_move(&self) -> Result<Vec<Holding>, ApiError> {
+        let mut items = longhorn::holdings(self.client, &self.order.node).await?.items;
+        items.retain(|holding| self.data.must_move(holding));
+        Ok(items)
+    }
+
+    async fn rebuilding(&mut self) -> Result<Holdups, Stop> {
         self.node().await?;
-        let volumes = longhorn::volumes(self.client).await?;
         let rebuilds = self.rebuilds().await?;
-        let state = |name: String| {
-            let volume = volumes.get(&name)?;
-            let (have, want) =
-                (volume.healthy_elsewhere(&self.order.node), volume.spec.number_of_replicas);
-            let doing = match rebuilds.get(&name) {
+        let state = |holding: Holding| {
+            let Holding { name, elsewhere, wanted, .. } = &holding;
+            let doing = match rebuilds.get(name) {
                 Some(percent) => format!("rebuilding elsewhere, {percent}%"),
                 None => "waiting for Longhorn".to_owned(),
             };
-            Some((
-                format!("replica/{name}"),
-                format!("{doing}; {have} of {want} healthy elsewhere"),
-            ))
+            let kind =
+                if holding.kind == Kind::BackingImage { "backingimage" } else { noun(&holding) };
+            (
+                format!("{kind}/{name}"),
+                format!("{doing}; {elsewhere} of {wanted} healthy elsewhere"),
+            )
         };
-        Ok(self.replicas_to_move(&volumes).into_iter().filter_map(state).collect())
+        Ok(self.to_move().await?.into_iter().map(state).collect())
     }
 
     /// The percentages are a nicety, for which no release should fail.
@@ -77,32 +74,5 @@ impl Run<'_> {
             Err(error) if error.is_forbidden() => Ok(BTreeMap::new()),
             result => result,
         }
-    }
-
-    /// The data that would go with the machine, unless the operator has accepted that.
-    pub(super) fn local_data(&mut self, survey: &Survey, longhorn: &Volumes) -> Holdups {
-        let node = &self.order.node;
-        let mut data = Holdups::new();
-        for (volume, claim) in &survey.local_data {
-            data.insert(
-                volume_key(volume),
-                format!("the data of claim {claim} lives only on {node}"),
-            );
-        }
-        for (name, volume) in longhorn {
-            if volume.lives_only_on(node) || volume.may_need_salvage_from(node) {
-                let reason = format!("Longhorn has no healthy replica of it outside {node}");
-                data.insert(volume_key(name), reason);
-            }
-        }
-        if self.order.accept_local_data {
-            for (object, reason) in std::mem::take(&mut data) {
-                self.progress.say(&format!("accepted: {object}: {reason}"));
-            }
-        }
-        for reason in data.values_mut() {
-            reason.push_str("; move it, or use --accept-local-data");
-        }
-        data
     }
 }

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Client, ResourceExt};
 use serde::Serialize;
 
-use crate::cluster::operator::attachment;
+use crate::cluster::operator::{attachment, cordon};
 use crate::cluster::{ApiError, longhorn, node, snapshot};
 use crate::model::{Trigger, marks};
 
@@ -33,13 +33,18 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
         if may_serve {
             edit.return_to_service();
         }
+        if may_serve || !super::powered_off::is_out_of_service(node) {
+            edit.annotations.remove(marks::DATA_PODS);
+        }
     })
     .await?;
+    let lifted_cordon = cordon::lift(client, name).await?;
 
     let closed_for = node::closed_for(&after);
     let undone = [
         (before.annotations().contains_key(marks::REQUEST), "withdrew the release request"),
         (node::closed_for(&before).is_some() && closed_for.is_none(), "removed unmoor's taint"),
+        (lifted_cordon, "lifted unmoor's cordon"),
         (may_serve, "removed the out-of-service taint"),
         (withdrew_eviction, "put back Longhorn's settings"),
     ];

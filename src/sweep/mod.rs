@@ -4,6 +4,7 @@
 //! has asked for it once more just before. Kubernetes records no time at which a Node was deleted.
 
 mod judge;
+mod watch;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 
 pub use judge::Action;
 
+use self::watch::Watch;
 use crate::cluster::ApiError;
 use crate::cluster::operator::{self, Attachment, attachment};
 
@@ -62,15 +64,23 @@ pub struct Sweeper {
     strippable: Vec<String>,
     /// When each attachment, by UID, was first seen to call for its present action.
     since: BTreeMap<String, (Action, Instant)>,
+    watch: Watch,
 }
 
 impl Sweeper {
     pub fn new(client: Client, grace: Duration, strippable: Vec<String>) -> Self {
-        Self { client, grace, strippable, since: BTreeMap::new() }
+        Self { client, grace, strippable, since: BTreeMap::new(), watch: Watch::default() }
+    }
+
+    /// Every grace then starts anew after a look that comes much later than that.
+    pub(crate) fn looking_every(self, interval: Duration) -> Self {
+        Self { watch: Watch::every(interval), ..self }
     }
 
     /// The orphaned attachments. An attachment's grace starts anew if a look did not find it.
     pub async fn look(&mut self) -> Result<Vec<Entry>, ApiError> {
+        // They are lost if this look fails: the Node may be back meanwhile.
+        let (mut since, began) = (std::mem::take(&mut self.since), Instant::now());
         let before = operator::node_names(&self.client).await?;
         let mut orphans = attachment::list(&self.client, |a| !before.contains(&a.node)).await?;
         if !orphans.is_empty() {
@@ -80,9 +90,12 @@ impl Sweeper {
         }
         let entries: Vec<Entry> = orphans.into_iter().map(|orphan| self.entry(orphan)).collect();
         let now = Instant::now();
+        if self.watch.was_broken(began, now) {
+            since.clear();
+        }
         let clock = |entry: &Entry| {
             let uid = &entry.attachment.uid;
-            let running = self.since.get(uid).filter(|(action, _)| *action == entry.action);
+            let running = since.get(uid).filter(|(action, _)| *action == entry.action);
             (uid.clone(), running.copied().unwrap_or((entry.action, now)))
         };
         self.since = entries.iter().map(clock).collect();

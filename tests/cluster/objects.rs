@@ -138,6 +138,16 @@ pub fn pod(name: &str, node: &str) -> Value {
     }))
 }
 
+pub fn labelled(object: Value, labels: Value) -> Value {
+    object.with(json!({"metadata": {"labels": labels}}))
+}
+
+/// With a node selector that names its node.
+pub fn pinned(pod: Value) -> Value {
+    let selector = json!({"kubernetes.io/hostname": pod["spec"]["nodeName"]});
+    pod.with(json!({"spec": {"nodeSelector": selector}}))
+}
+
 pub fn bare(pod: Value) -> Value {
     pod.with(json!({"metadata": {"ownerReferences": null}}))
 }

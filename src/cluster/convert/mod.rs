@@ -1,8 +1,11 @@
 //! Turns API objects into the compact model. Pure, and total: any object gives an answer.
 
+mod host_data;
+mod owner;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod volume;
 
 use std::time::Duration;
@@ -11,11 +14,14 @@ use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
 use serde::Deserialize;
 
+pub(crate) use host_data::host_data;
 pub use storage::serves_storage;
+pub(crate) use topology::node_affinity;
 pub use volume::volume;
+pub(crate) use volume::{names_a_node, server_address};
 
 use super::selector::tolerates;
-use crate::model::{Controller, Pod, PodUid, Preference, Trigger, marks};
+use crate::model::{Pod, PodUid, Preference, Trigger, marks};
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
 const DEFAULT_GRACE_SECONDS: i64 = 30;
@@ -69,6 +75,7 @@ pub fn pod(object: &core::Pod) -> Pod {
     let tolerations = spec.and_then(|spec| spec.tolerations.as_deref()).unwrap_or_default();
     let conditions = status.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
     let phase = status.and_then(|status| status.phase.as_deref());
+    let finished = matches!(phase, Some("Succeeded" | "Failed"));
     let grace = spec.and_then(|spec| spec.termination_grace_period_seconds);
     let mut volumes: Vec<_> = (volumes(object).iter())
         .filter_map(|source| volume::inline(source, &uid, &namespace))
@@ -78,7 +85,7 @@ pub fn pod(object: &core::Pod) -> Pod {
     Pod {
         name: object.name_any(),
         labels: object.labels().clone(),
-        controller: controller(object),
+        controller: owner::controller(object, finished),
         is_static: config_hash.is_some(),
         preference: preference(object),
         serves_storage: serves_storage(object),
@@ -90,7 +97,7 @@ pub fn pod(object: &core::Pod) -> Pod {
         grace: seconds(grace.unwrap_or(DEFAULT_GRACE_SECONDS)),
         deleting: (meta.deletion_timestamp.as_ref())
             .map(|_| seconds(meta.deletion_grace_period_seconds.unwrap_or(0))),
-        finished: matches!(phase, Some("Succeeded" | "Failed")),
+        finished,
         ready: conditions.iter().any(|one| one.type_ == "Ready" && one.status == "True"),
         volumes,
         unread_claims: Vec::new(),
@@ -101,24 +108,22 @@ pub fn pod(object: &core::Pod) -> Pod {
 
 /// The names of the pod's claims, generic ephemeral ones included.
 pub fn claims(object: &core::Pod) -> Vec<String> {
-    let name = |source: &core::Volume| match (&source.persistent_volume_claim, &source.ephemeral) {
-        (Some(claim), _) => Some(claim.claim_name.clone()),
-        (None, Some(_)) => Some(format!("{}-{}", object.name_any(), source.name)),
-        (None, None) => None,
-    };
-    let mut names: Vec<String> = volumes(object).iter().filter_map(name).collect();
+    let claims = volumes(object).iter().flat_map(|source| &source.persistent_volume_claim);
+    let mut names: Vec<String> = claims.map(|claim| claim.claim_name.clone()).collect();
+    names.extend(ephemeral_claims(object));
     names.sort();
     names.dedup();
     names
 }
 
-fn volumes(object: &core::Pod) -> &[core::Volume] {
-    object.spec.as_ref().and_then(|spec| spec.volumes.as_deref()).unwrap_or_default()
+/// The claims that go with the pod. Its successor gets new ones, wherever it lands.
+pub(crate) fn ephemeral_claims(object: &core::Pod) -> Vec<String> {
+    let sources = volumes(object).iter().filter(|source| source.ephemeral.is_some());
+    sources.map(|source| format!("{}-{}", object.name_any(), source.name)).collect()
 }
 
-fn controller(object: &core::Pod) -> Option<Controller> {
-    let owner = object.owner_references().iter().find(|owner| owner.controller == Some(true))?;
-    Some(Controller { kind: owner.kind.clone(), name: owner.name.clone(), uid: owner.uid.clone() })
+fn volumes(object: &core::Pod) -> &[core::Volume] {
+    object.spec.as_ref().and_then(|spec| spec.volumes.as_deref()).unwrap_or_default()
 }
 
 fn preference(object: &core::Pod) -> Option<Preference> {

@@ -3,28 +3,7 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-/// A label's key, and what its value starts with.
-const LABELS: [(&str, &str); 19] = [
-    ("longhorn.io/component", "instance-manager"),
-    ("longhorn.io/component", "share-manager"),
-    ("app", "longhorn-csi-plugin"),
-    ("app", "longhorn-manager"),
-    ("app", "rook-ceph-osd"),
-    ("app", "rook-ceph-mon"),
-    ("app", "rook-ceph-mgr"),
-    ("app", "rook-ceph-mds"),
-    ("app", "rook-ceph-nfs"),
-    ("app", "io-engine"),
-    ("openebs.io/controller", ""),
-    ("openebs.io/replica", ""),
-    ("openebs.io/target", ""),
-    ("openebs.io/nfs-server", ""),
-    ("app.kubernetes.io/component", "linstor-satellite"),
-    ("app.kubernetes.io/component", "linstor-controller"),
-    ("app.kubernetes.io/name", "juicefs-mount"),
-    ("app", "nfs-server-provisioner"),
-    ("name", "portworx"),
-];
+use crate::model::systems;
 
 /// The sidecars of a CSI node plugin, and of the controller that does the detaching.
 const SIDECARS: [&str; 2] = ["node-driver-registrar", "csi-attacher"];
@@ -33,9 +12,10 @@ const SIDECARS: [&str; 2] = ["node-driver-registrar", "csi-attacher"];
 const REGISTRY: &str = "/plugins_registry";
 
 pub fn serves_storage(pod: &Pod) -> bool {
-    let labelled = LABELS
-        .iter()
-        .any(|(key, start)| pod.labels().get(*key).is_some_and(|value| value.starts_with(start)));
+    systems::serves_storage(pod.labels()) || is_csi_plugin(pod)
+}
+
+pub(super) fn is_csi_plugin(pod: &Pod) -> bool {
     let registers = (super::volumes(pod).iter())
         .filter_map(|volume| volume.host_path.as_ref())
         .any(|host| host.path.trim_end_matches('/').ends_with(REGISTRY));
@@ -43,5 +23,5 @@ pub fn serves_storage(pod: &Pod) -> bool {
         let image = container.image.as_deref().unwrap_or_default();
         SIDECARS.iter().any(|sidecar| image.contains(sidecar) || container.name.contains(sidecar))
     });
-    labelled || registers || has_sidecar
+    registers || has_sidecar
 }

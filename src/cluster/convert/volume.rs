@@ -58,7 +58,8 @@ pub fn volume(object: &core::PersistentVolume, node: &str) -> Option<Volume> {
         let namespace = file.secret_namespace.as_deref().or(claimant).unwrap_or("default");
         azure_file(group, &file.secret_name, [&file.share_name, &name, namespace])
     } else {
-        let zone = ZONE_LABELS.iter().find_map(|key| object.labels().get(*key));
+        let zone = (ZONE_LABELS.iter())
+            .find_map(|key| object.labels().get(*key).filter(|zone| !zone.is_empty()));
         shared_source!(spec, &name, zone.map(String::as_str))?
     };
     let required = spec.node_affinity.as_ref().and_then(|affinity| affinity.required.as_ref());
@@ -86,11 +87,38 @@ fn gce_disk(name: &str, zones: Option<&str>) -> VolumeId {
 }
 
 fn azure_file(group: &str, secret: &str, [share, volume, namespace]: [&str; 3]) -> VolumeId {
-    let account = secret
-        .strip_prefix("azure-storage-account-")
-        .and_then(|rest| rest.strip_suffix("-secret"))
+    // Kubernetes looks for the pattern anywhere in the name.
+    let account = (secret.split_once("azure-storage-account-"))
+        .and_then(|(_, rest)| Some(rest.rsplit_once("-secret")?.0))
+        .filter(|account| !account.is_empty())
         .unwrap_or(secret);
     VolumeId::new("file.csi.azure.com", [group, account, share, volume, namespace].join("#"))
+}
+
+/// The host that serves it, for a volume that names one.
+pub(crate) fn server_address(object: &core::PersistentVolume) -> Option<String> {
+    let spec = object.spec.as_ref()?;
+    let attribute = || {
+        let attributes = spec.csi.as_ref()?.volume_attributes.as_ref()?;
+        ["server", "source", "targetPortal"].iter().find_map(|key| attributes.get(*key))
+    };
+    let portal = spec.iscsi.as_ref().map(|iscsi| &iscsi.target_portal);
+    let address = spec.nfs.as_ref().map(|nfs| &nfs.server).or(portal).or_else(attribute)?;
+    let place = address.trim().trim_start_matches('/').split('/').next()?;
+    let host = match place.parse::<http::uri::Authority>() {
+        Ok(authority) => authority.host().trim_matches(['[', ']']).to_owned(),
+        Err(_) => place.to_owned(),
+    };
+    Some(host.trim_end_matches('.').to_ascii_lowercase())
+}
+
+/// Whether each alternative lists nodes by name, and not a place that new nodes could join.
+pub(crate) fn names_a_node(selector: &core::NodeSelector) -> bool {
+    selector.node_selector_terms.iter().all(|term| {
+        (term.match_expressions.iter().chain(&term.match_fields).flatten()).any(|rule| {
+            rule.operator == "In" && NODE_KEYS.iter().any(|end| rule.key.ends_with(end))
+        })
+    })
 }
 
 /// Terms are alternatives, so each must name the same single node.

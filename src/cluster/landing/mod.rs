@@ -26,19 +26,22 @@ pub async fn nowhere_to_go(
     node: &str,
 ) -> Result<BTreeMap<PodUid, String>, ApiError> {
     let on_node = ListParams::default().fields(&snapshot::on_node(node));
-    let compact = |pod: Pod| Some((Demands::of(pod.spec.as_ref()?), Draft::from(pod)));
+    let compact = |pod: Pod| {
+        Some((Demands::of(pod.spec.as_ref()?), convert::ephemeral_claims(&pod), Draft::from(pod)))
+    };
     let mut pods = collect(&Api::all(client.clone()), &on_node, "pods", compact).await?;
-    for (demands, draft) in &mut pods {
+    for (demands, ephemeral, draft) in &mut pods {
         for claim in &draft.claims {
             if let Some(object) =
                 snapshot::bound_volume(client, &draft.pod.namespace, claim).await?
             {
-                demands.cargo.push(Cargo::of(&object, convert::volume(&object, node).as_ref()));
+                let cargo = Cargo::of(&object, convert::volume(&object, node).as_ref());
+                demands.cargo.push(cargo.if_ephemeral(ephemeral.contains(claim)));
             }
         }
     }
     let sites = read_sites(client, |_| ()).await?;
-    let pods = pods.iter().map(|(demands, draft)| (&draft.pod, demands));
+    let pods = pods.iter().map(|(demands, _, draft)| (&draft.pod, demands));
     let reasons = stranded(node, pods, &sites).into_iter();
     Ok(reasons.map(|(pod, why)| (pod.uid.clone(), format!("nowhere to go: {why}"))).collect())
 }
@@ -46,7 +49,15 @@ pub async fn nowhere_to_go(
 /// Every node with its drivers. `visit` sees each whole Node before it is dropped.
 pub async fn read_sites(
     client: &Client,
+    visit: impl FnMut(&Node),
+) -> Result<BTreeMap<String, Site>, ApiError> {
+    read_sites_and_drivers(client, visit, |_| ()).await
+}
+
+pub(crate) async fn read_sites_and_drivers(
+    client: &Client,
     mut visit: impl FnMut(&Node),
+    mut visit_drivers: impl FnMut(&CSINode),
 ) -> Result<BTreeMap<String, Site>, ApiError> {
     let (all, mut sites) = (ListParams::default(), BTreeMap::new());
     for_each(&Api::<Node>::all(client.clone()), &all, "nodes", |node| {
@@ -55,6 +66,7 @@ pub async fn read_sites(
     })
     .await?;
     for_each(&Api::<CSINode>::all(client.clone()), &all, "CSI nodes", |drivers| {
+        visit_drivers(&drivers);
         if let Some(site) = sites.get_mut(&drivers.name_any()) {
             site.register(drivers);
         }

@@ -9,8 +9,11 @@ use std::fmt;
 use k8s_openapi::api::core::v1::{NodeSelector, PersistentVolume, PodSpec, Taint, Toleration};
 
 use super::site::Site;
-use crate::cluster::selector;
-use crate::model::{Pod, Volume, VolumeId};
+use crate::cluster::{convert, selector};
+use crate::model::{Pod, Volume, VolumeId, marks};
+
+/// The controllers whose next pod asks for just what this one does.
+const TEMPLATED: [&str; 4] = ["ReplicaSet", "StatefulSet", "ReplicationController", "Job"];
 
 /// What a pod asks of a node.
 #[derive(Clone, Debug, Default)]
@@ -34,7 +37,26 @@ impl Demands {
         }
     }
 
-    fn tolerates(&self, key: &str, value: &str, effect: &str) -> bool {
+    /// Whether the pod's own selector or affinity names this node, and admits it.
+    pub(crate) fn pins_to(&self, site: &Site) -> bool {
+        let by_name = self.labels.contains_key("kubernetes.io/hostname")
+            || self.affinity.as_ref().is_some_and(convert::names_a_node);
+        by_name && self.admits(site)
+    }
+
+    fn admits(&self, site: &Site) -> bool {
+        self.labels.iter().all(|(key, is)| site.labels.get(key) == Some(is))
+            && self.affinity.as_ref().is_none_or(|selector| site.matches(selector))
+    }
+
+    /// Whether a new node like `site`, as an autoscaler would add one, could take the pod.
+    pub(crate) fn fit_a_twin_of(&self, site: &Site) -> bool {
+        let selectors = self.cargo.iter().flat_map(|cargo| &cargo.affinity);
+        let mut selectors = selectors.map(|it| site.matches(it) && !convert::names_a_node(it));
+        self.admits(site) && !self.pins_to(site) && selectors.all(|fits| fits)
+    }
+
+    pub(crate) fn tolerates(&self, key: &str, value: &str, effect: &str) -> bool {
         self.tolerations.iter().any(|one| selector::tolerates(one, key, value, effect))
     }
 
@@ -55,12 +77,16 @@ pub struct Cargo {
 impl Cargo {
     /// `volume` is what the object converts to, unless it is a disk or directory of a node.
     pub fn of(object: &PersistentVolume, volume: Option<&Volume>) -> Self {
-        let spec = object.spec.as_ref();
         Self {
             name: object.metadata.name.clone().unwrap_or_default(),
             csi: volume.map(|volume| volume.id.clone()).filter(VolumeId::is_csi),
-            affinity: spec.and_then(|spec| spec.node_affinity.as_ref()?.required.clone()),
+            affinity: convert::node_affinity(object),
         }
+    }
+
+    /// What its successor asks, if it is made anew for each pod.
+    pub(crate) fn if_ephemeral(self, is_ephemeral: bool) -> Self {
+        Self { affinity: self.affinity.filter(|_| !is_ephemeral), ..self }
     }
 }
 
@@ -146,7 +172,14 @@ pub fn stranded<'a>(
     let moves = |pod: &Pod| {
         pod.controller.is_some() && !pod.is_static && !pod.finished && !pod.is_owned_by("DaemonSet")
     };
-    let moving = pods.into_iter().filter(|(pod, _)| moves(pod));
+    // An operator that pins its pod chooses the next one's node itself.
+    let is_placed_by_owner = |pod: &Pod, demands: &Demands| {
+        let is_templated = TEMPLATED.iter().any(|kind| pod.is_owned_by(kind));
+        (pod.serves_storage || !is_templated)
+            && sites.get(from).is_some_and(|it| demands.pins_to(it))
+    };
+    let moving =
+        pods.into_iter().filter(|(pod, demands)| moves(pod) && !is_placed_by_owner(pod, demands));
     moving.filter_map(|(pod, demands)| Some((pod, departure.place(demands).err()?))).collect()
 }
 
@@ -180,8 +213,7 @@ impl<'a> Departure<'a> {
         let outside = |selector: &Option<NodeSelector>| {
             selector.as_ref().is_some_and(|selector| !site.matches(selector))
         };
-        let unlabelled = demands.labels.iter().any(|(key, is)| site.labels.get(key) != Some(is));
-        if unlabelled || outside(&demands.affinity) {
+        if !demands.admits(site) {
             return Some(Obstacle::Affinity);
         }
         if let Some(cargo) = demands.cargo.iter().find(|cargo| outside(&cargo.affinity)) {
@@ -189,7 +221,10 @@ impl<'a> Departure<'a> {
         }
         let keeps_out = |taint: &&Taint| {
             let value = taint.value.as_deref().unwrap_or_default();
-            !mirrors_a_condition(taint) && !demands.tolerates(&taint.key, value, &taint.effect)
+            // A node that is being released is no place to go, even for a pod that may.
+            let is_tolerated =
+                taint.key != marks::TAINT && demands.tolerates(&taint.key, value, &taint.effect);
+            !mirrors_a_condition(taint) && !is_tolerated
         };
         if let Some(taint) = site.taints.iter().find(keeps_out) {
             return Some(Obstacle::Taint { key: &taint.key });

@@ -6,7 +6,15 @@ use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorRequirement, Ta
 use k8s_openapi::api::storage::v1::CSINode;
 
 use crate::cluster::node::condition;
-use crate::model::VolumeId;
+use crate::model::{VolumeId, marks};
+
+/// The taints of a node that is being emptied.
+const LEAVING: [&str; 4] = [
+    marks::TAINT,
+    marks::OUT_OF_SERVICE_TAINT,
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct Site {
@@ -44,6 +52,11 @@ impl Site {
             drivers: BTreeMap::new(),
             occupied: occupied(node),
         }
+    }
+
+    /// Whether another node's release may count on it.
+    pub(crate) fn is_staying(&self) -> bool {
+        self.ready && !self.taints.iter().any(|taint| LEAVING.contains(&taint.key.as_str()))
     }
 
     pub fn register(&mut self, registration: CSINode) {

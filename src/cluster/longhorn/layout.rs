@@ -11,6 +11,8 @@ use super::objects::{DiskSpec, DiskStatus, NodeSpec, NodeStatus, ReplicaSpec, Vo
 pub struct Replica {
     /// Empty until it is scheduled.
     pub node: String,
+    /// The UUID of its disk.
+    pub disk: String,
     pub health: Health,
 }
 
@@ -33,7 +35,7 @@ impl Replica {
         } else {
             Health::Healthy
         };
-        Self { node: spec.node.clone(), health }
+        Self { node: spec.node.clone(), disk: spec.disk.clone(), health }
     }
 }
 
@@ -73,8 +75,16 @@ impl Volume {
 
 #[derive(Clone, Debug, Default)]
 pub struct Node {
+    pub namespace: String,
     pub spec: NodeSpec,
     pub status: NodeStatus,
+}
+
+impl Node {
+    pub fn disk(&self, uuid: &str) -> Option<&DiskStatus> {
+        let mut disks = self.status.disk_status.values().flatten();
+        disks.find(|disk| !uuid.is_empty() && disk.uuid == uuid)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -85,6 +95,33 @@ pub struct Layout {
 }
 
 impl Layout {
+    pub(crate) fn is_up(&self, node: &str) -> bool {
+        self.nodes.get(node).is_none_or(|node| !node.status.conditions.deny("Ready"))
+    }
+
+    /// Writes off the replicas and the room that a release of `leaving` cannot count on. Longhorn
+    /// itself never marks a detached volume's replica as failed when its node dies.
+    pub(crate) fn discount(&mut self, leaving: Option<&str>, is_staying: impl Fn(&str) -> bool) {
+        let mut volumes = std::mem::take(&mut self.volumes);
+        let counts = |replica: &Replica| {
+            let disk = self.nodes.get(&replica.node).and_then(|node| node.disk(&replica.disk));
+            let is_up =
+                self.is_up(&replica.node) && !disk.is_some_and(|it| it.conditions.deny("Ready"));
+            leaving == Some(&replica.node) || (is_up && is_staying(&replica.node))
+        };
+        for volume in volumes.values_mut() {
+            // With no node in mind, the last replica is still to be found where it is.
+            if leaving.is_some() || volume.replicas.iter().any(counts) {
+                let lost = volume.replicas.iter_mut().filter(|replica| !counts(replica));
+                lost.for_each(|replica| replica.health = Health::Unusable);
+            }
+        }
+        self.volumes = volumes;
+        for (name, node) in &mut self.nodes {
+            node.spec.allow_scheduling &= is_staying(name);
+        }
+    }
+
     /// How many replicas of `volume` the nodes other than `leaving` hold or could take, counted up
     /// to the number that it wants.
     pub fn room_without(&self, volume: &Volume, leaving: &str) -> usize {
@@ -127,7 +164,7 @@ impl Layout {
     }
 
     fn accepts(&self, node: &Node, volume: &Volume) -> bool {
-        let Node { spec, status } = node;
+        let Node { spec, status, .. } = node;
         let disk_fits = |(name, disk)| match status.disk_status.get(name) {
             Some(Some(status)) => self.disk_accepts(disk, status, volume),
             _ => false,
@@ -178,13 +215,21 @@ mod tests {
             "disks": {"d": {"allowScheduling": true, "storageReserved": 10}}});
         let status = json!({"conditions": null,
             "diskStatus": {"d": {"storageMaximum": 100, "storageAvailable": 60}}});
-        Node { spec: from_value(spec).unwrap(), status: from_value(status).unwrap() }
+        Node {
+            spec: from_value(spec).unwrap(),
+            status: from_value(status).unwrap(),
+            ..Node::default()
+        }
     }
 
     /// Three replicas on `a`, `b` and `c`, of which `a` leaves; `spare` holds none.
     fn room(mut spec: Value, change: impl FnOnce(&mut Node, &mut Layout)) -> usize {
         spec["numberOfReplicas"] = json!(3);
-        let healthy = |node: &str| Replica { node: node.into(), health: Health::Healthy };
+        let healthy = |node: &str| Replica {
+            node: node.into(),
+            health: Health::Healthy,
+            ..Replica::default()
+        };
         let replicas = ["a", "b", "c"].map(healthy).into();
         let volume = Volume { spec: from_value(spec).unwrap(), used: 5, replicas };
         let nodes = ["a", "b", "c"].map(|name| (name.to_owned(), node())).into();

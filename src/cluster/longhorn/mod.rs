@@ -1,6 +1,7 @@
 //! Longhorn, through its `v1beta2` resources. Where it is not installed, every answer is empty.
 
 mod eviction;
+mod holdings;
 mod layout;
 mod objects;
 
@@ -11,15 +12,22 @@ use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 
 pub use eviction::{request_eviction, withdraw_eviction};
+pub(crate) use holdings::{Holding, Holdings, Kind, holdings};
 pub use layout::{Layout, Volume};
 
 use self::layout::{Node, Replica};
-use self::objects::{EngineSpec, EngineStatus, VolumeStatus};
+use self::objects::{EngineSpec, EngineStatus, VolumeSpec, VolumeStatus};
 use super::{ApiError, ErrorKind, call, for_each, optional};
 
 /// The volumes whose only healthy replica is on `node`. The agent may read all that this needs.
 pub async fn last_replicas(client: &Client, node: &str) -> Result<Vec<String>, ApiError> {
-    let volumes = with_replicas(client, BTreeMap::new()).await?.into_iter();
+    let mut volumes = with_replicas(client, BTreeMap::new()).await?;
+    volumes.retain(|_, volume| volume.has_replica_on(node));
+    let peers = volumes.values().flat_map(|volume| &volume.replicas).map(|it| it.node.clone());
+    let staying = holdings::staying(client, peers.filter(|peer| peer != node).collect()).await?;
+    let mut layout = Layout { volumes, ..Layout::default() };
+    layout.discount(Some(node), |peer| staying.contains(peer));
+    let volumes = layout.volumes.into_iter();
     Ok(volumes.filter(|(_, volume)| volume.lives_only_on(node)).map(|(name, _)| name).collect())
 }
 
@@ -28,12 +36,7 @@ pub async fn layout(client: &Client) -> Result<Layout, ApiError> {
     if layout.volumes.is_empty() {
         return Ok(layout);
     }
-    each(client, "Node", |node| {
-        let (spec, status) = (part(node, "spec")?, part(node, "status")?);
-        layout.nodes.insert(node.name_any(), Node { spec, status });
-        Ok(())
-    })
-    .await?;
+    layout.nodes = nodes(client).await?;
     each(client, "Setting", |setting| {
         layout.settings.insert(setting.name_any(), part(setting, "value")?);
         Ok(())
@@ -42,12 +45,25 @@ pub async fn layout(client: &Client) -> Result<Layout, ApiError> {
     Ok(layout)
 }
 
+async fn nodes(client: &Client) -> Result<BTreeMap<String, Node>, ApiError> {
+    let mut nodes = BTreeMap::new();
+    each(client, "Node", |node| {
+        let (spec, status) = (part(node, "spec")?, part(node, "status")?);
+        let namespace = node.namespace().unwrap_or_default();
+        nodes.insert(node.name_any(), Node { namespace, spec, status });
+        Ok(())
+    })
+    .await?;
+    Ok(nodes)
+}
+
 /// Each volume with its replicas.
 pub async fn volumes(client: &Client) -> Result<BTreeMap<String, Volume>, ApiError> {
     let mut volumes = BTreeMap::new();
     each(client, "Volume", |volume| {
         let (spec, status): (_, VolumeStatus) = (part(volume, "spec")?, part(volume, "status")?);
-        let replicas = Vec::new();
+        let (attached_to, is_detached) = (status.current_node, status.state == "detached");
+        let (spec, replicas) = (VolumeSpec { attached_to, is_detached, ..spec }, Vec::new());
         volumes.insert(volume.name_any(), Volume { spec, used: status.actual_size, replicas });
         Ok(())
     })
@@ -106,15 +122,16 @@ async fn each(
     });
     match optional(listed.await) {
         // Access is checked first, so a cluster without Longhorn refuses too.
-        Err(error) if error.is_forbidden() && !is_installed(client).await? => Ok(()),
+        Err(error) if error.is_forbidden() && !is_served(client, kind).await? => Ok(()),
         listed => listed.and(outcome),
     }
 }
 
 /// Every user may ask this.
-async fn is_installed(client: &Client) -> Result<bool, ApiError> {
+async fn is_served(client: &Client, kind: &str) -> Result<bool, ApiError> {
     let resources = client.list_api_group_resources("longhorn.io/v1beta2");
-    Ok(optional(call("look for Longhorn", resources).await)?.is_some())
+    let served = optional(call("look for Longhorn", resources).await)?;
+    Ok(served.is_some_and(|served| served.resources.iter().any(|it| it.kind == kind)))
 }
 
 fn part<T: DeserializeOwned + Default>(object: &DynamicObject, key: &str) -> serde_json::Result<T> {

@@ -15,6 +15,8 @@ pub struct ReplicaSpec {
     pub volume_name: String,
     #[serde(rename = "nodeID")]
     pub node: String,
+    #[serde(rename = "diskID")]
+    pub disk: String,
     pub healthy_at: String,
     pub failed_at: String,
     pub active: bool,
@@ -34,12 +36,58 @@ pub struct VolumeSpec {
     pub node_selector: Vec<String>,
     #[serde(deserialize_with = "or_empty")]
     pub disk_selector: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    pub data_layout: DataLayout,
+    /// These two are from its status.
+    #[serde(skip)]
+    pub attached_to: String,
+    #[serde(skip)]
+    pub is_detached: bool,
+}
+
+impl VolumeSpec {
+    pub fn is_attached_to(&self, node: &str) -> bool {
+        self.attached_to == node && !self.is_detached
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DataLayout {
+    /// How many of its shards hold the whole volume.
+    pub data_chunks: usize,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct VolumeStatus {
     pub actual_size: i64,
+    pub state: String,
+    #[serde(rename = "currentNodeID")]
+    pub current_node: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ShardSpec {
+    pub shard_group_name: String,
+    #[serde(rename = "nodeID")]
+    pub node: String,
+}
+
+/// Also that of a backing image's file.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ShardStatus {
+    pub state: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ImageStatus {
+    /// By the UUID of a disk.
+    #[serde(deserialize_with = "or_empty")]
+    pub disk_file_status_map: BTreeMap<String, Option<ShardStatus>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -75,6 +123,8 @@ pub struct NodeStatus {
 #[serde(rename_all = "camelCase", default)]
 pub struct DiskStatus {
     pub conditions: Conditions,
+    #[serde(rename = "diskUUID")]
+    pub uuid: String,
     pub storage_available: i64,
     pub storage_scheduled: i64,
     pub storage_maximum: i64,

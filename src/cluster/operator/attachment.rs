@@ -3,10 +3,12 @@
 use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::cluster::{ApiError, call, collect, optional};
+
+pub(super) const MACHINE: &str = "csi.alpha.kubernetes.io/node-id";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attachment {
@@ -57,7 +59,18 @@ pub async fn list(
     client: &Client,
     mut keep: impl FnMut(&Attachment) -> bool,
 ) -> Result<Vec<Attachment>, ApiError> {
-    let compact = |object| Some(Attachment::from(object)).filter(&mut keep);
+    list_with_machines(client, |attachment, _| keep(attachment)).await
+}
+
+/// `keep` also gets the driver's name for the machine, as the attacher noted it at the attach.
+pub(crate) async fn list_with_machines(
+    client: &Client,
+    mut keep: impl FnMut(&Attachment, Option<String>) -> bool,
+) -> Result<Vec<Attachment>, ApiError> {
+    let compact = |object: VolumeAttachment| {
+        let machine = object.annotations().get(MACHINE).cloned();
+        Some(Attachment::from(object)).filter(|attachment| keep(attachment, machine))
+    };
     collect(&api(client), &super::large_pages(), "volume attachments", compact).await
 }
 

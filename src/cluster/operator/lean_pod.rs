@@ -45,6 +45,7 @@ struct Spec {
     affinity: Option<core::Affinity>,
     tolerations: Option<Vec<core::Toleration>>,
     termination_grace_period_seconds: Option<i64>,
+    restart_policy: Option<String>,
     volumes: Option<Vec<core::Volume>>,
     containers: Option<Vec<Container>>,
 }
@@ -94,6 +95,7 @@ impl From<Fields> for LeanPod {
                 affinity: spec.affinity,
                 tolerations: spec.tolerations,
                 termination_grace_period_seconds: spec.termination_grace_period_seconds,
+                restart_policy: spec.restart_policy,
                 volumes: spec.volumes,
                 containers: spec.containers.into_iter().flatten().map(container).collect(),
                 ..Default::default()

@@ -2,21 +2,27 @@
 //!
 //! Nothing here force-deletes a pod or edits `volumesInUse`: those need a proof from the host.
 
+pub(crate) mod access;
 pub mod attachment;
+pub(crate) mod cordon;
+pub(crate) mod data_pods;
+mod details;
+pub(crate) mod eviction;
 mod lean_pod;
 mod survey;
+pub(crate) mod trail;
 mod volumes;
 
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{ListParams, PostParams};
-use kube::core::{PartialObjectMeta, Request};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::ListParams;
+use kube::core::PartialObjectMeta;
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
 
 pub use attachment::Attachment;
+pub(crate) use details::Details;
 pub use survey::{Overrides, Subject, Survey};
 
 use super::{ApiError, call, for_each, node, optional};
@@ -46,28 +52,6 @@ pub async fn lease(client: &Client, node: &str) -> Result<Option<LeaseSpec>, Api
 
 /// Evicts this very pod, with its own grace. `Some` is the reason why it may not go yet.
 pub async fn evict(client: &Client, pod: &PodPlan) -> Result<Option<String>, ApiError> {
-    let PodPlan { namespace, name, uid, .. } = pod;
-    let eviction = json!({
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"name": name, "namespace": namespace},
-        "deleteOptions": {"preconditions": {"uid": uid}},
-    });
-    call(format!("evict pod {namespace}/{name}"), async {
-        let url = <Pod as kube::Resource>::url_path(&(), Some(namespace));
-        let body = eviction.to_string().into_bytes();
-        let request =
-            Request::new(url).create_subresource("eviction", name, &PostParams::default(), body);
-        match client.request_text(request.map_err(kube::Error::BuildRequest)?).await {
-            // It is gone, or another pod has its name.
-            Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(None),
-            // 500 is the answer for a pod with two budgets.
-            Err(kube::Error::Api(status)) if matches!(status.code, 429 | 500) => {
-                let cause = status.details.iter().flat_map(|details| &details.causes).next();
-                Ok(Some(cause.map_or(&status.message, |cause| &cause.message).clone()))
-            }
-            result => result.map(|_| None),
-        }
-    })
-    .await
+    let answer = eviction::evict(client, pod, eviction::Effect::Real).await?;
+    Ok(answer.reason().map(str::to_owned))
 }

@@ -10,11 +10,12 @@ use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
+use super::details::{self, Details};
 use super::lean_pod::LeanPod;
 use super::volumes::{Stored, Volumes};
 use super::{Attachment, attachment, large_pages};
 use crate::cluster::budgets::Budget;
-use crate::cluster::convert::Draft;
+use crate::cluster::convert::{self, Draft};
 use crate::cluster::landing::{self, Demands, Site};
 use crate::cluster::snapshot::{self, Claim};
 use crate::cluster::{ApiError, call, collect, for_each, longhorn, node};
@@ -81,6 +82,7 @@ struct Resident {
     node: String,
     draft: Draft,
     demands: Demands,
+    ephemeral_claims: Vec<String>,
 }
 
 impl Survey {
@@ -89,35 +91,68 @@ impl Survey {
         only: Option<&str>,
         overrides: Overrides,
     ) -> Result<Self, ApiError> {
+        Ok(Self::read_in_detail(client, only, overrides).await?.0)
+    }
+
+    pub(crate) async fn read_in_detail(
+        client: &Client,
+        only: Option<&str>,
+        overrides: Overrides,
+    ) -> Result<(Self, Details), ApiError> {
         if let Some(name) = only {
             node::get(client, name).await?;
         }
         let mut survey = Self { only: only.map(str::to_owned), ..Self::default() };
         let is_subject = |node: &str| only.is_none_or(|only| only == node);
-        survey.sites = landing::read_sites(client, |node| {
+        let (mut details, mut machines) = (Details::default(), BTreeMap::new());
+        let visit = |node: &Node| {
             let name = node.name_any();
             let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
             survey.kubelets.extend(info.map(|info| (name.clone(), info.kubelet_version.clone())));
             if is_subject(&name) {
+                details.unreadable_marks.extend(node::unreadable_marks(node));
                 survey.subjects.insert(name, Subject::of(node, overrides));
             }
-        })
-        .await?;
+        };
+        let sites = landing::read_sites_and_drivers(client, visit, |node| {
+            for driver in node.spec.drivers.iter().filter(|_| is_subject(&node.name_any())) {
+                machines.insert((node.name_any(), driver.name.clone()), driver.node_id.clone());
+            }
+        });
+        survey.sites = sites.await?;
 
         let mut attached: BTreeMap<(String, String), usize> = BTreeMap::new();
-        let attachments = attachment::list(client, |found| {
-            *attached.entry((found.node.clone(), found.driver.clone())).or_default() += 1;
+        let attachments = attachment::list_with_machines(client, |found, machine| {
+            let key = (found.node.clone(), found.driver.clone());
+            let earlier = machine.filter(|then| machines.get(&key).is_some_and(|now| now != then));
+            details.earlier_machines.extend(earlier.map(|then| (found.name.clone(), then)));
+            *attached.entry(key).or_default() += 1;
             is_subject(&found.node)
         });
-        let (version, (residents, attachers), volumes, attachments, drivers, budgets, longhorn) = tokio::try_join!(
+        let (
+            version,
+            (residents, attachers),
+            mut volumes,
+            attachments,
+            drivers,
+            budgets,
+            mut longhorn,
+        ) = tokio::try_join!(
             call("read the API server's version", client.apiserver_version()),
-            survey.read_pods(client),
+            survey.read_pods(client, &mut details.pods),
             Volumes::read(client, &survey.sites),
             attachments,
             ephemeral_only_drivers(client),
-            budgets(client),
+            budgets(client, &mut details.unmet_budgets),
             longhorn::layout(client),
         )?;
+        longhorn.discount(only, |node| survey.sites.get(node).is_some_and(Site::is_staying));
+        let is_lost = |found: &&Attachment| {
+            found.persistent_volume.as_ref().is_some_and(|name| !volumes.exists(name))
+        };
+        details.lost_volumes =
+            attachments.iter().filter(is_lost).map(|it| it.name.clone()).collect();
+        details.servers = std::mem::take(&mut volumes.servers);
         for ((node, driver), count) in attached {
             if let Some(site) = survey.sites.get_mut(&node) {
                 let occupied = site.occupied.entry(driver).or_default();
@@ -125,7 +160,8 @@ impl Survey {
             }
         }
         survey.house(residents, &volumes);
-        Ok(Self {
+        details.has_cluster_autoscaler = details::has_cluster_autoscaler(client).await?;
+        let survey = Self {
             server_version: version.git_version,
             attachments,
             attachers,
@@ -133,33 +169,38 @@ impl Survey {
             budgets,
             longhorn,
             ..survey
-        })
+        };
+        Ok((survey, details))
     }
 
     async fn read_pods(
         &self,
         client: &Client,
+        facts: &mut details::Pods,
     ) -> Result<(Vec<Resident>, BTreeMap<String, BTreeSet<String>>), ApiError> {
         let mut params = large_pages();
         params.field_selector = self.only.as_deref().map(snapshot::on_node);
         let mut attachers: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         let mut namespaces = BTreeSet::new();
-        let residents = collect(&Api::all(client.clone()), &params, "pods", |LeanPod(pod)| {
-            if let Some((workload, node)) = attacher(&pod) {
+        let mut note = |pod: &Pod| {
+            let attacher = attacher(pod);
+            let has_siblings = facts.note(pod) || attacher.is_some();
+            if let Some((workload, node)) = attacher {
                 attachers.entry(workload).or_default().insert(node);
+            }
+            has_siblings
+        };
+        let residents = collect(&Api::all(client.clone()), &params, "pods", |LeanPod(pod)| {
+            if note(&pod) {
                 namespaces.extend(pod.namespace());
             }
             self.resident(pod)
         })
         .await?;
-        // An attacher on the one node may have siblings on others.
+        // An attacher or a database on the one node may have siblings on others.
         for namespace in namespaces.iter().filter(|_| self.only.is_some()) {
             let api = Api::namespaced(client.clone(), namespace);
-            for (workload, node) in
-                collect(&api, &large_pages(), "pods", |LeanPod(pod)| attacher(&pod)).await?
-            {
-                attachers.entry(workload).or_default().insert(node);
-            }
+            for_each(&api, &large_pages(), "pods", |LeanPod(pod)| _ = note(&pod)).await?;
         }
         Ok((residents, attachers))
     }
@@ -168,19 +209,21 @@ impl Survey {
         let spec = object.spec.as_ref()?;
         let node = spec.node_name.clone()?;
         let rules = self.subjects.get(&node)?.rules;
+        let ephemeral_claims = convert::ephemeral_claims(&object);
         let (demands, draft) = (Demands::of(spec), Draft::from(object));
         let has_volumes = !draft.claims.is_empty() || !draft.pod.volumes.is_empty();
         (has_volumes || draft.pod.serves_storage || rules.scope == Scope::All).then_some(Resident {
             node,
             draft,
             demands,
+            ephemeral_claims,
         })
     }
 
     /// Follows each pod's claims, and gives it to its node.
     fn house(&mut self, residents: Vec<Resident>, volumes: &Volumes) {
         let mut local: Vec<&Stored> = Vec::new();
-        for Resident { node, draft, mut demands } in residents {
+        for Resident { node, draft, mut demands, ephemeral_claims } in residents {
             let Some(subject) = self.subjects.get_mut(&node) else { continue };
             let behind = |claim: &str| volumes.behind(&draft.pod.namespace, claim);
             snapshot::add_pod(&mut subject.snapshot, &draft, |claim| {
@@ -188,17 +231,20 @@ impl Survey {
                     stored.volume.clone().map_or(Claim::Local, Claim::Volume)
                 }))
             });
-            let used = draft.claims.iter().filter_map(|claim| behind(claim));
-            // A hostPath volume often has no affinity: its data is where its pod ran.
-            local.extend(used.clone().filter(|stored| stored.is_local()));
-            demands.cargo = used.map(|stored| stored.cargo.clone()).collect();
+            for (claim, stored) in draft.claims.iter().filter_map(|it| Some((it, behind(it)?))) {
+                let is_ephemeral = ephemeral_claims.contains(claim);
+                // A hostPath volume often has no affinity: its data is where its pod ran.
+                local.extend(Some(stored).filter(|stored| stored.is_local() && !is_ephemeral));
+                demands.cargo.push(stored.cargo.clone().if_ephemeral(is_ephemeral));
+            }
             subject.demands.insert(draft.pod.uid, demands);
         }
         if let Some(site) = self.only.as_ref().and_then(|only| self.sites.get(only)) {
             let named = |stored: &Stored| {
                 (stored.cargo.name.clone(), stored.claim.clone().unwrap_or_default())
             };
-            self.local_data = local.into_iter().chain(volumes.held_by(site)).map(named).collect();
+            let held = volumes.held_by(site, &self.sites).filter(|stored| !stored.is_scratch);
+            self.local_data = local.into_iter().chain(held).map(named).collect();
         }
     }
 }
@@ -239,11 +285,16 @@ async fn ephemeral_only_drivers(client: &Client) -> Result<Vec<String>, ApiError
         .await
 }
 
-async fn budgets(client: &Client) -> Result<BTreeMap<String, Vec<Budget>>, ApiError> {
+async fn budgets(
+    client: &Client,
+    unmet: &mut BTreeSet<(String, String)>,
+) -> Result<BTreeMap<String, Vec<Budget>>, ApiError> {
     let mut budgets: BTreeMap<_, Vec<_>> = BTreeMap::new();
     let api = Api::<PodDisruptionBudget>::all(client.clone());
     for_each(&api, &large_pages(), "disruption budgets", |object| {
+        let is_unmet = details::holds_unready_pods(&object);
         let budget = Budget::from(object);
+        unmet.extend(is_unmet.then(|| (budget.namespace.clone(), budget.name.clone())));
         budgets.entry(budget.namespace.clone()).or_default().push(budget);
     })
     .await?;

@@ -10,12 +10,18 @@ use crate::cluster::landing::{Cargo, Site};
 use crate::cluster::{ApiError, convert, for_each};
 use crate::model::Volume;
 
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+
 pub struct Stored {
     /// `None` for a disk or directory of a node.
     pub volume: Option<Volume>,
     pub cargo: Cargo,
     /// Its claim, past or present. A volume that never had one holds no data.
     pub claim: Option<String>,
+    /// Its claim goes with its pod, as an `emptyDir` does.
+    pub is_scratch: bool,
+    /// The node for which it was provisioned.
+    pub made_for: Option<String>,
 }
 
 impl Stored {
@@ -29,39 +35,71 @@ pub struct Volumes {
     /// The volume of each bound claim, by namespace and name.
     claims: BTreeMap<(String, String), String>,
     stored: BTreeMap<String, Stored>,
+    /// Each host that a volume with data names as its server, with one such volume.
+    pub servers: BTreeMap<String, String>,
 }
 
 impl Volumes {
     pub async fn read(client: &Client, sites: &BTreeMap<String, Site>) -> Result<Self, ApiError> {
-        let Self { mut claims, mut stored } = Self::default();
+        let Self { mut claims, mut stored, mut servers } = Self::default();
+        let mut traits = BTreeMap::new();
         let (pages, claim_api, volume_api) =
             (large_pages(), Api::all(client.clone()), Api::all(client.clone()));
         let read_claims = for_each(&claim_api, &pages, "claims", |claim: PersistentVolumeClaim| {
             let key = (claim.namespace().unwrap_or_default(), claim.name_any());
-            claims.extend(claim.spec.and_then(|spec| spec.volume_name).map(|name| (key, name)));
+            let is_scratch = claim
+                .owner_references()
+                .iter()
+                .any(|owner| owner.kind == "Pod" && key.1.starts_with(&format!("{}-", owner.name)));
+            let made_for = claim.annotations().get(SELECTED_NODE).cloned();
+            if let Some(volume) = claim.spec.and_then(|spec| spec.volume_name) {
+                traits.insert(volume.clone(), (is_scratch, made_for));
+                claims.insert(key, volume);
+            }
         });
         let read_volumes = for_each(&volume_api, &pages, "volumes", |object: PersistentVolume| {
-            stored.insert(object.name_any(), compact(&object, sites));
+            let compact = compact(&object, sites);
+            if let Some(server) =
+                convert::server_address(&object).filter(|_| compact.claim.is_some())
+            {
+                servers.entry(server).or_insert_with(|| object.name_any());
+            }
+            stored.insert(object.name_any(), compact);
         });
         tokio::try_join!(read_claims, read_volumes)?;
         for ((namespace, name), volume) in &claims {
             if let Some(stored) = stored.get_mut(volume) {
                 stored.claim.get_or_insert_with(|| format!("{namespace}/{name}"));
+                (stored.is_scratch, stored.made_for) = traits.remove(volume).unwrap_or_default();
             }
         }
-        Ok(Self { claims, stored })
+        Ok(Self { claims, stored, servers })
+    }
+
+    pub fn exists(&self, name: &str) -> bool {
+        self.stored.contains_key(name)
     }
 
     pub fn behind(&self, namespace: &str, claim: &str) -> Option<&Stored> {
         self.stored.get(self.claims.get(&(namespace.to_owned(), claim.to_owned()))?)
     }
 
-    /// The local volumes with data whose affinity puts them on this node.
-    pub fn held_by(&self, site: &Site) -> impl Iterator<Item = &Stored> {
-        self.stored.values().filter(|stored| {
-            let is_here = stored.cargo.affinity.as_ref().is_some_and(|nodes| site.matches(nodes));
-            stored.is_local() && stored.claim.is_some() && is_here
-        })
+    /// The volumes whose data is on this node, and on no other that exists.
+    pub fn held_by<'a>(
+        &'a self,
+        site: &'a Site,
+        sites: &'a BTreeMap<String, Site>,
+    ) -> impl Iterator<Item = &'a Stored> {
+        let is_here = move |stored: &Stored| match &stored.cargo.affinity {
+            None => stored.is_local() && stored.made_for.as_ref() == Some(&site.name),
+            Some(nodes) => {
+                let is_shared =
+                    || sites.values().any(|it| it.name != site.name && it.matches(nodes));
+                site.matches(nodes)
+                    && (stored.is_local() || (convert::names_a_node(nodes) && !is_shared()))
+            }
+        };
+        self.stored.values().filter(move |stored| stored.claim.is_some() && is_here(stored))
     }
 }
 
@@ -77,5 +115,11 @@ fn compact(object: &PersistentVolume, sites: &BTreeMap<String, Site>) -> Stored 
     let claim = spec.and_then(|spec| spec.claim_ref.as_ref());
     let claim = claim
         .and_then(|claim| Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?)));
-    Stored { cargo: Cargo::of(object, volume.as_ref()), volume, claim }
+    Stored {
+        cargo: Cargo::of(object, volume.as_ref()),
+        volume,
+        claim,
+        is_scratch: false,
+        made_for: None,
+    }
 }

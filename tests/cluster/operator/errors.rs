@@ -46,11 +46,13 @@ async fn no_cluster_is_said() {
     let mut gone = Proxy::start(&world, |_| None).await;
     gone.task.abort();
     (&mut gone.task).await.unwrap_err();
-    for words in COMMANDS {
+    // Each waits a while for a server that may be starting.
+    let each = COMMANDS.map(async |words| {
         let missing = world.plane.dir().join("missing");
         could_not_run(Ran::from(spawn(&missing, words)).await, "set KUBECONFIG");
         could_not_run(gone.unmoor(words).await, "check that the API server is up");
-    }
+    });
+    futures::future::join_all(each).await;
 }
 
 #[tokio::test]
@@ -73,7 +75,7 @@ async fn lists_are_paged_and_an_error_on_a_later_page_gives_no_partial_answer() 
     unpaged.retain(|uri| !uri.contains("limit="));
     assert_eq!(unpaged, ["/version"]);
 
-    let failing = Proxy::start(&world, |uri| uri.contains("continue=").then_some(502)).await;
+    let failing = Proxy::start(&world, |uri| uri.contains("continue=").then_some(400)).await;
     for words in ["status", "doctor", "release a", "sweep --apply --grace 0s"] {
         could_not_run(failing.unmoor(words).await, "cannot list volume attachments");
     }
@@ -90,7 +92,6 @@ async fn a_release_rides_out_a_short_outage_and_reports_a_refusal() {
     down.unmoor("release a --timeout 1s").await.exits(2).says("check that the API server is up");
 
     world.replace(&[node("a")]).await;
-    // The second list of the node's pods is the first of the wait.
     let mut lists = 0;
     let flaky = Proxy::start(&world, move |uri| {
         lists += usize::from(uri.contains("/pods?"));

@@ -138,3 +138,90 @@ async fn a_replica_that_cannot_be_understood_is_not_passed_over() {
     let ran = world.unmoor_reading_only("release a").await.exits(2);
     ran.says("cannot understand replicas.longhorn.io/data-r-a");
 }
+
+/// The cluster with no pod, so that only Longhorn's data can hold a release up.
+async fn idle_cluster(nodes: &[&str], holders: &[&str]) -> World {
+    let world = cluster(nodes, holders).await;
+    world.api.delete(&format!("{PODS}/db")).await;
+    world.api.delete(&path(&attachment("db", "a"))).await;
+    world
+}
+
+#[tokio::test]
+async fn a_replica_is_a_copy_only_on_a_node_that_exists_is_up_and_stays() {
+    let not_ready = json!([{"type": "Ready", "status": "False"}]);
+    let lost_disk = json!({"status": {"diskStatus": {"disk": {"conditions": not_ready}}}});
+    for trouble in ["none", "deleted", "down", "down to Longhorn", "disk", "released"] {
+        let world = idle_cluster(&["a", "b", "c"], &["a", "b"]).await;
+        let (b, longhorns) = (path(&node("b")), path(&longhorn::node("b")));
+        match trouble {
+            "deleted" => world.api.delete(&b).await,
+            "down" => world.api.patch(&format!("{b}/status"), ready("Unknown")).await,
+            "down to Longhorn" => world.api.patch(&longhorns, ready("False")).await,
+            "disk" => world.api.patch(&longhorns, lost_disk.clone()).await,
+            "released" => drop(world.unmoor("release b").await.exits(0)),
+            _ => {}
+        }
+        let is_last = trouble != "none";
+        let found = findings(&world, "doctor").await;
+        assert_eq!(found.iter().any(|it| it.contains("last-replica")), is_last, "{trouble}");
+        assert_eq!(
+            world.remaining("release a --timeout 0s").await.len(),
+            usize::from(is_last),
+            "{trouble}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_reboot_protects_a_last_replica_only_while_it_is_in_use() {
+    let world = idle_cluster(&["a", "b"], &["a"]).await;
+    let volume = format!("{}/data", all("Volume"));
+    let words = "release a --until-reboot --timeout 0s";
+    world.api.patch(&volume, json!({"status": {"state": "detached"}})).await;
+    assert_eq!(world.remaining(words).await, [""; 0]);
+    assert_eq!(settings(&world).await, [true, false]);
+    world.api.patch(&volume, json!({"status": {"state": "attached", "currentNodeID": "b"}})).await;
+    assert_eq!(world.remaining(words).await, ["replica/data"]);
+    assert_eq!(world.remaining(&format!("{words} --accept volume/data")).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn shards_and_backing_images_count() {
+    let world = idle_cluster(&["a", "b", "c", "d"], &[]).await;
+    let layout = json!({"spec": {"dataLayout": {"dataChunks": 2, "parityChunks": 1}}});
+    world.api.patch(&format!("{}/data", all("Volume")), layout).await;
+    let shard = |node| {
+        let spec = json!({"shardGroupName": "data", "nodeID": node});
+        longhorn::object("Shard", node, json!({"spec": spec, "status": {"state": "normal"}}))
+    };
+    let copy = |disk: &str| json!({"status": {"diskFileStatusMap": {disk: {"state": "ready"}}}});
+    let image = longhorn::object("BackingImage", "golden", copy("a"));
+    world.api.create_all(&[shard("a"), shard("b"), shard("c"), image.clone()]).await;
+
+    let words = "release a --timeout 0s";
+    assert_eq!(world.remaining(words).await, ["backingimage/golden"]);
+    world.api.patch(&path(&image), copy("d")).await;
+    assert_eq!(world.remaining(words).await, [""; 0]);
+    assert_eq!(world.remaining(&format!("{words} --permanent")).await, ["shard/data"]);
+    world.api.patch(&path(&shard("c")), json!({"status": {"state": "failed"}})).await;
+    assert_eq!(world.remaining(words).await, ["shard/data"]);
+}
+
+#[tokio::test]
+async fn the_server_of_a_shared_volume_is_evicted_and_its_detach_awaited() {
+    let world = idle_cluster(&["a", "b"], &["b"]).await;
+    let volume = format!("{}/data", all("Volume"));
+    world.api.patch(&volume, json!({"status": {"state": "attached", "currentNodeID": "a"}})).await;
+    let server = labelled(pod("db", "a"), json!({"longhorn.io/component": "share-manager"}));
+    let server =
+        server.with(owned_by("ShareManager", "data")).with(json!({"spec": {"volumes": null}}));
+    world.api.create(&server).await;
+
+    let words = "release a --permanent --timeout 0s";
+    assert_eq!(world.remaining(words).await, ["pod/default/db"]);
+    finish_db(&world).await;
+    world.unmoor(words).await.exits(1).prints("Longhorn still has it attached to this node");
+    world.api.patch(&volume, json!({"status": {"currentNodeID": "b"}})).await;
+    world.unmoor(words).await.exits(0);
+}

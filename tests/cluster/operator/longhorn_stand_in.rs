@@ -12,7 +12,8 @@ use crate::api::{Api, NODES, name, path, text};
 use crate::objects::With;
 use crate::support::eventually;
 
-pub const KINDS: [&str; 5] = ["Node", "Volume", "Replica", "Engine", "Setting"];
+pub const KINDS: [&str; 7] =
+    ["Node", "Volume", "Replica", "Engine", "Setting", "Shard", "BackingImage"];
 const TIME: &str = "2026-01-01T00:00:00Z";
 
 pub fn all(kind: &str) -> String {
@@ -58,7 +59,7 @@ pub fn object(kind: &str, name: &str, fields: Value) -> Value {
 pub fn node(name: &str) -> Value {
     let fine =
         json!([{"type": "Ready", "status": "True"}, {"type": "Schedulable", "status": "True"}]);
-    let disk = json!({"conditions": fine, "storageMaximum": 100_u64 << 30,
+    let disk = json!({"conditions": fine, "diskUUID": name, "storageMaximum": 100_u64 << 30,
         "storageAvailable": 90_u64 << 30, "storageScheduled": 0});
     object(
         "Node",
@@ -72,7 +73,7 @@ pub fn node(name: &str) -> Value {
 }
 
 pub fn replica(volume: &str, node: &str) -> Value {
-    let spec = json!({"volumeName": volume, "nodeID": node, "active": true, "healthyAt": TIME,
+    let spec = json!({"volumeName": volume, "nodeID": node, "diskID": node, "active": true, "healthyAt": TIME,
         "failedAt": ""});
     object("Replica", &format!("{volume}-r-{node}"), json!({"spec": spec}))
 }

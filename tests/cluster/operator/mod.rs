@@ -1,14 +1,19 @@
 //! The operator's commands: the built binary against a real API server.
 
+mod connection;
+mod data;
 mod doctor;
 mod errors;
+mod evictions;
 mod longhorn;
 mod longhorn_stand_in;
 mod node_stand_in;
+mod operators;
 mod proxy;
 mod reference;
 mod release;
 mod restore;
 mod status;
 mod sweep;
+mod why;
 mod world;

@@ -95,12 +95,7 @@ async fn not_yet_safe() {
     let unused = local_volume("unused", "unsafe").with(json!({"spec": {"claimRef": null}}));
     let local = [local_volume("cache", "unsafe"), local_volume("far", "unsafe-spare"), unused];
     world.api.create_all(&local).await;
-    let remaining = async |flags: &str| {
-        let ran = world.unmoor(&format!("release unsafe -o json{flags}")).await;
-        let left = ran.json()["remaining"].as_array().unwrap().clone();
-        ran.exits(i32::from(!left.is_empty()));
-        left.iter().map(|left| text(&left["object"]).to_owned()).collect::<Vec<_>>()
-    };
+    let remaining = async |flags: &str| world.remaining(&format!("release unsafe{flags}")).await;
 
     assert_eq!(remaining(" --dry-run").await, ["volume/pv-cache", "volume/pv-kept"]);
     let ran = world.unmoor("release unsafe").await.exits(1);

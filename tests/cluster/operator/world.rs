@@ -80,6 +80,14 @@ impl World {
         Ran::from(self.spawn(words)).await
     }
 
+    /// The objects that a release names as left, with the exit code that goes with them.
+    pub async fn remaining(&self, words: &str) -> Vec<String> {
+        let ran = self.unmoor(&format!("{words} -o json")).await;
+        let left = ran.json()["remaining"].as_array().unwrap().clone();
+        ran.exits(i32::from(!left.is_empty()));
+        left.iter().map(|left| text(&left["object"]).to_owned()).collect()
+    }
+
     pub async fn node(&self, name: &str) -> Value {
         self.api.get(&format!("{NODES}/{name}")).await
     }
@@ -104,6 +112,8 @@ impl World {
         events.retain(|event| event["user"]["username"] == user.as_str());
         assert!(!events.is_empty(), "the audit log saw nothing of {ran:?}");
         events.retain(|event| !matches!(text(&event["verb"]), "get" | "list"));
+        // It is a question, and nothing is stored.
+        events.retain(|event| event["objectRef"]["resource"] != "selfsubjectaccessreviews");
         let written = |event: &Value| {
             let [resource, part, name] =
                 ["resource", "subresource", "name"].map(|key| text(&event["objectRef"][key]));

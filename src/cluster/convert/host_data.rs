@@ -1,0 +1,172 @@
+//! Where a pod may keep data on its node, judged by what it mounts.
+//!
+//! Every directory of the host that it can write counts, unless it is known to hold none.
+
+use std::path::Path;
+
+use k8s_openapi::api::core::v1::{Pod, Volume};
+use kube::ResourceExt;
+
+use super::storage::is_csi_plugin;
+use crate::model::systems;
+
+/// The system's own, or the state of this one node, which no other needs.
+const SYSTEM: [&str; 36] = [
+    "/bin",
+    "/boot",
+    "/dev",
+    "/etc",
+    "/home/kubernetes",
+    "/lib",
+    "/lib64",
+    "/opt/cni",
+    "/proc",
+    "/run",
+    "/sbin",
+    "/sys",
+    "/tmp",
+    "/usr",
+    "/var/cache",
+    "/var/lib/calico",
+    "/var/lib/cilium",
+    "/var/lib/cni",
+    "/var/lib/containerd",
+    "/var/lib/containers",
+    "/var/lib/dbus",
+    "/var/lib/docker",
+    "/var/lib/iscsi",
+    "/var/lib/k0s/kubelet",
+    "/var/lib/kube-proxy",
+    "/var/lib/kubelet",
+    "/var/lib/openvswitch",
+    "/var/lib/rancher/k3s/agent",
+    "/var/lib/rancher/k3s/data",
+    "/var/lib/rancher/rke2/agent",
+    "/var/lib/sss",
+    "/var/lock",
+    "/var/log",
+    "/var/run",
+    "/var/snap/microk8s",
+    "/var/tmp",
+];
+/// How the paths end that a log shipper, a monitor, a network or device plugin mounts. The other
+/// directories of such a DaemonSet are its own state.
+const OF_A_NODE_AGENT: [&str; 13] = [
+    "/var/log",
+    "/var/log/pods",
+    "/var/log/containers",
+    "/docker/containers",
+    "/proc",
+    "/cni/bin",
+    "/cni/net.d",
+    "/kubelet",
+    "/device-plugins",
+    "/pod-resources",
+    "/containerd.sock",
+    "/crio.sock",
+    "/docker.sock",
+];
+/// A directory with one of these in its path is taken for data even then.
+const OF_DATA: [&str; 11] = [
+    "mnt", "srv", "data", "export", "exports", "storage", "pool", "pools", "disks", "bricks",
+    "store",
+];
+/// How the names of disks under `/dev` begin.
+const DISKS: [&str; 9] = ["sd", "vd", "xvd", "nvme", "disk", "mapper", "dm-", "md", "zvol"];
+/// All that it has on the host is in PersistentVolumes.
+const LOCAL_PROVISIONERS: [&str; 2] = ["local-volume-provisioner", "topolvm"];
+
+/// The first such directory or device.
+pub fn host_data(pod: &Pod) -> Option<&str> {
+    let mut images = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|it| &it.image);
+    let provisions = images.any(|image| LOCAL_PROVISIONERS.iter().any(|it| image.contains(it)));
+    if provisions || systems::is_managed(pod.labels()) {
+        return None;
+    }
+    let paths = || super::volumes(pod).iter().filter_map(|it| Some((it, path(it)?)));
+    let is_daemon = pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
+    let watches_node = paths().any(|(_, path)| OF_A_NODE_AGENT.iter().any(|it| path.ends_with(it)));
+    let is_agent = is_csi_plugin(pod) || (is_daemon && watches_node);
+    let may_hold_data = |(volume, path): &(&Volume, &str)| {
+        let kind = volume.host_path.as_ref().and_then(|host| host.type_.as_deref());
+        let device = path.strip_prefix("/dev/");
+        let is_disk = *path == "/dev"
+            || kind == Some("BlockDevice")
+            || device.is_some_and(|name| DISKS.iter().any(|start| name.starts_with(start)));
+        let is_other = path.is_empty()
+            || matches!(kind, Some("Socket" | "CharDevice"))
+            || SYSTEM.iter().any(|system| Path::new(path).starts_with(system));
+        let is_named_so = path.split('/').any(|part| OF_DATA.contains(&part));
+        // A device can be written through a read-only mount.
+        (is_disk && !is_agent)
+            || (!is_other && (is_named_so || !is_agent) && !is_read_only(pod, volume))
+    };
+    paths().find(may_hold_data).map(|(_, path)| path)
+}
+
+/// Empty for the host's root, which those mount who look at the whole node.
+fn path(volume: &Volume) -> Option<&str> {
+    Some(volume.host_path.as_ref()?.path.trim_end_matches('/'))
+}
+
+fn is_read_only(pod: &Pod, volume: &Volume) -> bool {
+    let containers = (pod.spec.iter())
+        .flat_map(|spec| spec.containers.iter().chain(spec.init_containers.iter().flatten()));
+    let mounts = containers.flat_map(|container| container.volume_mounts.iter().flatten());
+    let mut mounts = mounts.filter(|mount| mount.name == volume.name).peekable();
+    mounts.peek().is_some() && mounts.all(|mount| mount.read_only == Some(true))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// A path that ends in `:ro` is mounted read-only.
+    fn found(owner: &str, paths: &str) -> Option<String> {
+        let (volumes, mounts): (Vec<Value>, Vec<Value>) = (paths.split(' '))
+            .map(|it| {
+                let volume = json!({"name": it, "hostPath": {"path": it.trim_end_matches(":ro")}});
+                (volume, json!({"name": it, "mountPath": "/", "readOnly": it.ends_with(":ro")}))
+            })
+            .unzip();
+        let pod = json!({
+            "metadata": {"ownerReferences": [{"kind": owner}]},
+            "spec": {"volumes": volumes, "containers": [{"name": "main", "volumeMounts": mounts}]},
+        });
+        host_data(&serde_json::from_value(pod).unwrap()).map(str::to_owned)
+    }
+
+    #[test]
+    fn the_usual_daemon_sets_hold_no_data() {
+        for paths in [
+            "/:ro /proc:ro /sys:ro",
+            "/run/xtables.lock /lib/modules:ro",
+            "/opt/cni/bin /etc/cni/net.d /var/lib/calico /var/run/calico",
+            "/var/log/ /var/lib/filebeat-data",
+            "/dev:ro /proc:ro /boot:ro",
+            "/dev /var/lib/kubelet/plugins_registry /var/lib/trident/tracking",
+            "/dev/kmsg /dev/fuse",
+        ] {
+            assert_eq!(found("DaemonSet", paths), None, "{paths}");
+        }
+    }
+
+    #[test]
+    fn any_other_writable_directory_or_disk_may() {
+        for (owner, paths, expected) in [
+            ("DaemonSet", "/run/udev /dev", "/dev"),
+            ("DaemonSet", "/dev/nvme1n1:ro", "/dev/nvme1n1"),
+            ("DaemonSet", "/var/log/glusterfs /var/lib/heketi", "/var/lib/heketi"),
+            ("DaemonSet", "/proc /mnt/ssd1/", "/mnt/ssd1"),
+            ("DaemonSet", "/var/lib/kubelet/plugins_registry /var/lib/x/data", "/var/lib/x/data"),
+            ("StatefulSet", "/var/log /var/lib/mysql", "/var/lib/mysql"),
+            ("Node", "/etc/kubernetes/pki /var/lib/etcd", "/var/lib/etcd"),
+            ("ReplicaSet", "/library", "/library"),
+        ] {
+            assert_eq!(found(owner, paths).as_deref(), Some(expected), "{paths}");
+        }
+        assert_eq!(found("ReplicaSet", "/srv/www:ro"), None);
+    }
+}

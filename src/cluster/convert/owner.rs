@@ -1,0 +1,38 @@
+//! Which controller, if any, would make a new pod in the place of this one.
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use crate::model::Controller;
+
+/// Their pods are one attempt at a piece of work, whatever the restart policy says.
+const RUN_ONCE: [&str; 6] =
+    ["TaskRun", "Workflow", "SparkApplication", "DataUpload", "DataDownload", "PodVolumeBackup"];
+/// They replace a pod that is never restarted in place. A Job's own limits are asked later.
+const REPLACING: [&str; 3] = ["Job", "ShareManager", "InstanceManager"];
+
+/// An owner that would only fail the work counts as none, so that its pod is kept.
+pub fn controller(pod: &Pod, is_finished: bool) -> Option<Controller> {
+    let owner = pod.owner_references().iter().find(|owner| owner.controller == Some(true))?;
+    let policy = pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref());
+    let label = |key: &str| pod.labels().get(key).map(String::as_str);
+    let is_replaced = match owner.kind.as_str() {
+        kind if RUN_ONCE.contains(&kind) => false,
+        kind if REPLACING.contains(&kind) => true,
+        _ if policy.is_none_or(|policy| policy == "Always") => true,
+        _ if is_finished => false,
+        "Pod" => label("spark-role") == Some("executor"),
+        "VirtualMachineInstance" => {
+            label("kubevirt.io") == Some("virt-launcher") && !is_lone_instance(pod)
+        }
+        _ => false,
+    };
+    let (kind, name, uid) = (owner.kind.clone(), owner.name.clone(), owner.uid.clone());
+    is_replaced.then_some(Controller { kind, name, uid })
+}
+
+/// A VirtualMachine's generation is copied to its instance, and from there to the pod.
+fn is_lone_instance(pod: &Pod) -> bool {
+    let has = |key: &str| pod.annotations().contains_key(key);
+    has("kubevirt.io/domain") && !has("kubevirt.io/vm-generation")
+}

@@ -1,0 +1,173 @@
+//! All that Longhorn keeps on one node: replicas, shards and backing images.
+//!
+//! A copy elsewhere counts only on a node that exists, is up and is not itself leaving.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::{Client, ResourceExt};
+
+use super::layout::{Layout, Volume};
+use super::objects::{ImageStatus, ShardSpec, ShardStatus};
+use super::{each, nodes, part, volumes};
+use crate::cluster::landing::Site;
+use crate::cluster::{ApiError, node, optional};
+
+const PARALLEL_READS: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Holdings {
+    /// Whether its resources could be read at all.
+    pub is_installed: bool,
+    /// That of the node's own resource, if it has one.
+    pub namespace: Option<String>,
+    pub items: Vec<Holding>,
+    /// The volumes whose engine runs on the node.
+    pub attached: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Holding {
+    pub name: String,
+    pub kind: Kind,
+    /// A release for good has it rebuilt elsewhere, even if it is not the last.
+    pub is_live: bool,
+    /// Without it there is too little left.
+    pub is_last: bool,
+    pub can_move: bool,
+    pub is_in_use: bool,
+    pub elsewhere: usize,
+    pub wanted: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Replica,
+    Shard,
+    BackingImage,
+}
+
+pub(crate) async fn holdings(client: &Client, here: &str) -> Result<Holdings, ApiError> {
+    let mut layout = Layout { volumes: volumes(client).await?, ..Layout::default() };
+    layout.nodes = nodes(client).await?;
+    let is_installed = !layout.nodes.is_empty() || !layout.volumes.is_empty();
+    if !is_installed {
+        return Ok(Holdings::default());
+    }
+    let (mut shards, mut images) = (shards(client).await?, images(client, &layout).await?);
+    let attached = layout.volumes.iter().filter(|(_, volume)| volume.spec.is_attached_to(here));
+    let attached = attached.map(|(name, _)| name.clone()).collect();
+
+    shards.retain(|_, shards| shards.iter().any(|(node, _)| node == here));
+    images.retain(|_, nodes| nodes.contains(here));
+    let with_replica = |volume: &&Volume| volume.replicas.iter().any(|it| it.node == here);
+    let peers = (layout.volumes.values().filter(with_replica))
+        .flat_map(|volume| volume.replicas.iter().map(|replica| &replica.node))
+        .chain(shards.values().flatten().map(|(node, _)| node))
+        .chain(images.values().flatten());
+    let mut staying =
+        staying(client, peers.filter(|node| *node != here).cloned().collect()).await?;
+    staying.retain(|node| layout.is_up(node));
+    layout.discount(Some(here), |node| staying.contains(node));
+
+    let mut items: Vec<Holding> =
+        layout.volumes.iter().filter_map(|(name, volume)| replica(name, volume, here)).collect();
+    for (name, shards) in shards {
+        let spec = layout.volumes.get(&name).map(|it| it.spec.clone()).unwrap_or_default();
+        let counts = |(node, is_normal): &&(String, bool)| *is_normal && staying.contains(node);
+        let elsewhere = shards.iter().filter(counts).count();
+        let needed = Some(spec.data_layout.data_chunks).filter(|count| *count > 0);
+        items.push(Holding {
+            name,
+            kind: Kind::Shard,
+            is_live: true,
+            is_last: needed.is_none_or(|needed| elsewhere < needed),
+            can_move: true,
+            is_in_use: !spec.is_detached,
+            elsewhere,
+            wanted: shards.len(),
+        });
+    }
+    for (name, nodes) in images {
+        let elsewhere = nodes.intersection(&staying).count();
+        items.push(Holding {
+            name,
+            kind: Kind::BackingImage,
+            is_live: false,
+            is_last: elsewhere == 0,
+            can_move: true,
+            // Each replica that is built on it has a copy on its own disk.
+            is_in_use: false,
+            elsewhere,
+            wanted: 1,
+        });
+    }
+    let namespace = layout.nodes.get(here).map(|node| node.namespace.clone());
+    Ok(Holdings { is_installed, namespace, items, attached })
+}
+
+fn replica(name: &str, volume: &Volume, here: &str) -> Option<Holding> {
+    let (is_live, needs_salvage) =
+        (volume.has_replica_on(here), volume.may_need_salvage_from(here));
+    (is_live || needs_salvage).then(|| Holding {
+        name: name.to_owned(),
+        kind: Kind::Replica,
+        is_live,
+        is_last: volume.lives_only_on(here) || needs_salvage,
+        can_move: !volume.is_strictly_local() && !needs_salvage,
+        is_in_use: !volume.spec.is_detached && !volume.is_strictly_local(),
+        elsewhere: volume.healthy_elsewhere(here),
+        wanted: volume.spec.number_of_replicas,
+    })
+}
+
+/// Those of these nodes on which a copy counts.
+pub(super) async fn staying(
+    client: &Client,
+    names: BTreeSet<String>,
+) -> Result<BTreeSet<String>, ApiError> {
+    let read = |name: String| async move {
+        let found = optional(node::get(client, &name).await)?;
+        let found = found.filter(|node| node.metadata.deletion_timestamp.is_none());
+        Ok(found.is_some_and(|node| Site::of(&node).is_staying()).then_some(name))
+    };
+    let found = stream::iter(names).map(read).buffer_unordered(PARALLEL_READS);
+    found.try_filter_map(async |name| Ok(name)).try_collect().await
+}
+
+/// By volume, the node of each shard and whether it is whole.
+async fn shards(client: &Client) -> Result<BTreeMap<String, Vec<(String, bool)>>, ApiError> {
+    let mut shards: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    each(client, "Shard", |shard| {
+        let (spec, status): (ShardSpec, ShardStatus) =
+            (part(shard, "spec")?, part(shard, "status")?);
+        let is_normal = status.state == "normal" && shard.metadata.deletion_timestamp.is_none();
+        // A shard group has the name of its volume.
+        shards.entry(spec.shard_group_name).or_default().push((spec.node, is_normal));
+        Ok(())
+    })
+    .await?;
+    Ok(shards)
+}
+
+/// By backing image, the nodes that have or had a whole copy.
+async fn images(
+    client: &Client,
+    layout: &Layout,
+) -> Result<BTreeMap<String, BTreeSet<String>>, ApiError> {
+    let mut images = BTreeMap::new();
+    each(client, "BackingImage", |image| {
+        let status: ImageStatus = part(image, "status")?;
+        let nodes = status.disk_file_status_map.iter().filter_map(|(disk, file)| {
+            let (name, _) = layout.nodes.iter().find(|(_, node)| node.disk(disk).is_some())?;
+            // The state of a file is lost with its node, on which no copy counts.
+            let is_lost = !layout.is_up(name);
+            let state = file.as_ref()?.state.as_str();
+            (state == "ready" || (state == "unknown" && is_lost)).then(|| name.clone())
+        });
+        images.insert(image.name_any(), nodes.collect());
+        Ok(())
+    })
+    .await?;
+    Ok(images)
+}

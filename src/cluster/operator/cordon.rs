@@ -1,0 +1,69 @@
+//! Cordons a Node, and lifts only that cordon.
+
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
+
+use crate::cluster::{ApiError, call, node};
+use crate::model::marks::CORDONED;
+
+/// The name under which the API server notes who set `spec.unschedulable`.
+const MANAGER: &str = "unmoor-cordon";
+
+/// Whether it changed anything. Someone else's cordon does the same work, and stays theirs.
+pub async fn set(client: &Client, name: &str) -> Result<bool, ApiError> {
+    write(client, name, |node| {
+        let mark = json!({"annotations": {CORDONED: "true"}});
+        (!is_cordoned(node)).then(|| json!({"metadata": mark, "spec": {"unschedulable": true}}))
+    })
+    .await
+}
+
+/// Whether there was a cordon of ours.
+pub async fn lift(client: &Client, name: &str) -> Result<bool, ApiError> {
+    let mut was_ours = false;
+    write(client, name, |node| {
+        was_ours = is_ours(node);
+        let spec = if was_ours { json!({"unschedulable": null}) } else { json!({}) };
+        let patch = json!({"metadata": {"annotations": {CORDONED: null}}, "spec": spec});
+        node.annotations().contains_key(CORDONED).then_some(patch)
+    })
+    .await?;
+    Ok(was_ours)
+}
+
+/// The mark outlasts a `kubectl uncordon`, so the next cordon may be someone else's.
+pub fn is_ours(node: &Node) -> bool {
+    let is_theirs = node.managed_fields().iter().any(|entry| {
+        let owns = |fields: &Value| !fields["f:spec"]["f:unschedulable"].is_null();
+        entry.manager.as_deref() != Some(MANAGER)
+            && entry.fields_v1.as_ref().is_some_and(|fields| owns(&fields.0))
+    });
+    is_cordoned(node) && node.annotations().contains_key(CORDONED) && !is_theirs
+}
+
+fn is_cordoned(node: &Node) -> bool {
+    node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true)
+}
+
+/// Applies the patch that `change` makes of the current Node, if it makes one.
+async fn write(
+    client: &Client,
+    name: &str,
+    mut change: impl FnMut(&Node) -> Option<Value>,
+) -> Result<bool, ApiError> {
+    let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+    let mut attempt = 1;
+    loop {
+        let node = node::get(client, name).await?;
+        let Some(mut patch) = change(&node) else { return Ok(false) };
+        patch["metadata"]["resourceVersion"] = json!(node.resource_version());
+        let (nodes, patch) = (node::api(client), Patch::Merge(patch));
+        let doing = format!("change the cordon of node {name}");
+        match call(doing, nodes.patch(name, &params, &patch)).await {
+            Err(error) if error.is_conflict() && attempt < node::ATTEMPTS => attempt += 1,
+            result => return result.map(|_| true),
+        }
+    }
+}

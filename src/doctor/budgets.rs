@@ -1,0 +1,56 @@
+//! The disruption budgets that would hold a release up.
+
+use super::{Check, Finding, Leaving, Severity};
+use crate::cluster::budgets::Budget;
+use crate::cluster::operator::{Details, Survey};
+use crate::model::{Pod, systems};
+
+pub fn budgets(survey: &Survey, details: &Details, leaving: &Leaving) -> Vec<Finding> {
+    let finding = |pod: &Pod| {
+        let in_namespace = survey.budgets.get(&pod.namespace)?;
+        let covering: Vec<_> = in_namespace.iter().filter(|budget| budget.covers(pod)).collect();
+        match covering[..] {
+            [] => None,
+            [budget] => spent(budget, pod, details, leaving.name),
+            [first, second, ..] => Some(Check::DisruptionBudget.finds(
+                Severity::Error,
+                format!("pod/{pod}"),
+                format!(
+                    "both {} and {} cover it, and Kubernetes evicts no pod that has two budgets",
+                    first.name, second.name
+                ),
+                "narrow the selector of one",
+            )),
+        }
+    };
+    let is_server = |pod: &&Pod| systems::data_server(&pod.labels).is_some() && !pod.finished;
+    let pods = leaving.evicted().chain(leaving.subject.snapshot.pods.iter().filter(is_server));
+    // No budget is asked about a pod that has not started.
+    pods.filter(|pod| !details.pods.pending.contains(&pod.uid)).filter_map(finding).collect()
+}
+
+fn spent(budget: &Budget, pod: &Pod, details: &Details, node: &str) -> Option<Finding> {
+    let key = (budget.namespace.clone(), budget.name.clone());
+    if budget.allowed > 0 || !(pod.ready || details.unmet_budgets.contains(&key)) {
+        return None;
+    }
+    let remedy = match systems::database_instance(&pod.labels) {
+        Some(instance) if instance.is_guarded && details.pods.has_standby(pod, node) => {
+            return None;
+        }
+        Some(_) => {
+            "bring all instances to Ready, with one on another node; the operator then hands over when `release` cordons the node"
+        }
+        None if systems::data_server(&pod.labels).is_some() => {
+            "wait until the storage system is healthy again; do not loosen its budget"
+        }
+        None if pod.ready => "bring all of its pods to Ready, add a replica, or loosen the budget",
+        None => "bring its pods to Ready, or give it unhealthyPodEvictionPolicy: AlwaysAllow",
+    };
+    Some(Check::DisruptionBudget.finds(
+        Severity::Warning,
+        format!("poddisruptionbudget/{}/{}", budget.namespace, budget.name),
+        "it allows no disruption, so `release` would wait and a shutdown would breach it",
+        remedy,
+    ))
+}

@@ -1,0 +1,136 @@
+//! Attachments that are stuck, or that nothing needs any more.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{Check, Finding, Severity};
+use crate::cluster::operator::{Attachment, Details, Subject, Survey};
+
+/// An attach or a detach that takes longer is stuck, whether or not it reports an error.
+const PATIENCE_SECONDS: i64 = 300;
+
+/// Why an attachment on a Node that exists serves no pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stale<'a> {
+    EarlierMachine(&'a str),
+    VolumeGone,
+    /// Only the Node's `volumesInUse` keeps it.
+    StillListed,
+    Forgotten,
+}
+
+impl Stale<'_> {
+    pub fn cause(self) -> String {
+        match self {
+            Self::EarlierMachine(id) => {
+                format!("it was made for {id}, an earlier machine of that name")
+            }
+            Self::VolumeGone => "its PersistentVolume is gone".into(),
+            Self::StillListed => "no pod uses it, and only the Node's volumesInUse keeps it".into(),
+            Self::Forgotten => "no pod uses it, and Kubernetes is not detaching it".into(),
+        }
+    }
+
+    pub fn remedy(self, Attachment { name, node, .. }: &Attachment) -> String {
+        let delete = format!("`kubectl delete volumeattachment {name}`");
+        match self {
+            Self::EarlierMachine(id) => {
+                format!("make sure that {id} is off or gone, then {delete}")
+            }
+            Self::VolumeGone => format!(
+                "the attacher needs that object to detach: check with `unmoor volumes` on {node} that it is free, create the PersistentVolume again, then {delete}"
+            ),
+            Self::StillListed => format!(
+                "if it stays, `unmoor volumes` on {node} shows what holds it; end that, or restart the kubelet. Do not delete the attachment"
+            ),
+            Self::Forgotten => format!(
+                "if it stays, check with `unmoor volumes` on {node} that it is free, then {delete}"
+            ),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    Listed,
+    ByAPod,
+}
+
+pub fn attachments(survey: &Survey, details: &Details, now: Timestamp) -> Vec<Finding> {
+    let mut by_node: BTreeMap<&String, Vec<&Attachment>> = BTreeMap::new();
+    for attachment in &survey.attachments {
+        by_node.entry(&attachment.node).or_default().push(attachment);
+    }
+    let mut findings = Vec::new();
+    for (node, attachments) in by_node {
+        let uses = survey.subjects.get(node).map(uses).unwrap_or_default();
+        for attachment in attachments {
+            let Attachment { name, driver, .. } = attachment;
+            let used = uses.get(name).or(uses.get(attachment.volume_name())).copied();
+            let (trouble, remedy) = if !survey.sites.contains_key(node) {
+                ("the Node no longer exists".to_owned(), "run `unmoor sweep`".to_owned())
+            } else if let Some(trouble) = stuck(attachment, now) {
+                (
+                    trouble,
+                    format!("read the log of the attacher of {driver}, and check the backend"),
+                )
+            } else if let Some(stale) = stale(attachment, used, details) {
+                (stale.cause(), stale.remedy(attachment))
+            } else {
+                continue;
+            };
+            let message = format!("{} on {node}: {trouble}", attachment.volume_name());
+            let object = format!("volumeattachment/{name}");
+            findings.push(Check::StuckAttachment.finds(Severity::Warning, object, message, remedy));
+        }
+    }
+    findings
+}
+
+/// By the name of the attachment, and by that of the PersistentVolume.
+fn uses(Subject { snapshot, .. }: &Subject) -> BTreeMap<String, Use> {
+    let by_pods = snapshot.pods.iter().filter(|pod| !pod.finished).flat_map(|pod| &pod.volumes);
+    let mut by_id: BTreeMap<_, _> = snapshot.in_use.iter().map(|id| (id, Use::Listed)).collect();
+    by_id.extend(by_pods.map(|id| (id, Use::ByAPod)));
+    let named = by_id.into_iter().flat_map(|(id, used)| {
+        let volume = snapshot.volumes.get(id).and_then(|volume| volume.persistent_volume.clone());
+        id.attachment_name(&snapshot.node).into_iter().chain(volume).map(move |name| (name, used))
+    });
+    named.collect()
+}
+
+pub fn stuck(attachment: &Attachment, now: Timestamp) -> Option<String> {
+    let overdue = |since: Option<Timestamp>| {
+        since.is_some_and(|since| now.as_second() - since.as_second() > PATIENCE_SECONDS)
+    };
+    if let Some(error) = &attachment.detach_error {
+        Some(format!("the detach fails: {error}"))
+    } else if overdue(attachment.deleted_at) {
+        Some("the detach has not ended in five minutes".to_owned())
+    } else if attachment.attached || attachment.deleted_at.is_some() {
+        None
+    } else if let Some(error) = &attachment.attach_error {
+        Some(format!("the attach fails: {error}"))
+    } else {
+        overdue(attachment.created_at)
+            .then(|| "the attach has not ended in five minutes".to_owned())
+    }
+}
+
+fn stale<'a>(
+    attachment: &Attachment,
+    used: Option<Use>,
+    details: &'a Details,
+) -> Option<Stale<'a>> {
+    // One that is on its way in or out is judged by its age.
+    if !attachment.attached || attachment.deleted_at.is_some() {
+        None
+    } else if let Some(machine) = details.earlier_machines.get(&attachment.name) {
+        Some(Stale::EarlierMachine(machine))
+    } else if details.lost_volumes.contains(&attachment.name) {
+        Some(Stale::VolumeGone)
+    } else {
+        used.map_or(Some(Stale::Forgotten), |it| (it == Use::Listed).then_some(Stale::StillListed))
+    }
+}

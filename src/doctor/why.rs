@@ -1,0 +1,250 @@
+//! What a pod's or a claim's volumes are waiting for, for how long, and the safe remedy. Pure.
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::stale::{Stale, stuck};
+use crate::cluster::operator::trail::{ClaimTrail, Hold, Trail};
+use crate::cluster::{convert, node};
+use crate::model::{Record, marks};
+
+const NEVER: &str = "never";
+const FORCED_DETACH: &str =
+    "6 minutes after its pods went, by a forced detach, unless that is turned off";
+
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Wait {
+    pub claim: Option<String>,
+    pub persistent_volume: Option<String>,
+    pub attachment: Option<String>,
+    /// The node that has that attachment.
+    pub node: Option<String>,
+    /// The pod that holds it there.
+    pub pod: Option<String>,
+    pub cause: String,
+    /// When Kubernetes ends the wait with no help.
+    pub by_itself: String,
+    pub remedy: String,
+    pub last_release: Option<String>,
+}
+
+fn wait(cause: impl Into<String>, by_itself: impl Into<String>, remedy: impl Into<String>) -> Wait {
+    Wait {
+        cause: cause.into(),
+        by_itself: by_itself.into(),
+        remedy: remedy.into(),
+        ..Wait::default()
+    }
+}
+
+/// Empty if nothing waits.
+pub fn waits(trail: &Trail, now: Timestamp) -> Vec<Wait> {
+    let mut waits = Vec::new();
+    for claim in &trail.claims {
+        let newcomer = || claim.users.iter().find(|pod| is_pending(pod));
+        let found = of_claim(claim, trail.pod.as_ref().or_else(newcomer), now);
+        waits.extend(found.into_iter().map(|wait| Wait {
+            claim: Some(format!("{}/{}", trail.namespace, claim.name)),
+            persistent_volume: claim.volume.as_ref().map(ResourceExt::name_any),
+            ..wait
+        }));
+    }
+    let newcomers =
+        trail.claims.iter().flat_map(|claim| &claim.users).filter(|_| trail.pod.is_none());
+    let pending = trail.pod.iter().chain(newcomers).find(|pod| is_pending(pod));
+    waits.extend(pending.filter(|_| waits.is_empty()).map(of_pod));
+    waits
+}
+
+fn is_pending(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    phase == Some("Pending") && pod.metadata.deletion_timestamp.is_none()
+}
+
+fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+/// For a pod whose volumes show nothing amiss.
+fn of_pod(pod: &Pod) -> Wait {
+    let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+    let remedy = format!("`kubectl describe pod -n {namespace} {name}` has its events");
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let said = conditions.find(|it| it.type_ == "PodScheduled").and_then(|it| it.message.as_ref());
+    match node_of(pod) {
+        None => {
+            let said = said.map(|message| format!(": {message}")).unwrap_or_default();
+            wait(format!("{name} has no node yet{said}"), "when a node fits", remedy)
+        }
+        Some(node) => wait(
+            format!("{name} has not started on {node}, and no attachment holds it up"),
+            "unknown: the kubelet may be mounting, or pulling an image",
+            remedy,
+        ),
+    }
+}
+
+fn of_claim(trail: &ClaimTrail, wanted_by: Option<&Pod>, now: Timestamp) -> Vec<Wait> {
+    let Some(claim) = &trail.claim else {
+        return vec![wait("the claim does not exist", NEVER, "create it, or correct the pod")];
+    };
+    let bound =
+        claim.spec.as_ref().and_then(|it| it.volume_name.as_ref()).filter(|it| !it.is_empty());
+    let Some(volume) = &trail.volume else {
+        return vec![match bound {
+            Some(name) => wait(
+                format!("its PersistentVolume {name} is gone"),
+                NEVER,
+                "create that object again for the same disk, which may still have the data",
+            ),
+            None => wait(
+                "the claim is not bound",
+                "when it is provisioned, which may wait for a pod to get its node",
+                "`kubectl describe pvc` has the provisioner's events",
+            ),
+        }];
+    };
+    let modes = volume.spec.iter().flat_map(|spec| spec.access_modes.iter().flatten());
+    let is_shared = modes.into_iter().any(|mode| mode.ends_with("Many"));
+    let (target, is_wanted) = (wanted_by.and_then(node_of), wanted_by.is_some_and(is_pending));
+    let is_leaving = wanted_by.is_some_and(|pod| pod.metadata.deletion_timestamp.is_some());
+    let of_hold = |hold: &Hold| {
+        let Hold { attachment, node, .. } = hold;
+        let is_here = target == Some(&attachment.node);
+        let is_live =
+            |pod: &&Pod| node_of(pod) == Some(&attachment.node) && !convert::pod(pod).finished;
+        let holder = trail.users.iter().find(is_live);
+        let is_sound = node.as_ref().is_some_and(node::is_ready);
+        let is_in_the_way = match wanted_by {
+            Some(_) if is_here => is_leaving || !is_sound,
+            Some(_) => is_wanted && target.is_some() && !is_shared,
+            // With no one waiting, a pod that runs on a sound node is just the volume's user.
+            None => !is_sound || holder.is_none_or(|pod| pod.metadata.deletion_timestamp.is_some()),
+        };
+        let wait = if is_in_the_way {
+            of_old_attachment(trail, hold, holder, now)
+        } else {
+            of_own_attachment(hold, now).filter(|_| is_here)?
+        };
+        Some(Wait {
+            attachment: Some(attachment.name.clone()),
+            node: Some(attachment.node.clone()),
+            last_release: node.as_ref().and_then(|node| last_release(node, &volume.name_any())),
+            ..wait
+        })
+    };
+    trail.holds.iter().filter_map(of_hold).collect()
+}
+
+/// An attachment on the pod's own node.
+fn of_own_attachment(hold: &Hold, now: Timestamp) -> Option<Wait> {
+    match hold.earlier_machine.as_deref() {
+        Some(machine) => Some(of_stale(Stale::EarlierMachine(machine), hold, NEVER)),
+        None => (!hold.attachment.attached || hold.attachment.deleted_at.is_some())
+            .then(|| of_attacher(hold, now)),
+    }
+}
+
+fn of_old_attachment(
+    trail: &ClaimTrail,
+    hold: &Hold,
+    holder: Option<&Pod>,
+    now: Timestamp,
+) -> Wait {
+    let (attachment, name) = (&hold.attachment, &hold.attachment.node);
+    let Some(node) = &hold.node else {
+        let (detach, by_itself) = match &attachment.detach_error {
+            Some(error) => (format!(", and the detach fails: {error}"), NEVER),
+            None => (String::new(), FORCED_DETACH),
+        };
+        let cause = format!("it is attached to {name}, whose Node is gone{detach}");
+        return wait(
+            cause,
+            by_itself,
+            "make sure that the machine is off, then run `unmoor sweep`",
+        );
+    };
+    let is_listed = trail.id.as_ref().is_some_and(|id| node::in_use(node).contains(id));
+    match (hold.earlier_machine.as_deref(), holder) {
+        _ if attachment.deleted_at.is_some() || attachment.detach_error.is_some() => {
+            of_attacher(hold, now)
+        }
+        (Some(machine), _) => of_stale(Stale::EarlierMachine(machine), hold, NEVER),
+        (None, Some(pod)) => of_holder(pod, node, now),
+        (None, None) if !is_listed => of_stale(Stale::Forgotten, hold, "within seconds, or never"),
+        (None, None) if node::is_ready(node) => of_stale(
+            Stale::StillListed,
+            hold,
+            "when the kubelet has unmounted it; it is never forced off a Ready node",
+        ),
+        (None, None) => wait(
+            format!("it is attached to {name}, which is not Ready and still lists it as in use"),
+            FORCED_DETACH,
+            release_remedy(name),
+        ),
+    }
+}
+
+fn of_stale(stale: Stale, hold: &Hold, by_itself: &str) -> Wait {
+    let cause = format!("it is attached to {}: {}", hold.attachment.node, stale.cause());
+    wait(cause, by_itself, stale.remedy(&hold.attachment))
+}
+
+fn of_attacher(Hold { attachment, .. }: &Hold, now: Timestamp) -> Wait {
+    let (node, driver) = (&attachment.node, &attachment.driver);
+    let remedy = format!("read the log of the attacher of {driver}, and check the backend");
+    let doing = if attachment.deleted_at.is_some() { "detached from" } else { "attached to" };
+    match stuck(attachment, now) {
+        Some(trouble) => wait(format!("on {node}, {trouble}"), "when a retry succeeds", remedy),
+        None => wait(
+            format!("it is being {doing} {node}"),
+            "when the driver is done",
+            format!("wait, or {remedy}"),
+        ),
+    }
+}
+
+fn of_holder(object: &Pod, node: &Node, now: Timestamp) -> Wait {
+    let (pod, name) = (convert::pod(object), node.name_any());
+    let left =
+        object.metadata.deletion_timestamp.as_ref().map(|at| at.0.as_second() - now.as_second());
+    let wait = match (node::is_ready(node), left) {
+        (true, None) => wait(
+            format!("pod {pod} runs on {name}, and the volume can be on one node only"),
+            NEVER,
+            "stop that pod; a Deployment with such a volume needs `strategy: Recreate`",
+        ),
+        (true, Some(left)) if left > 0 => wait(
+            format!("pod {pod} is stopping on {name}"),
+            format!("when it has stopped, in {left} s at most"),
+            "wait",
+        ),
+        (true, Some(left)) => wait(
+            format!("pod {pod} should have stopped on {name} {} s ago", -left),
+            "when the kubelet has stopped it and unmounted",
+            format!("`unmoor volumes` on {name} shows what holds it. Do not force the deletion"),
+        ),
+        (false, _) => wait(
+            format!("pod {pod} is on {name}, which is not Ready"),
+            "never, unless that node comes back: no one else can confirm that the pod has stopped",
+            release_remedy(&name),
+        ),
+    };
+    Wait { pod: Some(pod.to_string()), ..wait }
+}
+
+fn release_remedy(node: &str) -> String {
+    format!("run `unmoor release {node}`; only if the machine is off, add --powered-off")
+}
+
+fn last_release(node: &Node, volume: &str) -> Option<String> {
+    let record: Record = node::annotation(node, marks::LAST_RELEASE)?;
+    let entry = record.volumes.iter().find(|entry| entry.name == volume).map(|entry| {
+        let reason = entry.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        format!("; this one was {}{reason}", entry.state.as_str())
+    });
+    Some(format!("{}, {}{}", record.started_at, record.summary(), entry.unwrap_or_default()))
+}

@@ -1,0 +1,192 @@
+//! The marks that keep a released node closed: the request, the taint, and for a while a cordon.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::{Map, Value, json};
+
+use super::run::{Run, Stop};
+use super::{Mode, powered_off};
+use crate::cluster::ApiError;
+use crate::cluster::landing::{self, Site};
+use crate::cluster::node::{self, Marks};
+use crate::cluster::operator::cordon;
+use crate::doctor;
+use crate::model::{Trigger, marks};
+use crate::plan::Plan;
+
+const UNTIL_BOOT_ENDS: &str = "untilBootEnds";
+/// For how many pauses the first of two rival releases waits for the other to give way.
+const RIVAL_LOOKS: usize = 8;
+const RIVAL_PAUSE: Duration = Duration::from_millis(500);
+
+pub fn boot_id(node: &Node) -> Option<String> {
+    Some(node.status.as_ref()?.node_info.as_ref()?.boot_id.clone()).filter(|id| !id.is_empty())
+}
+
+/// A standing request is never cut short, and keeps the fields that a later version gave it.
+/// Returns whether the request now ends as asked.
+fn request(annotations: &mut BTreeMap<String, String>, until_boot_ends: Option<&str>) -> bool {
+    let standing = annotations.get(marks::REQUEST);
+    let mut fields = match standing.map(|text| serde_json::from_str::<Map<_, _>>(text)) {
+        None => Map::from_iter([("version".to_owned(), json!(marks::FORMAT))]),
+        Some(Ok(fields)) if fields.get(UNTIL_BOOT_ENDS).is_some_and(Value::is_string) => fields,
+        // It stands until a restore, as does one that cannot be read.
+        Some(_) => return until_boot_ends.is_none(),
+    };
+    if standing.is_none() || fields[UNTIL_BOOT_ENDS].as_str() != until_boot_ends {
+        fields.insert("requestedAt".into(), json!(format!("{:.0}", Timestamp::now())));
+        fields.remove(UNTIL_BOOT_ENDS);
+        fields.extend(until_boot_ends.map(|boot| (UNTIL_BOOT_ENDS.to_owned(), json!(boot))));
+        annotations.insert(marks::REQUEST.into(), Value::Object(fields).to_string());
+    }
+    true
+}
+
+/// A taint that the agent set for a fault closes the node as well, and stays the agent's.
+fn taint(node: &Node, edit: &mut Marks) {
+    if node::closed_for(node).is_none() {
+        edit.close(Trigger::Request);
+    }
+}
+
+impl Run<'_> {
+    /// One write sets the request and the taint, so the agent never sees one without the other.
+    pub(super) async fn close(&mut self, plan: &Plan) -> Result<(), Stop> {
+        let (name, until_reboot) = (&self.order.node, self.order.mode == Mode::UntilReboot);
+        let mut ends_as_asked = true;
+        let node = node::edit(self.client, name, |node, edit| {
+            let boot = boot_id(node).filter(|_| until_reboot);
+            ends_as_asked = request(&mut edit.annotations, boot.as_deref());
+            taint(node, edit);
+        })
+        .await?;
+        if plan.released_pods().next().is_some() {
+            self.yield_to_rivals().await?;
+        }
+        self.progress
+            .say(&format!("{name} is closed to new pods; `unmoor restore {name}` reopens it"));
+        if !ends_as_asked {
+            self.progress.say("warning: an earlier release stands, and will outlast the reboot");
+        } else if until_reboot && !node.annotations().contains_key(marks::STATUS) {
+            self.progress
+                .say("warning: it has no agent, so nothing will reopen it after the reboot");
+        }
+        Ok(())
+    }
+
+    /// The checks counted on nodes that another release may have closed since. Each looks only
+    /// after it has closed its own, so at least one of two sees the other. The later name gives way.
+    async fn yield_to_rivals(&mut self) -> Result<(), Stop> {
+        let (before, name) = (self.before, &self.order.node);
+        let has_left = |site: &&Site| {
+            let was_staying = before.survey.sites.get(&site.name).is_some_and(Site::is_staying);
+            site.name != *name && was_staying && !site.is_staying()
+        };
+        let mut looks = 0;
+        let refusals = loop {
+            let sites = landing::read_sites(self.client, |_| ()).await?;
+            let Some(rival) = sites.values().find(has_left) else { return Ok(()) };
+            let refusals =
+                self.refusals(&doctor::landings(&before.survey, &before.details, &sites));
+            looks += 1;
+            if refusals.is_empty() {
+                return Ok(());
+            } else if rival.name < *name || looks > RIVAL_LOOKS {
+                break refusals;
+            }
+            tokio::time::sleep(RIVAL_PAUSE).await;
+        };
+        if !before.node.annotations().contains_key(marks::REQUEST) {
+            node::edit(self.client, name, |node, edit| {
+                edit.annotations.remove(marks::REQUEST);
+                if node::closed_for(node) == Some(Trigger::Request.as_str()) {
+                    edit.reopen();
+                }
+            })
+            .await?;
+        }
+        Err(Stop::Refused(refusals))
+    }
+
+    /// The Node, as long as the release that this run began still stands.
+    pub(super) async fn node(&mut self) -> Result<Node, Stop> {
+        let (name, mut was_open) = (&self.order.node, false);
+        let stands = |node: &Node| match self.order.mode {
+            Mode::PoweredOff => powered_off::is_out_of_service(node),
+            _ => node.annotations().contains_key(marks::REQUEST),
+        };
+        let node = node::edit(self.client, name, |node, edit| {
+            was_open = self.order.mode != Mode::PoweredOff && node::closed_for(node).is_none();
+            if was_open && stands(node) {
+                taint(node, edit);
+            }
+        })
+        .await?;
+        if !stands(&node) {
+            return Err(Stop::Withdrawn);
+        } else if was_open {
+            let remedy = format!("`unmoor restore {name}` ends a release");
+            self.progress
+                .say(&format!("warning: someone removed the taint, and it is back; {remedy}"));
+        }
+        Ok(node)
+    }
+
+    /// Database operators hand a primary over when they see a cordon. A cordon that cannot be set
+    /// ends nothing: a budget may have room later without it.
+    pub(super) async fn cordon(&mut self) -> &'static str {
+        if self.choices.no_cordon {
+            return "; its operator may be waiting for a cordon";
+        }
+        match cordon::set(self.client, &self.order.node).await {
+            Ok(true) => self.progress.say("cordoned the node, since an eviction is refused"),
+            Ok(false) => {}
+            Err(error) => {
+                self.progress.say(&format!("warning: {error}"));
+                return "; the node could not be cordoned";
+            }
+        }
+        "; the node was cordoned, for an operator to see"
+    }
+
+    /// The taint keeps the node closed. No agent may lift a cordon, so none is left for a reboot.
+    pub(super) async fn uncordon(&mut self) -> Result<(), ApiError> {
+        if cordon::lift(self.client, &self.order.node).await? {
+            self.progress.say("lifted unmoor's cordon");
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(standing: Option<&str>, boot: Option<&str>) -> (bool, String) {
+        let mut annotations =
+            standing.iter().map(|it| (marks::REQUEST.into(), (*it).into())).collect();
+        (request(&mut annotations, boot), annotations[marks::REQUEST].clone())
+    }
+
+    #[test]
+    fn a_standing_request_is_never_cut_short_or_stripped() {
+        for open_ended in [r#"{"version":2,"by":"capi"}"#, "not json"] {
+            assert_eq!(after(Some(open_ended), Some("b")), (false, open_ended.to_owned()));
+            assert_eq!(after(Some(open_ended), None), (true, open_ended.to_owned()));
+        }
+        let until_reboot = r#"{"by":"capi","untilBootEnds":"a"}"#;
+        assert_eq!(after(Some(until_reboot), Some("a")), (true, until_reboot.to_owned()));
+        for boot in [Some("b"), None] {
+            for standing in [Some(until_reboot), None] {
+                let text = after(standing, boot).1;
+                let request: marks::Request = serde_json::from_str(&text).unwrap();
+                assert_eq!(request.until_boot_ends.as_deref(), boot);
+                assert_eq!(text.contains("capi"), standing.is_some());
+            }
+        }
+    }
+}

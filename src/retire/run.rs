@@ -1,0 +1,208 @@
+//! A release that is under way: its steps in order, and its waits.
+
+use std::time::Duration;
+
+use kube::Client;
+use tokio::time::{Instant, sleep};
+
+use super::data::{self, Data};
+use super::pass::{Holdups, Pass, pod_key};
+use super::situation::{Planner, Situation};
+use super::{Choices, Mode, Order, Outcome, Progress, closing, replicas};
+use crate::cluster::longhorn::{self, Holdings};
+use crate::cluster::operator::Attachment;
+use crate::cluster::operator::access::{self, Write};
+use crate::cluster::{ApiError, ErrorKind, node};
+use crate::doctor::{Finding, Severity};
+use crate::model::Snapshot;
+use crate::plan::Plan;
+
+pub struct Run<'a> {
+    pub client: &'a Client,
+    pub order: &'a Order,
+    pub choices: &'a Choices,
+    pub before: &'a Situation,
+    pub data: &'a Data<'a>,
+    pub planner: &'a Planner,
+    pub started: Instant,
+    pub progress: &'a mut dyn Progress,
+    /// As of the last look.
+    pub waiting: Holdups,
+}
+
+/// Why a step ended before its work was done.
+pub enum Stop {
+    Refused(Holdups),
+    TimedOut,
+    Withdrawn,
+    Failed(ApiError),
+}
+
+impl From<ApiError> for Stop {
+    fn from(error: ApiError) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Run<'_> {
+    pub async fn go(
+        &mut self,
+        findings: &[Finding],
+        plan: &Plan,
+    ) -> Result<(Outcome, Holdups), Stop> {
+        self.check(findings).await?;
+        if self.order.mode == Mode::PoweredOff {
+            self.warn_of_the_word_given(plan);
+        }
+        let remaining =
+            if self.order.dry_run { self.foresee(plan).await? } else { self.act(plan).await? };
+        Ok((if remaining.is_empty() { Outcome::Safe } else { Outcome::NotSafe }, remaining))
+    }
+
+    async fn check(&mut self, findings: &[Finding]) -> Result<(), Stop> {
+        let Situation { node, details, found, longhorn, .. } = self.before;
+        let about_node = |reason: String| (format!("node/{}", self.order.node), reason);
+        let mut refusals = self.refusals(findings);
+        if self.order.mode == Mode::UntilReboot && closing::boot_id(node).is_none() {
+            refusals
+                .extend([about_node("it reports no boot id, so leave out --until-reboot".into())]);
+        }
+        if self.order.mode == Mode::PoweredOff {
+            refusals.extend(self.sign_of_life(node).await?.map(about_node));
+        }
+        let passing = findings.iter().filter(|finding| !self.binds(finding));
+        let mut lines: Vec<String> = passing.map(Finding::headline).collect();
+        lines.extend(details.unreadable_marks.iter().map(|line| format!("warning: {line}")));
+        lines.extend(found.unread.iter().map(|error| {
+            format!("warning: a pod that serves a volume through a Service may go unseen: {error}")
+        }));
+        let at_risk = self.data.at_risk(longhorn);
+        let is_idle = |name: &&String| !at_risk.keys().any(|object| data::names(name, object));
+        lines.extend(self.choices.accept.iter().filter(is_idle).map(|name| {
+            format!("warning: --accept {name} names nothing that is at risk on this node")
+        }));
+        lines.iter().for_each(|line| self.progress.say(line));
+        if refusals.is_empty() { Ok(()) } else { Err(Stop::Refused(refusals)) }
+    }
+
+    /// The pods of a machine that is off are down already, so no finding makes it worse.
+    fn binds(&self, finding: &Finding) -> bool {
+        finding.severity == Severity::Error
+            && self.order.mode != Mode::PoweredOff
+            && !self.order.ignore.contains(&finding.check)
+    }
+
+    pub fn refusals(&self, findings: &[Finding]) -> Holdups {
+        let mut refusals = Holdups::new();
+        for finding in findings.iter().filter(|finding| self.binds(finding)) {
+            let Finding { message, remedy, check, .. } = finding;
+            let reason = format!("{message}; {remedy} (or use --ignore {})", check.name());
+            let reasons = refusals.entry(finding.object.clone()).or_default();
+            *reasons = if reasons.is_empty() { reason } else { format!("{reasons}; {reason}") };
+        }
+        refusals
+    }
+
+    /// What would remain.
+    async fn foresee(&mut self, plan: &Plan) -> Result<Holdups, ApiError> {
+        let (before, name) = (self.before, &self.order.node);
+        let mut longhorn = before.longhorn.clone();
+        let can_rebuild = node::is_ready(&before.node);
+        let moving: Vec<_> =
+            longhorn.items.extract_if(.., |it| can_rebuild && self.data.must_move(it)).collect();
+        for holding in &moving {
+            let (noun, name) = (replicas::noun(holding), &holding.name);
+            self.progress
+                .say(&format!("would have the Longhorn {noun} of {name} rebuilt elsewhere"));
+        }
+
+        let mut writes = vec![Write::Node(name)];
+        let asks_longhorn = !moving.is_empty() || self.order.mode == Mode::Permanent;
+        let namespace = longhorn.namespace.as_deref().filter(|_| asks_longhorn);
+        writes.extend(namespace.map(|namespace| Write::LonghornNode { namespace, name }));
+        let gates = plan.pods.iter().filter(|pod| self.planner.gates.contains(&pod.uid));
+        let evicted = plan.released_pods().chain(gates);
+        writes
+            .extend(evicted.map(|it| Write::Eviction { namespace: &it.namespace, name: &it.name }));
+        access::require(self.client, &writes).await?;
+
+        let snapshot = &Default::default();
+        let mut remaining = self.pass(plan, snapshot, &before.survey.attachments).staying();
+        remaining.extend(self.pass(plan, snapshot, &[]).disks(&before.node).staying);
+        for pod in self.data.budgeted_servers(&longhorn) {
+            let line =
+                |name| (pod_key(pod), format!("it keeps data, and its budget {name} is spent"));
+            remaining.extend(self.data.spent_budget(pod).map(|budget| line(&budget.name)));
+        }
+        remaining.extend(self.unaccepted(&longhorn));
+        Ok(remaining)
+    }
+
+    /// What remains.
+    async fn act(&mut self, plan: &Plan) -> Result<Holdups, Stop> {
+        if self.order.mode == Mode::PoweredOff {
+            self.put_out_of_service().await?;
+        } else {
+            self.close(plan).await?;
+            self.move_replicas().await?;
+        }
+        let mut remaining = self.drain().await?;
+        self.uncordon().await?;
+        let longhorn = longhorn::holdings(self.client, &self.order.node).await?;
+        remaining.extend(self.unaccepted(&longhorn));
+        self.node().await?;
+        Ok(remaining)
+    }
+
+    fn unaccepted(&mut self, longhorn: &Holdings) -> Holdups {
+        let mut data = self.data.at_risk(longhorn);
+        for (object, reason) in data.extract_if(.., |object, _| self.data.is_accepted(object)) {
+            let fact = reason.split(';').next().unwrap_or_default();
+            self.progress.say(&format!("accepted: {object}: {fact}"));
+        }
+        for (object, reason) in &mut data {
+            *reason = format!("{reason}, or use --accept {object} (--accept-local-data for all)");
+        }
+        data
+    }
+
+    pub fn pass<'a>(
+        &'a self,
+        plan: &'a Plan,
+        snapshot: &'a Snapshot,
+        attachments: &'a [Attachment],
+    ) -> Pass<'a> {
+        let powered_off = self.order.mode == Mode::PoweredOff;
+        Pass { plan, snapshot, attachments, powered_off, outlasting: &self.planner.outlasting }
+    }
+
+    /// Repeats `look` until nothing is left to wait for, through any outage of the API server.
+    pub async fn wait_for(
+        &mut self,
+        interval: Duration,
+        mut look: impl AsyncFnMut(&mut Self) -> Result<Holdups, Stop>,
+    ) -> Result<(), Stop> {
+        loop {
+            let seen = look(self).await;
+            let time_is_up = self.started.elapsed() >= self.order.timeout;
+            match seen {
+                Ok(waiting) => {
+                    self.progress.waiting(&waiting);
+                    self.waiting = waiting;
+                    if self.waiting.is_empty() {
+                        return Ok(());
+                    } else if time_is_up {
+                        return Err(Stop::TimedOut);
+                    }
+                }
+                Err(Stop::Failed(error))
+                    if error.kind() == ErrorKind::Unreachable && !time_is_up =>
+                {
+                    self.progress.say(&format!("warning: {error}"));
+                }
+                Err(stop) => return Err(stop),
+            }
+            sleep(interval.min(self.order.timeout.saturating_sub(self.started.elapsed()))).await;
+        }
+    }
+}

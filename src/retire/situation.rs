@@ -1,0 +1,136 @@
+//! All that a release reads before it changes anything.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::jiff::Timestamp;
+use kube::Client;
+
+use super::data::Data;
+use super::pass::Holdups;
+use super::{Choices, Mode, Order, powered_off};
+use crate::cluster::longhorn::{self, Holdings};
+use crate::cluster::operator::data_pods::{self, Found};
+use crate::cluster::operator::{Details, Subject, Survey};
+use crate::cluster::{ApiError, node};
+use crate::doctor::{self, Check, Finding, Intent, Severity};
+use crate::model::{Pod, PodRules, PodUid, Preference, Snapshot, marks, systems};
+use crate::plan::{Holds, Plan, PodAction, Wave};
+
+pub struct Situation {
+    pub node: Node,
+    pub survey: Survey,
+    pub details: Details,
+    pub longhorn: Holdings,
+    pub found: Found,
+    remembered: Holdups,
+}
+
+/// How an operator's release departs from the plan of a shutdown.
+pub struct Planner {
+    rules: PodRules,
+    holds: Holds,
+    /// Storage servers that are evicted, so that their budgets are asked and spent.
+    servers: BTreeSet<PodUid>,
+    /// Those that must not be evicted, or would be put back. Their budgets are only asked.
+    pub gates: BTreeSet<PodUid>,
+    /// Pods that Kubernetes will not delete from a machine that is off.
+    pub outlasting: BTreeSet<PodUid>,
+}
+
+impl Situation {
+    pub async fn read(client: &Client, order: &Order) -> Result<Self, ApiError> {
+        let name = &order.node;
+        let (survey, details) = Survey::read_in_detail(client, Some(name), order.overrides).await?;
+        let subject = survey.subjects.get(name).ok_or_else(|| ApiError::unknown_node(name))?;
+        let plan = Plan::new(&subject.snapshot, subject.rules);
+        let on_volumes = plan.pods.iter().filter(|pod| !pod.volumes.is_empty());
+        let on_volumes = on_volumes.map(|pod| &pod.uid).collect();
+        let node = node::get(client, name).await?;
+        let (found, longhorn) = tokio::try_join!(
+            data_pods::read(client, &node, &details.servers, &on_volumes),
+            longhorn::holdings(client, name),
+        )?;
+        let remembered = node::annotation(&node, marks::DATA_PODS);
+        let remembered = remembered.filter(|_| powered_off::is_out_of_service(&node));
+        let remembered = remembered.unwrap_or_default();
+        Ok(Self { node, survey, details, longhorn, found, remembered })
+    }
+
+    pub fn subject(&self) -> Option<&Subject> {
+        self.survey.subjects.values().next()
+    }
+
+    pub fn data<'a>(&'a self, order: &'a Order, choices: &'a Choices) -> Data<'a> {
+        let Self { survey, found, remembered, .. } = self;
+        Data { order, choices, survey, found, remembered }
+    }
+
+    pub fn findings(&self, data: &Data) -> Vec<Finding> {
+        let Order { mode, accept_local_data, .. } = *data.order;
+        let intent = Intent { permanent: mode == Mode::Permanent, accept_local_data };
+        let mut findings =
+            doctor::examine_in_detail(&self.survey, &self.details, intent, Timestamp::now());
+        // No room is no obstacle to a replica that stays.
+        for finding in findings.iter_mut().filter(|it| it.check == Check::LonghornNoRoom) {
+            let name = finding.object.rsplit('/').next();
+            let mut moving = self.longhorn.items.iter().filter(|holding| data.must_move(holding));
+            if !moving.any(|holding| name == Some(&holding.name)) {
+                finding.severity = Severity::Warning;
+            }
+        }
+        findings.sort();
+        findings
+    }
+
+    pub fn planner(&self, data: &Data) -> Planner {
+        let held = data.held_pods(&self.longhorn).into_iter();
+        let reasons = held.map(|uid| (uid, "it may keep data on this node".to_owned())).collect();
+        let (gates, servers): (Vec<_>, Vec<_>) =
+            (data.budgeted_servers(&self.longhorn).into_iter()).partition(|pod| !is_evictable(pod));
+        let demands = self.subject().into_iter().flat_map(|subject| &subject.demands);
+        let outlasting = demands.filter(|(_, demands)| {
+            data.order.mode == Mode::PoweredOff
+                && demands.tolerates(
+                    marks::OUT_OF_SERVICE_TAINT,
+                    marks::OUT_OF_SERVICE_VALUE,
+                    "NoExecute",
+                )
+        });
+        Planner {
+            rules: self.subject().map(|subject| subject.rules).unwrap_or_default(),
+            holds: Holds { reasons, spread: false },
+            servers: servers.iter().map(|pod| pod.uid.clone()).collect(),
+            gates: gates.iter().map(|pod| pod.uid.clone()).collect(),
+            outlasting: outlasting.map(|(uid, _)| uid.clone()).collect(),
+        }
+    }
+}
+
+fn is_evictable(pod: &Pod) -> bool {
+    pod.controller.is_some()
+        && !pod.is_static
+        && !pod.is_owned_by("DaemonSet")
+        && pod.preference != Some(Preference::Never)
+}
+
+impl Planner {
+    pub fn plan(&self, snapshot: &Snapshot) -> Plan {
+        let mut plan = Plan::with_holds(snapshot, self.rules, &self.holds);
+        for pod in snapshot.pods.iter().filter(|pod| is_evictable(pod) && !pod.finished) {
+            let reason = if self.servers.contains(&pod.uid) {
+                "keeps other pods' data, and stops when its budget allows"
+            } else if systems::is_longhorn(&pod.labels, "share-manager") {
+                "serves a shared volume, and Longhorn starts it elsewhere"
+            } else {
+                continue;
+            };
+            let planned = plan.pods.iter_mut().find(|planned| planned.uid == pod.uid);
+            if let Some(planned) = planned.filter(|planned| planned.action == PodAction::Ignore) {
+                (planned.action, planned.wave) = (PodAction::Release, Wave::Last);
+                planned.reason = reason.to_owned();
+            }
+        }
+        plan
+    }
+}

@@ -1,0 +1,46 @@
+//! Whether the looks followed each other closely enough to count as having watched. Pure.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// How late a look may come, at the least.
+const SLACK: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Watch {
+    interval: Option<Duration>,
+    /// When the last look ended, and how long the quickest took.
+    last: Option<(Instant, Duration)>,
+}
+
+impl Watch {
+    pub fn every(interval: Duration) -> Self {
+        Self { interval: Some(interval), last: None }
+    }
+
+    /// Notes a look. A gap before its end is an outage, a stall or a process that was stopped.
+    pub fn was_broken(&mut self, began: Instant, ended: Instant) -> bool {
+        let took = ended - began;
+        let (previous, quickest) = self.last.unwrap_or((ended, took));
+        self.last = Some((ended, quickest.min(took)));
+        self.interval.is_some_and(|interval| {
+            let unseen = (ended - previous).saturating_sub(interval);
+            unseen > SLACK.max(interval / 2) + 3 * quickest
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_gap_beyond_the_interval_and_a_usual_look_breaks_it() {
+        let (start, mut watch) = (Instant::now(), Watch::every(Duration::from_secs(10)));
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let looks = [(0, 1), (11, 13), (23, 50), (60, 61), (200, 201), (211, 212)];
+        let broken = looks.map(|(began, ended)| watch.was_broken(at(began), at(ended)));
+        assert_eq!(broken, [false, false, true, false, true, false]);
+    }
+}
