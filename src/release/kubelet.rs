@@ -26,10 +26,19 @@ impl Engine<'_> {
 
     /// Its graceful shutdown gives every pod on the node its hook and its turn.
     pub(super) fn awaits_kubelets_shutdown(&self) -> bool {
-        let may_yet_answer = self.pacer.failures(&Key::CheckKubeletsShutdown) < MOST_UNANSWERED;
+        let most = if self.is_kubelet_out() { 1 } else { MOST_UNANSWERED };
+        let may_yet_answer = self.pacer.failures(&Key::CheckKubeletsShutdown) < most;
         self.is_shutdown()
-            && !self.is_kubelet_out()
+            && !self.has_kubelet_hung()
             && self.kubelet_shuts_down.unwrap_or(may_yet_answer)
+    }
+
+    /// One that stops every pod of a busy node at once may answer nothing for a good while.
+    fn has_kubelet_hung(&self) -> bool {
+        let is_too_long = |since| self.now >= since + self.schedule.longest_silence();
+        self.ledger.kubelet == Kubelet::Absent
+            || self.ledger.silent_since.is_some_and(is_too_long)
+            || (self.is_kubelet_out() && self.schedule.is_due(self.stage, self.now))
     }
 
     fn may_stop_kubelet(&self, work: &Work) -> bool {

@@ -55,6 +55,11 @@ impl Schedule {
         (self.time / 5).clamp(Duration::from_secs(1), LONGEST_PATIENCE)
     }
 
+    /// How long a kubelet that is in its own shutdown may give no answer.
+    pub(crate) fn longest_silence(&self) -> Duration {
+        self.time / 3
+    }
+
     /// A pod's own grace, cut to what its stage has left. Never zero, which would skip SIGTERM.
     pub fn grace(&self, stage: Stage, own: Duration, now: Instant) -> Duration {
         let left = self.stop_by(stage).map_or(LONGEST_TIME, |by| by.saturating_duration_since(now));

@@ -141,12 +141,15 @@ fn kept_pod_hooks() {
 }
 
 #[test]
-fn a_kubelet_that_hangs_in_its_own_shutdown_is_not_waited_for() {
+fn a_kubelet_that_is_silent_in_its_own_shutdown_has_a_third_of_the_time() {
     let story = after(|world| {
         world.kubelet.own_shutdown = OwnShutdown::UnderWay;
         world.kubelet.state = KubeletState::Hung;
     });
-    on_nodes(Trigger::Shutdown, has_kept_pod, story, finished_within(25));
+    on_nodes(Trigger::Shutdown, has_kept_pod, story, |world, record| {
+        let third = record.deadline_ms / 3;
+        record.duration_ms >= third && finished_within(third / 1000 + 20)(world, record)
+    });
 }
 
 #[test]
