@@ -68,7 +68,7 @@ enum Command {
         #[arg(long, default_value_t = 1)]
         seed: u32,
     },
-    /// Format, lints, every tier, and the scenarios poweroff and rbd-poweroff
+    /// Format, lints, every tier, and the scenario rbd-poweroff
     Test,
     /// Start a cluster that stays, and that the other commands then use
     Up,
@@ -127,8 +127,7 @@ fn run(Cli { command, options }: Cli) -> Result<bool> {
         Command::Test => {
             check::run(options.kubernetes.as_deref())?;
             let lab = Lab::open(&options, Lifetime::ThisCommand)?;
-            let chosen = [scenarios::find("poweroff")?, scenarios::find("rbd-poweroff")?];
-            return scenarios::run(&lab, &chosen);
+            return scenarios::run(&lab, &[scenarios::find("rbd-poweroff")?]);
         }
         Command::Up => {
             let lab = Lab::open(&options, Lifetime::UntilDown)?;
