@@ -3,10 +3,11 @@
 use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
-use kube::{Api, Client, ResourceExt};
-use serde_json::json;
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-use crate::cluster::{ApiError, call, collect, optional};
+use crate::cluster::{ApiError, ErrorKind, call, collect, optional};
 
 pub(super) const MACHINE: &str = "csi.alpha.kubernetes.io/node-id";
 
@@ -72,6 +73,47 @@ pub(crate) async fn list_with_machines(
         Some(Attachment::from(object)).filter(|attachment| keep(attachment, machine))
     };
     collect(&api(client), &super::large_pages(), "volume attachments", compact).await
+}
+
+/// The name of each attachment and of its PersistentVolume, from the API server's cache. It asks
+/// for the table that kubectl prints, which costs a fraction of the objects.
+pub(super) async fn volumes_by_name(client: &Client) -> Result<Vec<(String, String)>, ApiError> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Table {
+        column_definitions: Vec<Column>,
+        rows: Option<Vec<Row>>,
+    }
+    #[derive(Deserialize)]
+    struct Column {
+        name: String,
+    }
+    #[derive(Deserialize)]
+    struct Row {
+        cells: Vec<Value>,
+    }
+
+    const DOING: &str = "list volume attachments";
+    let url = VolumeAttachment::url_path(&(), None) + "?resourceVersion=0&includeObject=None";
+    let request = http::Request::get(url)
+        .header(http::header::ACCEPT, "application/json;as=Table;v=v1;g=meta.k8s.io");
+    let table: Table = call(DOING, async {
+        client.request(request.body(Vec::new()).map_err(kube::Error::HttpError)?).await
+    })
+    .await?;
+    let column = |title: &str| {
+        let index = table.column_definitions.iter().position(|column| column.name == title);
+        index
+            .ok_or_else(|| ApiError::because(ErrorKind::Other, DOING, format!("no column {title}")))
+    };
+    let (name, volume) = (column("Name")?, column("PV")?);
+    let cell = |row: &Row, index: usize| Some(row.cells.get(index)?.as_str()?.to_owned());
+    Ok(table
+        .rows
+        .iter()
+        .flatten()
+        .filter_map(|row| cell(row, name).zip(cell(row, volume)))
+        .collect())
 }
 
 pub async fn get(client: &Client, name: &str) -> Result<Option<Attachment>, ApiError> {

@@ -1,13 +1,11 @@
 //! Follows a pod or a claim to its volumes, their attachments, and the nodes and pods that hold them.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::{CSINode, VolumeAttachment};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use super::attachment::{Attachment, MACHINE};
+use super::attachment::{self, Attachment, MACHINE};
 use super::lean_pod::LeanPod;
 use crate::cluster::{ApiError, ErrorKind, call, collect, convert, node, optional};
 use crate::model::VolumeId;
@@ -69,27 +67,21 @@ pub async fn read(client: &Client, namespace: &str, asked: &Asked) -> Result<Tra
 
     // The API server can select neither by volume. Its cache is quick, and nothing acts on this.
     let cached = ListParams::default().match_any();
-    let volumes: Vec<_> = claims.iter().filter_map(|trail| trail.claim.as_ref()).collect();
-    let volumes: BTreeMap<&str, String> = (volumes.into_iter())
-        .filter_map(|it| Some((it.spec.as_ref()?.volume_name.as_deref()?, it.name_any())))
-        .collect();
-    let of_a_claim = |object: VolumeAttachment| {
-        Some((volumes.get(object.spec.source.persistent_volume_name.as_deref()?)?.clone(), object))
-    };
     let uses_a_claim = |LeanPod(pod)| {
         let names = convert::claims(&pod);
         claims.iter().any(|trail| names.contains(&trail.name)).then_some((names, pod))
     };
-    let (all, pods) = (Api::all(client.clone()), Api::namespaced(client.clone(), namespace));
+    let pods = Api::namespaced(client.clone(), namespace);
     let (attachments, users) = tokio::try_join!(
-        collect(&all, &cached, "volume attachments", of_a_claim),
+        attachment::volumes_by_name(client),
         collect(&pods, &cached, "pods", uses_a_claim),
     )?;
     for trail in &mut claims {
         let its_users = users.iter().filter(|(names, _)| names.contains(&trail.name));
         trail.users = its_users.map(|(_, pod)| pod.clone()).collect();
-        for (_, object) in attachments.iter().filter(|(claim, _)| *claim == trail.name) {
-            trail.holds.push(hold(client, object.clone()).await?);
+        let bound = trail.claim.as_ref().and_then(|it| it.spec.as_ref()?.volume_name.as_ref());
+        for (name, _) in attachments.iter().filter(|(_, volume)| Some(volume) == bound) {
+            trail.holds.extend(hold(client, name).await?);
         }
     }
     Ok(Trail { namespace: namespace.to_owned(), pod, claims })
@@ -108,16 +100,19 @@ async fn follow(client: &Client, namespace: &str, name: String) -> Result<ClaimT
     Ok(ClaimTrail { name, claim, volume, id, users: Vec::new(), holds: Vec::new() })
 }
 
-async fn hold(client: &Client, object: VolumeAttachment) -> Result<Hold, ApiError> {
+async fn hold(client: &Client, name: &str) -> Result<Option<Hold>, ApiError> {
+    let attachments = Api::<VolumeAttachment>::all(client.clone());
+    let found = optional(call(format!("read attachment {name}"), attachments.get(name)).await)?;
+    let Some(object) = found else { return Ok(None) };
     let then = object.annotations().get(MACHINE).cloned();
     let attachment = Attachment::from(object);
     let (name, registrations) = (&attachment.node, Api::<CSINode>::all(client.clone()));
     let Some(node) = optional(node::get(client, name).await)? else {
-        return Ok(Hold { attachment, node: None, earlier_machine: None });
+        return Ok(Some(Hold { attachment, node: None, earlier_machine: None }));
     };
     let drivers = optional(call(format!("read CSI node {name}"), registrations.get(name)).await)?;
     let mut drivers = drivers.into_iter().flat_map(|it| it.spec.drivers);
     let now = drivers.find(|driver| driver.name == attachment.driver).map(|it| it.node_id);
     let earlier_machine = then.filter(|then| now.is_some_and(|now| now != *then));
-    Ok(Hold { attachment, node: Some(node), earlier_machine })
+    Ok(Some(Hold { attachment, node: Some(node), earlier_machine }))
 }
