@@ -110,6 +110,7 @@ fn a_server_that_never_answers_hangs_nothing() {
 
 /// The last unmount of an overlay writes its upper layer back, as that of NFS does its own pages.
 #[test]
+#[expect(clippy::await_holding_lock, reason = "the lock is what stalls the server's thread")]
 fn share_flushing() {
     isolated(async |node| {
         sh("mkdir /run/server /run/pool /run/lower");
@@ -138,6 +139,7 @@ fn share_flushing() {
 }
 
 #[test]
+#[expect(clippy::await_holding_lock, reason = "the lock is what stalls the server's thread")]
 fn a_dead_share_under_loop_devices_blocks_its_own_volume_and_no_other() {
     isolated(async |node| {
         let ((dead, server), disk) = (Server::volume(node, "dead"), node.volume("disk", "ext4"));

@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
-use rustls::crypto::ring::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
@@ -155,7 +154,10 @@ async fn an_oidc_token_that_has_run_out_is_refreshed() {
     let ca = world.plane.ca_certificate();
     let chain = vec![CertificateDer::from_pem_file(ca.with_file_name("apiserver.crt")).unwrap()];
     let key = PrivateKeyDer::from_pem_file(ca.with_file_name("apiserver.key")).unwrap();
-    let tls = rustls::ServerConfig::builder_with_provider(default_provider().into());
+    #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+    let tls = rustls::ServerConfig::builder_with_provider(
+        rustls::crypto::ring::default_provider().into(),
+    );
     let tls = tls.with_safe_default_protocol_versions().unwrap();
     let tls = tls.with_no_client_auth().with_single_cert(chain, key);
     let tls = tokio_rustls::TlsAcceptor::from(Arc::new(tls.unwrap()));

@@ -25,7 +25,9 @@ pub fn run(kubernetes: Option<&str>) -> Result<()> {
         let installing = scope.spawn(|| install(kubernetes));
         step("Format", || show(cargo().args(["fmt", "--all", "--check"])))?;
         step("Clippy", || {
-            show(workspace("clippy").arg("--all-targets").args(&tiers).args(["--", "-Dwarnings"]))
+            // `--all-targets` leaves the tiers out, even when they are named beside it.
+            show(workspace("clippy").arg("--all-targets").args(["--", "-Dwarnings"]))?;
+            show(workspace("clippy").args(&tiers).args(["--", "-Dwarnings"]))
         })?;
         step("Unit tier", || show(&mut workspace("test")))?;
         installing.join().map_err(|_| anyhow!("the installer panicked"))?
