@@ -140,7 +140,7 @@ impl Survey {
         ) = tokio::try_join!(
             call("read the API server's version", client.apiserver_version()),
             survey.read_pods(client, &mut details.pods),
-            Volumes::read(client, &survey.sites),
+            Volumes::read(client, &survey.sites, only.is_some()),
             attachments,
             ephemeral_only_drivers(client),
             budgets(client, &mut details.unmet_budgets),

@@ -40,7 +40,12 @@ pub struct Volumes {
 }
 
 impl Volumes {
-    pub async fn read(client: &Client, sites: &BTreeMap<String, Site>) -> Result<Self, ApiError> {
+    /// Only the survey of one node asks where a volume's data is.
+    pub async fn read(
+        client: &Client,
+        sites: &BTreeMap<String, Site>,
+        for_one_node: bool,
+    ) -> Result<Self, ApiError> {
         let Self { mut claims, mut stored, mut servers } = Self::default();
         let mut traits = BTreeMap::new();
         let (pages, claim_api, volume_api) =
@@ -53,7 +58,9 @@ impl Volumes {
                 .any(|owner| owner.kind == "Pod" && key.1.starts_with(&format!("{}-", owner.name)));
             let made_for = claim.annotations().get(SELECTED_NODE).cloned();
             if let Some(volume) = claim.spec.and_then(|spec| spec.volume_name) {
-                traits.insert(volume.clone(), (is_scratch, made_for));
+                if for_one_node && (is_scratch || made_for.is_some()) {
+                    traits.insert(volume.clone(), (is_scratch, made_for));
+                }
                 claims.insert(key, volume);
             }
         });
