@@ -40,7 +40,7 @@ struct Retrier {
 struct History {
     has_answered: bool,
     last_outage: Option<Instant>,
-    /// Each method and path that was once permitted.
+    /// Each method and resource that was once permitted.
     permitted: BTreeSet<String>,
 }
 
@@ -96,7 +96,7 @@ impl History {
             Err(_) => return Duration::ZERO,
         };
         self.has_answered = true;
-        let access = format!("{} {path}", request.method);
+        let access = format!("{} {}", request.method, without_name(path));
         match status.as_u16() {
             502..=504 => self.outage(OVERLOAD),
             // These are how an eviction is refused, which the caller has to hear.
@@ -121,6 +121,17 @@ impl History {
     fn may_be_starting(&self) -> bool {
         self.last_outage.is_some_and(|at| at.elapsed() < OVERLOAD)
     }
+}
+
+/// The path of a resource or subresource. Objects come and go, and a history of them would grow.
+fn without_name(path: &str) -> String {
+    let mut parts: Vec<_> = path.trim_start_matches('/').split('/').collect();
+    let scope = if parts.first() == Some(&"api") { 2 } else { 3 };
+    let is_namespaced = parts.get(scope) == Some(&"namespaces") && parts.len() > scope + 2;
+    if let Some(name) = parts.get_mut(scope + if is_namespaced { 3 } else { 1 }) {
+        *name = "*";
+    }
+    parts.join("/")
 }
 
 fn retry_after(response: &Response<Body>) -> Option<Duration> {
@@ -181,6 +192,19 @@ mod tests {
             (&[404], 1, None, (404, 0)),
         ] {
             assert_eq!(play("/api", answers, count, limit).await, expected, "{answers:?}");
+        }
+    }
+
+    #[test]
+    fn a_right_is_remembered_without_its_objects_name() {
+        for (path, expected) in [
+            ("/version", "version"),
+            ("/api/v1/nodes", "api/v1/nodes"),
+            ("/api/v1/nodes/a/status", "api/v1/nodes/*/status"),
+            ("/api/v1/namespaces/db/pods/db-0", "api/v1/namespaces/db/pods/*"),
+            ("/apis/storage.k8s.io/v1/csinodes/a", "apis/storage.k8s.io/v1/csinodes/*"),
+        ] {
+            assert_eq!(without_name(path), expected);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 type Labels = BTreeMap<String, String>;
-/// A label's key, and its value. A `*` at the end of the value stands for anything.
+/// A label's key, and a pattern for its value.
 type Label = (&'static str, &'static str);
 
 /// A server that keeps other pods' volumes on its node's own disks, in copies that unmoor cannot
@@ -70,7 +70,8 @@ const DATA_SERVERS: [DataServer; 7] = [
     },
 ];
 
-/// Other pods' volumes depend on these too, so they run on or go last.
+/// Other pods' volumes depend on these too, so they run on or go last. Each is how a value
+/// begins, since charts and operators add to it.
 const OTHER_SERVERS: [Label; 17] = [
     ("longhorn.io/component", "instance-manager"),
     ("longhorn.io/component", "share-manager"),
@@ -80,13 +81,13 @@ const OTHER_SERVERS: [Label; 17] = [
     ("app", "rook-ceph-mds"),
     ("app", "rook-ceph-nfs"),
     ("app", "rook-ceph-nvmeof"),
-    ("openebs.io/controller", "*"),
-    ("openebs.io/replica", "*"),
-    ("openebs.io/target", "*"),
-    ("openebs.io/nfs-server", "*"),
+    ("openebs.io/controller", ""),
+    ("openebs.io/replica", ""),
+    ("openebs.io/target", ""),
+    ("openebs.io/nfs-server", ""),
     ("app.kubernetes.io/component", "linstor-controller"),
     ("app.kubernetes.io/name", "juicefs-mount"),
-    ("s3.csi.aws.com/mountpoint-version", "*"),
+    ("s3.csi.aws.com/mountpoint-version", ""),
     ("app", "nfs-server-provisioner"),
     ("kubevirt.io", "hotplug-disk"),
 ];
@@ -108,11 +109,13 @@ const MANAGED: [Label; 8] = [
     ("name", "portworx*"),
 ];
 
-fn has(labels: &Labels, (key, wanted): &Label) -> bool {
-    labels.get(*key).is_some_and(|value| match wanted.strip_suffix('*') {
-        Some(start) => value.starts_with(start),
-        None => value == wanted,
-    })
+/// A `*` at the end of `pattern` stands for anything.
+pub fn matches_glob(pattern: &str, text: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == text, |start| text.starts_with(start))
+}
+
+fn has(labels: &Labels, (key, pattern): &Label) -> bool {
+    labels.get(*key).is_some_and(|value| matches_glob(pattern, value))
 }
 
 fn has_any(labels: &Labels, wanted: &[Label]) -> bool {
@@ -124,7 +127,8 @@ pub fn data_server(labels: &Labels) -> Option<&'static DataServer> {
 }
 
 pub fn serves_storage(labels: &Labels) -> bool {
-    data_server(labels).is_some() || has_any(labels, &OTHER_SERVERS)
+    let mut known = DATA_SERVERS.iter().map(|server| &server.label).chain(&OTHER_SERVERS);
+    known.any(|(key, start)| labels.get(*key).is_some_and(|value| value.starts_with(start)))
 }
 
 pub fn is_node_helper(labels: &Labels) -> bool {

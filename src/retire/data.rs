@@ -10,7 +10,7 @@ use crate::cluster::budgets::Budget;
 use crate::cluster::longhorn::{Holding, Holdings, Kind};
 use crate::cluster::operator::Survey;
 use crate::cluster::operator::data_pods::{DataPod, Evidence, Found};
-use crate::model::systems::DataServer;
+use crate::model::systems::{DataServer, matches_glob};
 use crate::model::{Pod, PodUid};
 
 pub struct Data<'a> {
@@ -29,14 +29,10 @@ pub fn holding_key(holding: &Holding) -> String {
     }
 }
 
-/// A `*` at the end of `accepted` stands for anything, as a pod's name changes.
-pub fn names(accepted: &str, object: &str) -> bool {
-    accepted.strip_suffix('*').map_or(accepted == object, |start| object.starts_with(start))
-}
-
 impl Data<'_> {
     pub fn is_accepted(&self, object: &str) -> bool {
-        self.order.accept_local_data || self.choices.accept.iter().any(|it| names(it, object))
+        self.order.accept_local_data
+            || self.choices.accept.iter().any(|it| matches_glob(it, object))
     }
 
     /// All that would be lost with the machine, or in a reboot be missed meanwhile.
@@ -46,6 +42,13 @@ impl Data<'_> {
         data.extend(self.pods_at_risk(longhorn));
         for (volume, claim) in self.survey.local_data.iter().filter(|_| !self.comes_back()) {
             let reason = format!("the data of claim {claim} lives only on {node}; move it");
+            data.insert(volume_key(volume), reason);
+        }
+        for (volume, address) in &self.found.untraced {
+            let reason = format!(
+                "its server {address} may be a Service of a pod on {node}, and you may not list \
+                 services; get that right"
+            );
             data.insert(volume_key(volume), reason);
         }
         for (volume, address) in &self.found.exports {
@@ -133,14 +136,18 @@ impl Data<'_> {
             Evidence::Longhorn => {
                 format!("it holds Longhorn's replicas, and longhorn.io/v1beta2 lists none; {CHECK}")
             }
-            Evidence::Exports(volume) => {
-                format!("it serves volume {volume} from this machine's own disks; move the data")
+            Evidence::Exports(volumes) => {
+                let volumes = volumes.iter().map(|name| volume_key(name));
+                let volumes = Vec::from_iter(volumes).join(", ");
+                format!("it serves {volumes} from this machine's own disks; move the data")
             }
             Evidence::Listens(_) | Evidence::Mounts(_) if self.comes_back() => return None,
             Evidence::Listens(protocol) => {
                 format!("it serves {protocol}, and has no volume that can move; {CHECK}")
             }
-            Evidence::Mounts(path) => format!("it may keep data in the host's {path}; {CHECK}"),
+            Evidence::Mounts(paths) => {
+                format!("it may keep data in the host's {}; {CHECK}", paths.join(", "))
+            }
         })
     }
 

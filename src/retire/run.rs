@@ -5,7 +5,7 @@ use std::time::Duration;
 use kube::Client;
 use tokio::time::{Instant, sleep};
 
-use super::data::{self, Data};
+use super::data::Data;
 use super::pass::{Holdups, Pass, pod_key};
 use super::situation::{Planner, Situation};
 use super::{Choices, Mode, Order, Outcome, Progress, closing, replicas};
@@ -15,6 +15,7 @@ use crate::cluster::operator::access::{self, Write};
 use crate::cluster::{ApiError, ErrorKind, node};
 use crate::doctor::{Finding, Severity};
 use crate::model::Snapshot;
+use crate::model::systems::matches_glob;
 use crate::plan::Plan;
 
 pub struct Run<'a> {
@@ -60,7 +61,7 @@ impl Run<'_> {
     }
 
     async fn check(&mut self, findings: &[Finding]) -> Result<(), Stop> {
-        let Situation { node, details, found, longhorn, .. } = self.before;
+        let Situation { node, details, longhorn, .. } = self.before;
         let about_node = |reason: String| (format!("node/{}", self.order.node), reason);
         let mut refusals = self.refusals(findings);
         if self.order.mode == Mode::UntilReboot && closing::boot_id(node).is_none() {
@@ -73,11 +74,8 @@ impl Run<'_> {
         let passing = findings.iter().filter(|finding| !self.binds(finding));
         let mut lines: Vec<String> = passing.map(Finding::headline).collect();
         lines.extend(details.unreadable_marks.iter().map(|line| format!("warning: {line}")));
-        lines.extend(found.unread.iter().map(|error| {
-            format!("warning: a pod that serves a volume through a Service may go unseen: {error}")
-        }));
         let at_risk = self.data.at_risk(longhorn);
-        let is_idle = |name: &&String| !at_risk.keys().any(|object| data::names(name, object));
+        let is_idle = |name: &&String| !at_risk.keys().any(|object| matches_glob(name, object));
         lines.extend(self.choices.accept.iter().filter(is_idle).map(|name| {
             format!("warning: --accept {name} names nothing that is at risk on this node")
         }));

@@ -10,20 +10,18 @@ use kube::ResourceExt;
 use super::storage::is_csi_plugin;
 use crate::model::systems;
 
+/// The kernel's, or in memory.
+const VOLATILE: [&str; 6] = ["/dev", "/proc", "/run", "/sys", "/var/lock", "/var/run"];
 /// The system's own, or the state of this one node, which no other needs.
-const SYSTEM: [&str; 36] = [
+const SYSTEM: [&str; 30] = [
     "/bin",
     "/boot",
-    "/dev",
     "/etc",
     "/home/kubernetes",
     "/lib",
     "/lib64",
     "/opt/cni",
-    "/proc",
-    "/run",
     "/sbin",
-    "/sys",
     "/tmp",
     "/usr",
     "/var/cache",
@@ -32,6 +30,7 @@ const SYSTEM: [&str; 36] = [
     "/var/lib/cni",
     "/var/lib/containerd",
     "/var/lib/containers",
+    "/var/lib/containers/storage",
     "/var/lib/dbus",
     "/var/lib/docker",
     "/var/lib/iscsi",
@@ -43,12 +42,12 @@ const SYSTEM: [&str; 36] = [
     "/var/lib/rancher/k3s/data",
     "/var/lib/rancher/rke2/agent",
     "/var/lib/sss",
-    "/var/lock",
     "/var/log",
-    "/var/run",
-    "/var/snap/microk8s",
     "/var/tmp",
 ];
+/// MicroK8s has the system's directories again under these, beside its volumes and its datastore.
+const SNAP_ROOTS: [&str; 2] = ["/var/snap/microk8s/common", "/var/snap/microk8s/current"];
+const SNAP_SETTINGS: [&str; 3] = ["/args", "/certs", "/credentials"];
 /// How the paths end that a log shipper, a monitor, a network or device plugin mounts. The other
 /// directories of such a DaemonSet are its own state.
 const OF_A_NODE_AGENT: [&str; 13] = [
@@ -66,22 +65,34 @@ const OF_A_NODE_AGENT: [&str; 13] = [
     "/crio.sock",
     "/docker.sock",
 ];
-/// A directory with one of these in its path is taken for data even then.
-const OF_DATA: [&str; 11] = [
-    "mnt", "srv", "data", "export", "exports", "storage", "pool", "pools", "disks", "bricks",
+/// A directory with one of these in its path is taken for data even then, or inside the system's.
+const OF_DATA: [&str; 14] = [
+    "bricks",
+    "data",
+    "default-storage",
+    "disks",
+    "export",
+    "exports",
+    "hostpath-provisioner",
+    "mnt",
+    "pool",
+    "pools",
+    "srv",
+    "storage",
     "store",
+    "volumes",
 ];
 /// How the names of disks under `/dev` begin.
 const DISKS: [&str; 9] = ["sd", "vd", "xvd", "nvme", "disk", "mapper", "dm-", "md", "zvol"];
 /// All that it has on the host is in PersistentVolumes.
 const LOCAL_PROVISIONERS: [&str; 2] = ["local-volume-provisioner", "topolvm"];
 
-/// The first such directory or device.
-pub fn host_data(pod: &Pod) -> Option<&str> {
+/// Each such directory and device.
+pub fn host_data(pod: &Pod) -> Vec<String> {
     let mut images = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|it| &it.image);
     let provisions = images.any(|image| LOCAL_PROVISIONERS.iter().any(|it| image.contains(it)));
     if provisions || systems::is_managed(pod.labels()) {
-        return None;
+        return Vec::new();
     }
     let paths = || super::volumes(pod).iter().filter_map(|it| Some((it, path(it)?)));
     let is_daemon = pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
@@ -93,15 +104,27 @@ pub fn host_data(pod: &Pod) -> Option<&str> {
         let is_disk = *path == "/dev"
             || kind == Some("BlockDevice")
             || device.is_some_and(|name| DISKS.iter().any(|start| name.starts_with(start)));
-        let is_other = path.is_empty()
-            || matches!(kind, Some("Socket" | "CharDevice"))
-            || SYSTEM.iter().any(|system| Path::new(path).starts_with(system));
-        let is_named_so = path.split('/').any(|part| OF_DATA.contains(&part));
+        let is_directory = !path.is_empty() && !matches!(kind, Some("Socket" | "CharDevice"));
         // A device can be written through a read-only mount.
         (is_disk && !is_agent)
-            || (!is_other && (is_named_so || !is_agent) && !is_read_only(pod, volume))
+            || (is_directory && is_for_data(path, is_agent) && !is_read_only(pod, volume))
     };
-    paths().find(may_hold_data).map(|(_, path)| path)
+    paths().filter(may_hold_data).map(|(_, path)| path.to_owned()).collect()
+}
+
+fn is_for_data(path: &str, is_agent: bool) -> bool {
+    let in_snap = below(Path::new(path), &SNAP_ROOTS).map(|rest| Path::new("/").join(rest));
+    let is_setting = in_snap.as_ref().is_some_and(|path| below(path, &SNAP_SETTINGS).is_some());
+    let path = in_snap.as_deref().unwrap_or(Path::new(path));
+    let is_named_so = |path: &Path| path.iter().any(|part| OF_DATA.iter().any(|it| part == *it));
+    let is_data = below(path, &SYSTEM).map_or(is_named_so(path) || !is_agent, is_named_so);
+    is_data && !is_setting && below(path, &VOLATILE).is_none()
+}
+
+/// The rest of `path` after the deepest of `directories` that it is in.
+fn below<'a>(path: &'a Path, directories: &[&str]) -> Option<&'a Path> {
+    let rests = directories.iter().filter_map(|directory| path.strip_prefix(directory).ok());
+    rests.min_by_key(|rest| rest.as_os_str().len())
 }
 
 /// Empty for the host's root, which those mount who look at the whole node.
@@ -124,7 +147,7 @@ mod tests {
     use super::*;
 
     /// A path that ends in `:ro` is mounted read-only.
-    fn found(owner: &str, paths: &str) -> Option<String> {
+    fn found(owner: &str, paths: &str) -> String {
         let (volumes, mounts): (Vec<Value>, Vec<Value>) = (paths.split(' '))
             .map(|it| {
                 let volume = json!({"name": it, "hostPath": {"path": it.trim_end_matches(":ro")}});
@@ -135,7 +158,7 @@ mod tests {
             "metadata": {"ownerReferences": [{"kind": owner}]},
             "spec": {"volumes": volumes, "containers": [{"name": "main", "volumeMounts": mounts}]},
         });
-        host_data(&serde_json::from_value(pod).unwrap()).map(str::to_owned)
+        host_data(&serde_json::from_value(pod).unwrap()).join(" ")
     }
 
     #[test]
@@ -148,8 +171,11 @@ mod tests {
             "/dev:ro /proc:ro /boot:ro",
             "/dev /var/lib/kubelet/plugins_registry /var/lib/trident/tracking",
             "/dev/kmsg /dev/fuse",
+            "/var/lib/containers/storage /var/lib/rancher/k3s/data/current/bin /run/udev/data",
+            "/var/snap/microk8s/common/var/lib/kubelet/pods /var/snap/microk8s/current/args",
+            "/var/snap/microk8s/current/var/run/calico /var/snap/microk8s/current/var/lib/calico",
         ] {
-            assert_eq!(found("DaemonSet", paths), None, "{paths}");
+            assert_eq!(found("DaemonSet", paths), "", "{paths}");
         }
     }
 
@@ -164,9 +190,27 @@ mod tests {
             ("StatefulSet", "/var/log /var/lib/mysql", "/var/lib/mysql"),
             ("Node", "/etc/kubernetes/pki /var/lib/etcd", "/var/lib/etcd"),
             ("ReplicaSet", "/library", "/library"),
+            ("StatefulSet", "/mnt/wal /etc/ssl /mnt/base", "/mnt/wal /mnt/base"),
+            ("ReplicaSet", "/srv/www:ro", ""),
         ] {
-            assert_eq!(found(owner, paths).as_deref(), Some(expected), "{paths}");
+            assert_eq!(found(owner, paths), expected, "{paths}");
         }
-        assert_eq!(found("ReplicaSet", "/srv/www:ro"), None);
+    }
+
+    #[test]
+    fn data_is_seen_inside_the_systems_directories_too() {
+        for path in [
+            "/var/snap/microk8s",
+            "/var/snap/microk8s/common",
+            "/var/snap/microk8s/common/default-storage",
+            "/var/snap/microk8s/current/var/kubernetes/backend",
+            "/usr/share/elasticsearch/data",
+            "/var/lib/docker/volumes/db",
+            "/var/lib/containers/storage/volumes",
+            "/home/kubernetes/data",
+            "/tmp/hostpath-provisioner",
+        ] {
+            assert_eq!(found("StatefulSet", path), path);
+        }
     }
 }

@@ -18,7 +18,7 @@ pub(crate) use host_data::host_data;
 pub use storage::serves_storage;
 pub(crate) use topology::node_affinity;
 pub use volume::volume;
-pub(crate) use volume::{names_a_node, server_address};
+pub(crate) use volume::{names_a_node, server_addresses};
 
 use super::selector::tolerates;
 use crate::model::{Pod, PodUid, Preference, Trigger, marks};

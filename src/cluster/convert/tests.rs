@@ -80,7 +80,10 @@ fn tolerations_are_matched_as_kubernetes_matches_them() {
 fn storage_pods_are_known_by_label_sidecar_or_registration() {
     let labelled = |labels| draft(json!({"labels": labels}), json!({})).pod.serves_storage;
     assert!(labelled(json!({"longhorn.io/component": "instance-manager"})));
-    assert!(labelled(json!({"app": "rook-ceph-osd"})));
+    for app in ["rook-ceph-osd", "rook-ceph-osd-prepare", "nfs-server-provisioner-files"] {
+        assert!(labelled(json!({"app": app})), "{app}");
+    }
+    assert!(labelled(json!({"name": "portworx-api"})));
     assert!(!labelled(json!({"app": "postgres"})));
     let sidecar = json!({"name": "r", "image": "sig-storage/csi-node-driver-registrar:v2"});
     assert!(with_spec(json!({"containers": [sidecar]})).serves_storage);

@@ -95,15 +95,20 @@ fn azure_file(group: &str, secret: &str, [share, volume, namespace]: [&str; 3]) 
     VolumeId::new("file.csi.azure.com", [group, account, share, volume, namespace].join("#"))
 }
 
-/// The host that serves it, for a volume that names one.
-pub(crate) fn server_address(object: &core::PersistentVolume) -> Option<String> {
-    let spec = object.spec.as_ref()?;
-    let attribute = || {
-        let attributes = spec.csi.as_ref()?.volume_attributes.as_ref()?;
-        ["server", "source", "targetPortal"].iter().find_map(|key| attributes.get(*key))
-    };
-    let portal = spec.iscsi.as_ref().map(|iscsi| &iscsi.target_portal);
-    let address = spec.nfs.as_ref().map(|nfs| &nfs.server).or(portal).or_else(attribute)?;
+/// The hosts that serve it, for a volume that names them.
+pub(crate) fn server_addresses(object: &core::PersistentVolume) -> Vec<String> {
+    let Some(spec) = &object.spec else { return Vec::new() };
+    let attributes = spec.csi.iter().flat_map(|csi| &csi.volume_attributes);
+    let csi = attributes
+        .flat_map(|all| ["server", "source", "targetPortal"].map(|key| all.get(key)))
+        .flatten();
+    let iscsi = (spec.iscsi.iter())
+        .flat_map(|iscsi| iscsi.portals.iter().flatten().chain([&iscsi.target_portal]));
+    let addresses = spec.nfs.iter().map(|nfs| &nfs.server).chain(iscsi).chain(csi);
+    addresses.filter_map(|address| host(address)).collect()
+}
+
+fn host(address: &str) -> Option<String> {
     let place = address.trim().trim_start_matches('/').split('/').next()?;
     let host = match place.parse::<http::uri::Authority>() {
         Ok(authority) => authority.host().trim_matches(['[', ']']).to_owned(),

@@ -7,6 +7,7 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::large_pages;
+use super::volumes::Servers;
 use crate::cluster::landing::{Demands, Site};
 use crate::cluster::{ApiError, collect, convert, snapshot};
 use crate::model::systems::{self, DataServer};
@@ -19,8 +20,9 @@ pub struct Found {
     pub pods: Vec<DataPod>,
     /// The volumes that name the node itself as their server, each with that address.
     pub exports: BTreeMap<String, String>,
-    /// Why the Services could not be followed to their pods.
-    pub unread: Option<ApiError>,
+    /// The volumes that a pod here may serve through a Service that the caller may not list, each
+    /// with its server's address.
+    pub untraced: BTreeMap<String, String>,
 }
 
 #[derive(Debug)]
@@ -36,18 +38,18 @@ pub enum Evidence {
     Server(&'static DataServer),
     /// It holds Longhorn's replicas, which its resources have to account for.
     Longhorn,
-    /// A volume names it as its server.
-    Exports(String),
+    /// These volumes name it as their server.
+    Exports(Vec<String>),
     Listens(&'static str),
-    Mounts(String),
+    Mounts(Vec<String>),
 }
 
-/// `servers` are as in [`Details`](super::Details). `on_volumes` are the pods that have a volume
-/// that can move, which is taken to hold what they serve.
+/// `on_volumes` are the pods that have a volume that can move, which is taken to hold what they
+/// serve.
 pub async fn read(
     client: &Client,
     node: &Node,
-    servers: &BTreeMap<String, String>,
+    servers: &Servers,
     on_volumes: &BTreeSet<&PodUid>,
 ) -> Result<Found, ApiError> {
     let (site, api) = (Site::of(node), Api::<Pod>::all(client.clone()));
@@ -59,31 +61,47 @@ pub async fn read(
 
     let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
     let addresses = addresses.map(|it| it.address.to_ascii_lowercase()).chain([site.name.clone()]);
-    let exports = addresses.filter_map(|it| Some((servers.get(&it)?.clone(), it))).collect();
-    let (services, unread) = match services(client, servers).await {
-        Err(error) if error.is_forbidden() => (Vec::new(), Some(error)),
-        services => (services?, None),
+    let served_by = |host: &String| servers.get(host).into_iter().flatten();
+    let with_address = |host: String| served_by(&host).map(move |it| (it.clone(), host.clone()));
+    let exports = addresses.flat_map(with_address).collect();
+    let services = match services(client, servers).await {
+        Err(error) if error.is_forbidden() => None,
+        services => Some(services?),
     };
-    let exported_by = |pod: &Pod| {
-        let is_on_host = pod.spec.as_ref().and_then(|spec| spec.host_network) == Some(true);
-        let address = pod.status.as_ref().and_then(|it| it.pod_ip.as_ref()).filter(|_| !is_on_host);
-        let through_service = services.iter().find(|(service, _)| selects(service, pod));
-        address.and_then(|it| servers.get(it)).or(through_service.map(|(_, volume)| *volume))
-    };
-    let judged = pods.iter().filter_map(|object| {
+
+    let mut found = Found { exports, ..Found::default() };
+    let mut has_untraced_pod = false;
+    for object in &pods {
         let pod = convert::pod(object);
-        let evidence = evidence(object, &pod, on_volumes.contains(&pod.uid), exported_by(object))?;
-        let is_scheduled = object.spec.as_ref().is_some_and(|spec| spec.node_name.is_some());
-        Some(DataPod { pod, is_scheduled, evidence })
-    });
-    Ok(Found { pods: judged.collect(), exports, unread })
+        let is_on_volume = on_volumes.contains(&pod.uid);
+        let spec = object.spec.as_ref();
+        let is_on_host = spec.and_then(|spec| spec.host_network) == Some(true);
+        let own = (object.status.iter().filter(|_| !is_on_host))
+            .flat_map(|it| it.pod_ips.iter().flatten().map(|it| &it.ip).chain(&it.pod_ip));
+        let fronting = services.iter().flatten().filter(|(service, _)| selects(service, object));
+        let hosts = own.chain(fronting.flat_map(|(_, hosts)| hosts));
+        let exported: BTreeSet<_> = hosts.flat_map(served_by).cloned().collect();
+        has_untraced_pod |= services.is_none() && may_serve(&pod, is_on_volume);
+        if let Some(evidence) = evidence(object, &pod, is_on_volume, Vec::from_iter(exported)) {
+            let is_scheduled = spec.is_some_and(|spec| spec.node_name.is_some());
+            found.pods.push(DataPod { pod, is_scheduled, evidence });
+        }
+    }
+    if has_untraced_pod {
+        found.untraced = servers.keys().cloned().flat_map(with_address).collect();
+    }
+    Ok(found)
+}
+
+fn may_serve(pod: &model::Pod, is_on_volume: bool) -> bool {
+    !is_on_volume && !pod.finished && !systems::is_managed(&pod.labels)
 }
 
 fn evidence(
     object: &Pod,
     pod: &model::Pod,
     is_on_volume: bool,
-    exported: Option<&String>,
+    exported: Vec<String>,
 ) -> Option<Evidence> {
     if let Some(server) = systems::data_server(&pod.labels) {
         // Rook may run on claims. It pins a pod whose claim cannot be used from another node.
@@ -93,20 +111,21 @@ fn evidence(
     } else if systems::is_longhorn(&pod.labels, "instance-manager") {
         return Some(Evidence::Longhorn);
     }
-    let may_serve = !is_on_volume && !pod.finished && !systems::is_managed(&pod.labels);
     let containers = object.spec.iter().flat_map(|spec| &spec.containers);
     let protocol = (containers.flat_map(|container| container.ports.iter().flatten()))
         .find_map(|port| PORTS.iter().find(|(number, _)| *number == port.container_port));
-    let serves = exported.map(|volume| Evidence::Exports(volume.clone()));
-    let serves = serves.or(protocol.map(|(_, name)| Evidence::Listens(name))).filter(|_| may_serve);
-    serves.or_else(|| Some(Evidence::Mounts(convert::host_data(object)?.to_owned())))
+    let serves = (!exported.is_empty()).then_some(Evidence::Exports(exported));
+    let serves = serves.or(protocol.map(|(_, name)| Evidence::Listens(name)));
+    let paths = convert::host_data(object);
+    (serves.filter(|_| may_serve(pod, is_on_volume)))
+        .or((!paths.is_empty()).then_some(Evidence::Mounts(paths)))
 }
 
-/// Each Service that a volume names as its server, with that volume.
-async fn services<'a>(
+/// Each Service that volumes name as their server, with the addresses by which they do.
+async fn services(
     client: &Client,
-    servers: &'a BTreeMap<String, String>,
-) -> Result<Vec<(Service, &'a String)>, ApiError> {
+    servers: &Servers,
+) -> Result<Vec<(Service, Vec<String>)>, ApiError> {
     if servers.is_empty() {
         return Ok(Vec::new());
     }
@@ -116,12 +135,15 @@ async fn services<'a>(
             .flat_map(|balancer| balancer.ingress.iter().flatten())
             .flat_map(|ingress| ingress.ip.iter().chain(&ingress.hostname));
         let own = spec.cluster_ips.iter().chain(&spec.external_ips).flatten();
+        let addresses: Vec<_> = own.chain(balanced).collect();
         let name = format!("{}.{}", service.name_any(), service.namespace()?);
-        let is_its_name =
-            |host: &str| host == name || format!(".{host}.").contains(&format!(".{name}.svc."));
-        let by_name = servers.iter().find(|(host, _)| is_its_name(host)).map(|(_, volume)| volume);
-        let volume = own.chain(balanced).find_map(|address| servers.get(address)).or(by_name)?;
-        Some((service, volume))
+        let names_it = |host: &&String| {
+            addresses.contains(host)
+                || **host == name
+                || format!(".{host}.").contains(&format!(".{name}.svc."))
+        };
+        let hosts: Vec<_> = servers.keys().filter(names_it).cloned().collect();
+        (!hosts.is_empty()).then_some((service, hosts))
     };
     collect(&Api::all(client.clone()), &ListParams::default(), "services", named).await
 }

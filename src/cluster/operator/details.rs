@@ -8,6 +8,7 @@ use kube::api::ListParams;
 use kube::core::PartialObjectMeta;
 use kube::{Api, Client, ResourceExt};
 
+use super::volumes::Servers;
 use crate::cluster::{ApiError, call};
 use crate::model::{self, PodUid, systems};
 
@@ -21,8 +22,7 @@ pub(crate) struct Details {
     /// The budgets that refuse even a pod that is not Ready, by namespace and name.
     pub unmet_budgets: BTreeSet<(String, String)>,
     pub has_cluster_autoscaler: bool,
-    /// Each host that a volume with data names as its server, with one such volume.
-    pub servers: BTreeMap<String, String>,
+    pub servers: Servers,
     pub unreadable_marks: Vec<String>,
 }
 

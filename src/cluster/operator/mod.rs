@@ -25,6 +25,7 @@ pub use attachment::Attachment;
 pub(crate) use details::Details;
 pub use survey::{Overrides, Subject, Survey};
 
+use self::eviction::Answer;
 use super::{ApiError, call, for_each, node, optional};
 use crate::plan::PodPlan;
 
@@ -50,8 +51,10 @@ pub async fn lease(client: &Client, node: &str) -> Result<Option<LeaseSpec>, Api
     Ok(lease.and_then(|lease| lease.spec))
 }
 
-/// Evicts this very pod, with its own grace. `Some` is the reason why it may not go yet.
+/// Evicts this very pod, with its own grace. `Some` is the reason why it was refused.
 pub async fn evict(client: &Client, pod: &PodPlan) -> Result<Option<String>, ApiError> {
-    let answer = eviction::evict(client, pod, eviction::Effect::Real).await?;
-    Ok(answer.reason().map(str::to_owned))
+    Ok(match eviction::evict(client, pod, eviction::Effect::Real).await? {
+        Answer::Refused(reason) => Some(reason),
+        Answer::Accepted | Answer::Later(_) => None,
+    })
 }

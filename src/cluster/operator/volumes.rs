@@ -1,6 +1,6 @@
 //! Every claim and PersistentVolume of the cluster, in compact form.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Client, ResourceExt};
@@ -11,6 +11,9 @@ use crate::cluster::{ApiError, convert, for_each};
 use crate::model::Volume;
 
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+
+/// By host, the volumes with data that name it as their server.
+pub type Servers = BTreeMap<String, BTreeSet<String>>;
 
 pub struct Stored {
     /// `None` for a disk or directory of a node.
@@ -35,8 +38,7 @@ pub struct Volumes {
     /// The volume of each bound claim, by namespace and name.
     claims: BTreeMap<(String, String), String>,
     stored: BTreeMap<String, Stored>,
-    /// Each host that a volume with data names as its server, with one such volume.
-    pub servers: BTreeMap<String, String>,
+    pub servers: Servers,
 }
 
 impl Volumes {
@@ -47,7 +49,7 @@ impl Volumes {
         for_one_node: bool,
     ) -> Result<Self, ApiError> {
         let Self { mut claims, mut stored, mut servers } = Self::default();
-        let mut traits = BTreeMap::new();
+        let (mut traits, mut served) = (BTreeMap::new(), Vec::new());
         let (pages, claim_api, volume_api) =
             (large_pages(), Api::all(client.clone()), Api::all(client.clone()));
         let read_claims = for_each(&claim_api, &pages, "claims", |claim: PersistentVolumeClaim| {
@@ -65,19 +67,22 @@ impl Volumes {
             }
         });
         let read_volumes = for_each(&volume_api, &pages, "volumes", |object: PersistentVolume| {
-            let compact = compact(&object, sites);
-            if let Some(server) =
-                convert::server_address(&object).filter(|_| compact.claim.is_some())
-            {
-                servers.entry(server).or_insert_with(|| object.name_any());
+            if for_one_node {
+                let hosts = convert::server_addresses(&object).into_iter();
+                served.extend(hosts.map(|host| (host, object.name_any())));
             }
-            stored.insert(object.name_any(), compact);
+            stored.insert(object.name_any(), compact(&object, sites));
         });
         tokio::try_join!(read_claims, read_volumes)?;
         for ((namespace, name), volume) in &claims {
             if let Some(stored) = stored.get_mut(volume) {
                 stored.claim.get_or_insert_with(|| format!("{namespace}/{name}"));
                 (stored.is_scratch, stored.made_for) = traits.remove(volume).unwrap_or_default();
+            }
+        }
+        for (host, volume) in served {
+            if stored.get(&volume).is_some_and(|stored| stored.claim.is_some()) {
+                servers.entry(host).or_default().insert(volume);
             }
         }
         Ok(Self { claims, stored, servers })

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::doctor::findings;
 use super::node_stand_in::is_deleting;
+use super::proxy::Proxy;
 use super::world::World;
 use crate::api::{NODES, path};
 use crate::objects::*;
@@ -23,6 +24,14 @@ fn osd() -> Value {
 
 fn attached_elsewhere(driver: &str) -> Value {
     attachment("far", "b").with(json!({"spec": {"attacher": driver}}))
+}
+
+fn share(name: &str, server: &str) -> Value {
+    volume(name).with(json!({"spec": {"csi": null, "nfs": {"server": server, "path": "/"}}}))
+}
+
+fn stateless(name: &str) -> Value {
+    pod(name, "a").with(json!({"spec": {"volumes": null}}))
 }
 
 async fn two_nodes_and(objects: impl IntoIterator<Item = Value>) -> World {
@@ -108,19 +117,21 @@ async fn a_daemon_sets_budget_is_asked_and_says_yes_to_one_release_only() {
 
 #[tokio::test]
 async fn a_server_is_suspect_by_what_it_serves() {
-    let share = |name: &str, server: &str| {
-        volume(name).with(json!({"spec": {"csi": null, "nfs": {"server": server, "path": "/"}}}))
-    };
-    let stateless = |name| pod(name, "a").with(json!({"spec": {"volumes": null}}));
     let service = json!({"apiVersion": "v1", "kind": "Service",
         "metadata": {"name": "files", "namespace": "default"},
         "spec": {"selector": {"app": "files"}, "ports": [{"port": 80}]}});
     let target = json!([{"name": "app", "image": "app", "ports": [{"containerPort": 3260}]}]);
     let address = json!({"status": {"addresses": [{"type": "InternalIP", "address": "10.0.0.1"}]}});
+    let second_portal = json!({"targetPortal": "10.0.0.2", "portals": ["10.0.0.1:3260"],
+        "iqn": "iqn.2020-01.example:db", "lun": 0});
     let world = World::of(&[
         node("a").with(address),
         share("host", "10.0.0.1"),
+        share("host-too", "10.0.0.1"),
+        share("by-name", "A."),
+        volume("lun").with(json!({"spec": {"csi": null, "iscsi": second_portal}})),
         share("filer", "10.0.0.2"),
+        share("files-too", "files.default"),
         share("files", "files.default.svc.cluster.local"),
         service.clone(),
         stateless("files"),
@@ -128,9 +139,24 @@ async fn a_server_is_suspect_by_what_it_serves() {
         stateless("target").with(json!({"spec": {"containers": target}})),
     ])
     .await;
-    let expected = ["pod/default/files", "pod/default/target", "volume/pv-host"];
-    assert_eq!(world.remaining("release a --permanent").await, expected);
+    let pods = ["pod/default/files", "pod/default/target"];
+    let volumes = ["volume/pv-by-name", "volume/pv-host", "volume/pv-host-too", "volume/pv-lun"];
+    assert_eq!(world.remaining("release a --permanent").await, [&pods[..], &volumes].concat());
+    let one = "release a --permanent --accept pod/default/* --accept volume/pv-by-name";
+    assert_eq!(world.remaining(one).await, volumes[1..]);
+    world.unmoor("release a").await.prints("it serves volume/pv-files, volume/pv-files-too from");
     world.api.delete(&path(&service)).await;
+}
+
+#[tokio::test]
+async fn a_server_that_cannot_be_traced_is_not_taken_to_be_elsewhere() {
+    let world = two_nodes_and([share("files", "10.96.0.9"), stateless("files")]).await;
+    let no_services = Proxy::start(&world, |uri| uri.contains("/services").then_some(403)).await;
+    let ran = no_services.unmoor("release a --permanent").await;
+    ran.exits(1).prints("volume/pv-files").prints("you may not list services");
+    no_services.unmoor("release a --permanent --accept volume/pv-files").await.exits(0);
+    no_services.unmoor("release b --permanent").await.exits(0);
+    world.unmoor("release a --permanent").await.exits(0);
 }
 
 #[tokio::test]
