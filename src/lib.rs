@@ -6,6 +6,7 @@
 pub mod agent;
 pub mod cli;
 pub mod cluster;
+mod compat;
 pub mod config;
 pub mod doctor;
 pub mod guard;
@@ -14,6 +15,7 @@ pub mod model;
 pub mod plan;
 pub mod release;
 pub mod retire;
+pub mod safety;
 pub mod sweep;
 pub mod telemetry;
 pub mod trigger;

@@ -1,5 +1,6 @@
 //! Plain data that the rest of the program passes around. Nothing here does I/O.
 
+pub(crate) mod backoff;
 pub mod marks;
 mod pod;
 pub mod record;

@@ -53,6 +53,14 @@ impl Pod {
         self.finished && self.deleting == Some(Duration::ZERO) && !self.is_static
     }
 
+    /// Something would recreate it elsewhere, and it has not asked to stay.
+    pub(crate) fn is_evictable(&self) -> bool {
+        self.controller.is_some()
+            && !self.is_static
+            && !self.is_owned_by("DaemonSet")
+            && self.preference != Some(Preference::Never)
+    }
+
     pub fn is_owned_by(&self, kind: &str) -> bool {
         self.controller.as_ref().is_some_and(|controller| controller.kind == kind)
     }

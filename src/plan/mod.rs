@@ -2,6 +2,8 @@
 //!
 //! A volume moves only if every pod that uses it here is released.
 
+mod policy;
+mod stages;
 #[cfg(test)]
 mod tests;
 
@@ -9,6 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+pub(crate) use self::policy::{KubeletRole, Policy};
+pub(crate) use self::stages::{Observed, Stage, StagedPlan, StagedPod, StagedVolume};
 use crate::model::{
     Pod, PodRules, PodUid, Preference, Scope, Snapshot, Unmanaged, Volume, VolumeId, systems,
 };
@@ -84,38 +88,52 @@ pub struct Holds {
     pub spread: bool,
 }
 
+/// Pods that a release takes on although they name no volume that can move.
+#[derive(Clone, Copy)]
+struct Extras<'a> {
+    /// They have another pod's volume open, and go or stay as if it were their own.
+    holders: &'a BTreeSet<PodUid>,
+    /// Only an operator's release evicts storage servers.
+    evicted_servers: Option<&'a BTreeSet<PodUid>>,
+}
+
 impl Plan {
     pub fn new(snapshot: &Snapshot, rules: PodRules) -> Self {
         Self::with_holds(snapshot, rules, &Holds::default())
     }
 
     pub fn with_holds(snapshot: &Snapshot, rules: PodRules, holds: &Holds) -> Self {
-        Self::with_holders(snapshot, rules, holds, &BTreeSet::new())
+        let extras = Extras { holders: &BTreeSet::new(), evicted_servers: None };
+        Self::with_extras(snapshot, rules, holds, extras)
     }
 
-    /// `holders` have another pod's volume open. They go or stay as if they had one of their own.
-    pub(crate) fn with_holders(
+    /// An operator's release. It also evicts Longhorn's share managers and these storage `servers`,
+    /// so that their budgets are asked and spent.
+    pub(crate) fn for_eviction(
         snapshot: &Snapshot,
         rules: PodRules,
         holds: &Holds,
-        holders: &BTreeSet<&PodUid>,
+        servers: &BTreeSet<PodUid>,
     ) -> Self {
-        let mut pods: Vec<PodPlan> = snapshot
-            .pods
-            .iter()
-            .map(|pod| plan_pod(pod, snapshot, rules, holds, holders.contains(&pod.uid)))
-            .collect();
+        let extras = Extras { holders: &BTreeSet::new(), evicted_servers: Some(servers) };
+        Self::with_extras(snapshot, rules, holds, extras)
+    }
+
+    fn with_extras(snapshot: &Snapshot, rules: PodRules, holds: &Holds, extras: Extras) -> Self {
+        let mut pods: Vec<PodPlan> =
+            snapshot.pods.iter().map(|pod| plan_pod(pod, snapshot, rules, holds, extras)).collect();
         if holds.spread {
             keep_sharers(&mut pods, &snapshot.pods);
         }
 
-        let mut users: BTreeMap<&VolumeId, Vec<&PodPlan>> =
-            snapshot.in_use.iter().map(|id| (id, Vec::new())).collect();
-        for (pod, plan) in snapshot.pods.iter().zip(&pods) {
+        // A finished pod that is left alone puts no volume on the plan.
+        let planned = || snapshot.pods.iter().zip(&pods);
+        let active = planned().filter(|(pod, it)| !pod.finished || it.action != PodAction::Ignore);
+        let ids = active.flat_map(|(pod, _)| &pod.volumes).chain(&snapshot.in_use);
+        let mut users: BTreeMap<&VolumeId, Vec<&PodPlan>> = ids.map(|id| (id, vec![])).collect();
+        for (pod, plan) in planned() {
             for id in &pod.volumes {
-                if !pod.finished || plan.action != PodAction::Ignore || users.contains_key(id) {
-                    users.entry(id).or_default().push(plan);
-                }
+                users.entry(id).and_modify(|users| users.push(plan));
             }
         }
         let volumes = users.iter().map(|(id, users)| plan_volume(id, users, snapshot)).collect();
@@ -167,18 +185,21 @@ fn plan_pod(
     snapshot: &Snapshot,
     rules: PodRules,
     holds: &Holds,
-    is_holder: bool,
+    extras: Extras,
 ) -> PodPlan {
     let can_move = |id: &&VolumeId| !snapshot.volumes.get(id).is_some_and(|v| v.node_bound);
     let volumes: Vec<VolumeId> = pod.volumes.iter().filter(can_move).cloned().collect();
     let goes_last = pod.serves_storage || pod.preference == Some(Preference::Last);
-    let (action, reason) = if volumes.is_empty() && !is_holder {
+    let (action, reason) = if volumes.is_empty() && !extras.holders.contains(&pod.uid) {
         without_volumes(pod, rules, goes_last)
     } else {
         with_volumes(pod, rules)
     };
-    let (action, reason) = match holds.reasons.get(&pod.uid) {
-        Some(held) if action == PodAction::Release && pod.deleting.is_none() => {
+    let eviction = (extras.evicted_servers.filter(|_| action == PodAction::Ignore))
+        .and_then(|servers| why_evicted(pod, servers));
+    let (action, reason) = match (eviction, holds.reasons.get(&pod.uid)) {
+        (Some(why), _) => (PodAction::Release, why.to_owned()),
+        (None, Some(held)) if action == PodAction::Release && pod.deleting.is_none() => {
             (PodAction::Keep, held.clone())
         }
         _ => (action, reason.to_owned()),
@@ -189,8 +210,19 @@ fn plan_pod(
         uid: pod.uid.clone(),
         action,
         reason,
-        wave: if goes_last { Wave::Last } else { Wave::First },
+        wave: if goes_last || eviction.is_some() { Wave::Last } else { Wave::First },
         volumes,
+    }
+}
+
+fn why_evicted(pod: &Pod, servers: &BTreeSet<PodUid>) -> Option<&'static str> {
+    if !pod.is_evictable() || pod.finished {
+        None
+    } else if servers.contains(&pod.uid) {
+        Some("keeps other pods' data, and stops when its budget allows")
+    } else {
+        systems::is_longhorn(&pod.labels, "share-manager")
+            .then_some("serves a shared volume, and Longhorn starts it elsewhere")
     }
 }
 

@@ -1,253 +1,205 @@
-//! A pod's way through a release: deleted, stopped by the kubelet or else by unmoor, finished.
-//!
-//! No pod is stopped behind the back of a kubelet that could start it again.
+//! The pods of a release together: whose turn it is, and which must wait for another.
 
-use std::num::NonZeroU32;
-use std::time::Duration;
-
-use tokio::time::Instant;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::action::{Action, Key};
-use super::engine::Engine;
-use super::fence;
-use super::ledger::{KnownPod, Presence};
-use super::ports::{Event, Kubelet, Stop, StopOrder};
-use super::schedule::Stage;
-use super::work::{PodWork, Work};
+use super::context::{Context, KubeletHealth};
+use super::holders::Holders;
+use super::pod::PodMachine;
+use super::ports::{Cluster, Event, Stop};
 use crate::model::record::Step;
-use crate::model::{PodUid, Trigger};
+use crate::model::{PodUid, Snapshot};
+use crate::plan::{KubeletRole, Observed, Stage, StagedPlan, StagedPod};
+use crate::safety::{KnownPod, Ledger, Listing};
 
-/// How long after a pod's grace the kubelet or the runtime may take to kill it.
-pub const KILL_SLACK: Duration = Duration::from_secs(3);
-/// How long the runtime may take to remove a sandbox whose containers have exited.
-const SANDBOX_WAIT: Duration = Duration::from_secs(2);
-/// A runtime that hangs may never have sent the stop signal, so a pod gets it this long before the end.
-const LAST_CALL: Duration = Duration::from_secs(5);
+/// A controller that gets this many pods past the taint would do so for ever.
+const LATE_PODS_PER_CONTROLLER: usize = 2;
 
-#[derive(Clone, Copy)]
-pub struct Takeover {
-    began: Instant,
-    /// When the stop signal was delivered for certain. The grace counts from then.
-    signalled: Option<Instant>,
-    writers_gone: Option<Instant>,
+#[derive(Default)]
+pub struct Pods {
+    machines: BTreeMap<PodUid, PodMachine>,
+    /// Pods that a controller created after its first one was deleted, by the controller's UID.
+    replacements: BTreeMap<String, Vec<PodUid>>,
 }
 
-impl Engine<'_> {
-    /// Step 2.
-    pub(super) fn delete_pods(&mut self, work: &Work) {
-        let wanted: Vec<(&PodUid, &PodWork)> = work
-            .pods
-            .iter()
-            .filter(|(uid, pod)| pod.leaves && self.is_deletable(uid))
-            .filter(|(_, pod)| pod.stage.wave <= self.stage.wave)
-            .collect();
-        let undeleted = |uid: &PodUid| self.ledger.pods.get(uid).filter(|k| k.deleted.is_none());
-        let volumes = wanted.iter().filter(|(uid, _)| undeleted(uid).is_some());
-        let volumes: Vec<_> = volumes.flat_map(|(_, pod)| pod.moving.iter().cloned()).collect();
-        let leaving = work.pods.iter().filter(|(_, pod)| pod.leaves);
-        let pods: Vec<_> =
-            leaving.filter_map(|(uid, _)| Some(undeleted(uid)?.pod.clone())).collect();
+impl Pods {
+    pub fn get(&self, uid: &PodUid) -> Option<&PodMachine> {
+        self.machines.get(uid)
+    }
 
-        if self.is_shutdown() && !pods.is_empty() && !self.pacer.has_ended(&Key::CheckBudgets) {
-            self.ask(Action::CheckBudgets(pods));
+    /// For a snapshot that the ledger has not seen yet.
+    pub fn see_arrivals(&mut self, ledger: &Ledger, snapshot: &Snapshot, cluster: &impl Cluster) {
+        let is_listed = |uid| ledger.pods().get(uid).is_some_and(|it| it.listing == Listing::Listed);
+        for pod in snapshot.pods.iter().filter(|pod| !is_listed(&pod.uid)) {
+            self.machines.entry(pod.uid.clone()).or_default().sidecars = cluster.sidecars(pod);
+            let is_replaced = |it: &KnownPod| it.deleted.is_some() && it.pod.controller == pod.controller;
+            if let Some(controller) = &pod.controller
+                && ledger.pods().values().any(is_replaced)
+            {
+                self.replacements.entry(controller.uid.clone()).or_default().push(pod.uid.clone());
+            }
         }
-        self.look_for_outsiders(work, &volumes);
-        for (uid, pod) in wanted {
-            self.delete_pod(uid, pod);
+    }
+
+    /// Brings each machine up to the ledger, and says what the planner has to know of them.
+    pub fn observe(&mut self, cx: &Context, ledger: &mut Ledger, holders: &Holders) -> Observed {
+        let held_by = holders.all_lasting();
+        let holding: BTreeSet<&PodUid> = held_by.values().flatten().collect();
+        holding.iter().for_each(|uid| ledger.follow_pod(uid));
+        for (uid, known) in ledger.pods() {
+            let machine = self.machines.entry(uid.clone()).or_default();
+            machine.see(known, cx.now);
+            if holding.contains(uid) {
+                machine.holds_volume = !known.pod.serves_storage;
+            }
+        }
+        let those = |test: fn(&PodMachine) -> bool| {
+            self.machines.iter().filter(|(_, it)| test(it)).map(|(uid, _)| uid.clone()).collect()
+        };
+        Observed {
+            undeletable: those(PodMachine::is_undeletable),
+            holders: those(|machine| machine.holds_volume),
+            held_by,
+        }
+    }
+
+    /// The pods that are not to be deleted whatever the rules say, each with the reason.
+    pub fn holds(&self, cx: &Context, ledger: &Ledger) -> Vec<(PodUid, String)> {
+        let late = self.replacements.values().flat_map(|it| it.iter().skip(LATE_PODS_PER_CONTROLLER));
+        let late = late.map(|uid| (uid, "its controller keeps putting it back"));
+        let others = ledger.pods().iter().filter_map(|(uid, known)| match known.listing {
+            Listing::Unlisted(_) => Some((uid, "the API server does not list it")),
+            _ => (!cx.policy.deletes_pods).then_some((uid, "not evicted yet")),
+        });
+        others.chain(late).map(|(uid, reason)| (uid.clone(), reason.to_owned())).collect()
+    }
+
+    pub fn delete(&self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan, holders: &mut Holders) {
+        let leaving = || staged(ledger, plan).filter(|(_, pod)| pod.leaves);
+        let wave = cx.stage.wave;
+        let due = || {
+            leaving().filter(|(known, pod)| {
+                known.listing == Listing::Listed && !known.pod.finished && pod.stage.wave <= wave
+            })
+        };
+        let undeleted = leaving().filter(|(known, _)| known.deleted.is_none());
+        let undeleted: Vec<_> = undeleted.map(|(known, _)| known.pod.clone()).collect();
+        if cx.policy.reports_risks && !undeleted.is_empty() && !cx.tasks.has_ended(&Key::CheckBudgets) {
+            cx.ask(Action::CheckBudgets(undeleted));
+        }
+        let next = due().filter(|(known, _)| known.deleted.is_none());
+        holders.search(cx, ledger, plan, &Vec::from_iter(next.flat_map(|(_, pod)| &pod.moving)));
+        for (known, pod) in due() {
+            if let Some(machine) = self.get(&known.pod.uid) {
+                machine.delete(cx, ledger, &plan.plan, known, pod.stage);
+            }
         }
 
         let is_deleted = |known: &KnownPod| known.deleted.is_some() || known.pod.finished;
-        if let Some(count) = self.count_if_all(work, is_deleted) {
+        if let Some(count) = count_if_all(cx, ledger, plan, is_deleted) {
             let message = format!("{count} pod(s) deleted");
-            self.account.milestone(Step::Delete, Event::PodsDeleted, count, message, self.now);
+            cx.log.milestone(Step::Delete, Event::PodsDeleted, count, message, cx.now);
         }
     }
 
-    fn is_deletable(&self, uid: &PodUid) -> bool {
-        self.ledger.pods.get(uid).is_some_and(|k| k.presence == Presence::Listed && !k.pod.finished)
-    }
-
-    fn delete_pod(&mut self, uid: &PodUid, work: &PodWork) {
-        let Some(known) = self.ledger.pods.get(uid) else { return };
-        let own = known.pod.deleting.unwrap_or(known.pod.grace);
-        let since = known.deleted.map_or(self.now, |(_, at)| at);
-        let grace = self.schedule.grace(work.stage, own, since);
-        let seconds = u32::try_from(grace.as_secs()).ok().and_then(NonZeroU32::new);
-        let is_wanted = match known.pod.deleting {
-            None => self.is_prepared() && work.moving.iter().all(|id| self.has_no_outsider(id)),
-            // Someone else's deletion is shortened where it would outlast the node.
-            Some(granted) => known.may_write() && granted > grace + KILL_SLACK,
-        };
-        if is_wanted {
-            let pod = Box::new(known.pod.clone());
-            let seconds = seconds.unwrap_or(NonZeroU32::MIN);
-            self.write(Action::Delete(pod, seconds, self.order.trigger));
-        }
-    }
-
-    fn write(&mut self, action: Action) {
-        let is_repeat = self.pacer.has_succeeded(&action.key());
-        self.ask_to_write(action, is_repeat);
-    }
-
-    /// Steps 3 and 7.
-    pub(super) fn stop_pods(&mut self, work: &Work) {
+    /// Stops the pods that the kubelet does not. Says whether the kubelet is in the way of that.
+    #[must_use]
+    pub fn stop(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan, holders: &Holders) -> bool {
         // With no word from the cluster, any volume may have a pod that the view lacks.
-        let is_blind = self.is_shutdown() && self.ledger.refreshed.is_none() && self.is_api_lost();
-        let mut kubelet_is_in_the_way = is_blind && !work.volumes.is_empty();
-        let stopped = self.count_if_all(work, |known| !known.may_write());
-        // It has run every hook, and for the rest it would need its disk.
-        let kubelet_is_done = self.order.trigger == Trigger::ReadOnly && stopped.is_some();
-        for (uid, pod) in &work.pods {
-            self.give_up_on_deleting(uid, pod, work);
-            let Some(known) = self.ledger.pods.get(uid) else { continue };
-            if pod.stage > self.stage || !self.needs_takeover(known, pod, kubelet_is_done) {
+        let is_blind = cx.policy.stops_kept_pods && ledger.cluster_read().is_none() && cx.is_api_lost();
+        let mut kubelet_is_in_the_way = is_blind && !plan.volumes.is_empty();
+        let kubelet_is_done = cx.policy.kubelet == KubeletRole::WithoutDisk
+            && count_if_all(cx, ledger, plan, |known| !known.may_write()).is_some();
+        for (known, pod) in staged(ledger, plan) {
+            // Where kept pods are stopped, so is one that cannot be deleted.
+            let is_undeleted = cx.policy.stops_kept_pods && pod.leaves && !known.is_ending();
+            let is_held_up = is_undeleted && !self.can_await_holders(cx, ledger, plan, holders, known, pod);
+            let to_leave = Stage { stays: false, ..pod.stage };
+            let is_too_late = cx.is_api_lost() || cx.schedule.is_over(to_leave, cx.now);
+            let machine = self.machines.entry(known.pod.uid.clone()).or_default();
+            machine.reconsider(is_held_up, is_undeleted && is_too_late);
+
+            if pod.stage > cx.stage || !machine.needs_takeover(cx, known, pod.stage, kubelet_is_done) {
                 continue;
             }
-            if self.may_touch(uid) {
-                self.climb(uid, pod);
-            } else {
-                // A deleted pod is settled by the next glance that finds no kubelet.
-                kubelet_is_in_the_way |= pod.stage.stays || self.ledger.kubelet != Kubelet::Absent;
+            match ledger.stoppable(&known.pod.uid) {
+                Some(stoppable) => machine.take_over(cx, known, stoppable, pod.stage),
+                // A deleted pod is settled by the next snapshot that has no kubelet.
+                None => kubelet_is_in_the_way |= pod.stage.stays || cx.kubelet != KubeletHealth::Absent,
             }
         }
-        if kubelet_is_in_the_way {
-            self.stop_kubelet(work);
-        }
-
-        if let Some(count) = stopped {
-            let message = format!("{count} pod(s) stopped");
-            self.account.milestone(Step::Stop, Event::PodsStopped, count, message, self.now);
-        }
+        kubelet_is_in_the_way
     }
 
-    /// In a shutdown, a pod that cannot be deleted is still stopped and unmounted.
-    fn give_up_on_deleting(&mut self, uid: &PodUid, pod: &PodWork, work: &Work) {
-        let Some(known) = self.ledger.pods.get(uid) else { return };
-        let to_leave = Stage { stays: false, ..pod.stage };
-        let is_hopeless = self.is_api_lost() || self.schedule.is_over(to_leave, self.now);
-        let is_undeleted = self.is_shutdown() && pod.leaves && !known.is_ending();
-        let is_held_up = is_undeleted && self.cannot_await_holders(known, pod, work);
-        if let Some(known) = self.ledger.pods.get_mut(uid) {
-            known.was_held_up |= is_held_up;
-            known.stays = known.was_held_up
-                || (is_undeleted && is_hopeless)
-                || (known.stays && known.takeover.is_some());
-        }
-    }
-
-    fn needs_takeover(&self, known: &KnownPod, work: &PodWork, kubelet_is_done: bool) -> bool {
-        if known.processes.is_none() {
-            return false;
-        }
-        if (work.stage.stays && !known.is_kubelets_to_stop) || known.takeover.is_some() {
-            return true;
-        }
-        let is_overdue = match known.due {
-            Some(due) if known.may_write() => self.now >= due + KILL_SLACK,
-            _ => self.is_stalled() || (kubelet_is_done && known.settled.is_none()),
+    /// Each pod that holds one of its volumes will be gone in time for it to be deleted afterwards.
+    fn can_await_holders(
+        &self,
+        cx: &Context,
+        ledger: &Ledger,
+        plan: &StagedPlan,
+        holders: &Holders,
+        own: &KnownPod,
+        pod: &StagedPod,
+    ) -> bool {
+        let is_held = |pod: &StagedPod| pod.moving.iter().any(|id| holders.lasting(id).count() > 0);
+        let is_in_time = |uid: &PodUid| {
+            let Some((known, holder)) = ledger.pods().get(uid).zip(plan.pods.get(uid)) else {
+                return false;
+            };
+            let ends = self.get(uid).and_then(PodMachine::due).unwrap_or(cx.now + known.pod.grace);
+            let left = cx.schedule.grace(pod.stage, own.pod.grace, ends);
+            holder.leaves
+                && holder.stage <= pod.stage
+                && (known.is_ending() || !is_held(holder))
+                && left >= own.pod.grace.min(known.pod.grace)
         };
-        known.is_ending() && (is_overdue || self.is_kubelet_out())
+        pod.moving.iter().flat_map(|id| holders.lasting(id)).all(is_in_time)
     }
 
-    /// Nothing will start it again if unmoor stops it.
-    pub(super) fn may_touch(&self, uid: &PodUid) -> bool {
-        self.ledger.pods.get(uid).is_some_and(|known| known.settled.is_some())
-            || (self.is_shutdown() && self.is_kubelet_held())
+    pub fn see_stop(&mut self, cx: &mut Context, known: &KnownPod, how: Stop, lacks: Vec<String>) {
+        self.machines.entry(known.pod.uid.clone()).or_default().see_stop(how, cx.now);
+        lacks.into_iter().for_each(|lack| cx.log.note(format!("pod {}: {lack}", known.pod)));
     }
+}
 
-    pub(super) fn is_stopped(&self, uid: &PodUid) -> bool {
-        self.may_touch(uid)
-            && self.ledger.pods.get(uid).is_some_and(|known| known.is_empty_since(0))
+/// The pods that the release acts on.
+pub fn staged<'a>(
+    ledger: &'a Ledger,
+    plan: &'a StagedPlan,
+) -> impl Iterator<Item = (&'a KnownPod, &'a StagedPod)> {
+    plan.pods.iter().filter_map(|(uid, pod)| Some((ledger.pods().get(uid)?, pod)))
+}
+
+pub fn report_stopped(cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
+    if let Some(count) = count_if_all(cx, ledger, plan, |known| !known.may_write()) {
+        let message = format!("{count} pod(s) stopped");
+        cx.log.milestone(Step::Stop, Event::PodsStopped, count, message, cx.now);
     }
+}
 
-    /// The runtime first, then signals, then the cgroup.
-    fn climb(&mut self, uid: &PodUid, work: &PodWork) {
-        let now = self.now;
-        let Some(known) = self.ledger.pods.get_mut(uid) else { return };
-        if known.is_empty_since(0) {
-            return;
-        }
-        if known.takeover.is_none() {
-            self.account.report(Event::TookOver, format!("stopping pod {}", known.pod));
-        }
-        let (own_grace, may_write) = (known.pod.grace, known.may_write());
-        let order =
-            StopOrder { sidecars: known.sidecars.clone(), runs_hooks: !known.is_kubelets_to_stop };
-        let fresh = Takeover { began: now, signalled: None, writers_gone: None };
-        let takeover = known.takeover.get_or_insert(fresh);
-        takeover.writers_gone = (!may_write).then(|| takeover.writers_gone.unwrap_or(now));
-        let Takeover { began, signalled, writers_gone } = *takeover;
-        let grace_from = |since: Instant| self.schedule.grace(work.stage, own_grace, since);
-        let grace = grace_from(began);
-
-        let runtime_has_ended = self.pacer.has_ended(&Key::StopThroughRuntime(uid.clone()));
-        let only_sandbox_is_left =
-            writers_gone.is_some_and(|since| runtime_has_ended || now >= since + SANDBOX_WAIT);
-        let overtime =
-            if order.sidecars.is_empty() { Duration::ZERO } else { StopOrder::LEAST_GRACE };
-        let grace_ends = signalled.map(|at| at + grace_from(at));
-        let is_grace_over = grace_ends.is_some_and(|end| now >= end + overtime);
-        let is_last_call = now + (grace / 4).min(LAST_CALL) >= began + grace;
-        if !runtime_has_ended {
-            self.ask(Action::StopPod(uid.clone(), Stop::Runtime(grace), order.clone()));
-        }
-        let is_too_late = self.schedule.is_over(work.stage, now) && now >= began + grace;
-        if only_sandbox_is_left || is_grace_over || is_too_late {
-            self.ask(Action::StopPod(uid.clone(), Stop::Kill, order));
-        } else if signalled.is_none() && (runtime_has_ended || is_last_call) {
-            let runtime_failed =
-                self.pacer.failure(&Key::StopThroughRuntime(uid.clone())).is_some();
-            let order = StopOrder { runs_hooks: order.runs_hooks && runtime_failed, ..order };
-            self.ask(Action::StopPod(uid.clone(), Stop::Terminate, order));
-        } else if let Some(end) = grace_ends.filter(|_| runtime_has_ended)
-            && !order.sidecars.is_empty()
-            && !self.pacer.has_succeeded(&Key::SignalSidecars(uid.clone()))
-        {
-            self.ask(Action::SignalSidecars(
-                uid.clone(),
-                end.saturating_duration_since(now),
-                order,
-            ));
+/// A pod's object keeps its volumes attached for as long as it exists.
+pub fn force_delete(cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
+    for (uid, _) in plan.pods.iter().filter(|(_, pod)| pod.leaves) {
+        if let Some(released) = ledger.pod_released(uid, &plan.plan) {
+            let is_repeat = cx.tasks.has_succeeded(&Key::ForceDelete(uid.clone()));
+            cx.ask_to_write(Action::ForceDelete(Box::new(released)), is_repeat);
         }
     }
+}
 
-    /// `lacks` is what the pod's containers had to go without.
-    pub(super) fn see_stop(&mut self, uid: &PodUid, signalled: bool, lacks: Vec<String>) {
-        let Some(known) = self.ledger.pods.get_mut(uid) else { return };
-        if let Some(takeover) = known.takeover.as_mut().filter(|_| signalled) {
-            takeover.signalled = Some(self.now);
-        }
-        lacks.into_iter().for_each(|lack| self.account.note(format!("pod {}: {lack}", known.pod)));
-    }
+pub fn are_finished(cx: &Context, ledger: &Ledger, plan: &StagedPlan) -> bool {
+    staged(ledger, plan).all(|(known, pod)| {
+        ledger.is_stopped(&known.pod.uid) && (known.is_gone() || !pod.leaves || cx.is_api_lost())
+    })
+}
 
-    /// The first half of step 5.
-    pub(super) fn finish_pods(&mut self, work: &Work) {
-        if self.ledger.refreshed.is_none() {
-            return;
-        }
-        for (uid, pod) in work.pods.iter().filter(|(_, pod)| pod.leaves) {
-            let Some(known) = self.ledger.pods.get(uid) else { continue };
-            let stopped = known.settled.is_some_and(|round| known.is_empty_since(round));
-            let proofs = pod.moving.iter().map(|id| self.proof(id));
-            if known.presence == Presence::Listed
-                && let Some(proof) = fence::prove_pod(&known.pod, stopped, proofs)
-            {
-                self.write(Action::Finish(Box::new(proof)));
-            }
-        }
-    }
-
-    pub(super) fn is_pod_finished(&self, uid: &PodUid, work: &PodWork) -> bool {
-        let is_gone = self.ledger.pods.get(uid).is_some_and(KnownPod::is_gone);
-        self.is_stopped(uid) && (is_gone || !work.leaves || self.is_api_lost())
-    }
-
-    /// How many pods have had their turn, if all of those pass the test.
-    fn count_if_all(&self, work: &Work, test: impl Fn(&KnownPod) -> bool) -> Option<usize> {
-        let due =
-            work.pods.iter().filter(|(_, pod)| pod.leaves && pod.stage.wave <= self.stage.wave);
-        let due: Vec<&KnownPod> = due.filter_map(|(uid, _)| self.ledger.pods.get(uid)).collect();
-        due.iter().all(|known| test(known)).then_some(due.len())
-    }
+/// How many pods have had their turn, if all of those pass the test.
+fn count_if_all(
+    cx: &Context,
+    ledger: &Ledger,
+    plan: &StagedPlan,
+    test: impl Fn(&KnownPod) -> bool,
+) -> Option<usize> {
+    let mut due = staged(ledger, plan).filter(|(_, it)| it.leaves && it.stage.wave <= cx.stage.wave);
+    due.try_fold(0, |count, (known, _)| test(known).then_some(count + 1))
 }

@@ -6,12 +6,15 @@
 // The engine runs on one thread, so these futures need no `Send` bound.
 #![allow(async_fn_in_trait)]
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use super::{Evidence, Holder, PodReleased, Released};
 use crate::model::{Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
+use crate::safety::{Evidence, Holder, HostSnapshot, PodHolder, PodReleased, Released, UsedVolume};
+
+#[doc(hidden)]
+pub use crate::compat::release_ports::*;
 
 /// Why a call failed, in one line for the operator.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -60,33 +63,33 @@ pub trait Cluster {
 }
 
 pub trait Host {
-    /// Resolves when the mount table, or a pod or volume of the last glance, may have changed
+    /// Resolves when the mount table, or a pod or volume of the last snapshot, may have changed
     /// since it last resolved. It may miss a change to a pod or a directory.
     async fn changed(&self);
-    /// A cheap look, taken several times a second. It reports these pods, every pod that has a
-    /// volume on the host, and every such volume. `volumes` are those that the cluster knows of.
-    async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<Glance, Failure>;
+    /// It reports these pods, every pod that has a volume on the host, and every such volume.
+    /// `volumes` are those that the cluster knows of.
+    async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostSnapshot, Failure>;
     /// Who uses each volume, other than its pods and the storage stack. One scan for all.
-    async fn outsiders(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure>;
+    async fn outsiders(&self, of: &[UsedVolume]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure>;
     /// The same, each with the pod that it belongs to.
     async fn outsiders_with_pods(
         &self,
-        of: &[Subject],
-    ) -> Result<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>, Failure> {
+        of: &[UsedVolume],
+    ) -> Result<BTreeMap<VolumeId, Vec<PodHolder>>, Failure> {
         let of_no_pod = |all: Vec<Holder>| all.into_iter().map(|holder| (holder, None)).collect();
         Ok(self.outsiders(of).await?.into_iter().map(|(id, all)| (id, of_no_pod(all))).collect())
     }
     /// All that the proof needs. One scan for all; a device that hangs spoils only its own entry.
-    async fn inspect(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Evidence>, Failure>;
+    async fn inspect(&self, of: &[UsedVolume]) -> Result<BTreeMap<VolumeId, Evidence>, Failure>;
 
     /// Whether the kubelet's own graceful shutdown is under way.
     async fn kubelet_shuts_down(&self) -> Result<bool, Failure> {
         Ok(false)
     }
 
-    /// Signals the volume's outsiders that are in no pod, and removes their idle mounts. Only a
+    /// Signals the volume's other holders that are in no pod, and removes their idle mounts. Only a
     /// shutdown asks this.
-    async fn end_outsiders(&self, of: &Subject, force: Force) -> Result<(), Failure>;
+    async fn end_outsiders(&self, of: &UsedVolume, force: Force) -> Result<(), Failure>;
     /// Stops the kubelet's unit so that it stays stopped, and notes that it must be started again.
     async fn stop_kubelet(&self) -> Result<(), Failure>;
     async fn stop_pod(&self, pod: &PodUid, how: Stop) -> Result<(), Failure>;
@@ -112,7 +115,7 @@ pub trait Host {
     }
     /// Takes the volume's mounts down, and leaves the kubelet's own files in place. It fails within
     /// seconds when the driver is dead or frozen, so one that is pending is worth waiting for.
-    async fn tear_down(&self, of: &Subject, how: Teardown) -> Result<(), Failure>;
+    async fn tear_down(&self, of: &UsedVolume, how: Teardown) -> Result<(), Failure>;
 }
 
 /// Hears of a release's progress. It must return at once.
@@ -122,54 +125,10 @@ pub trait Reporter {
     fn blocked(&self, volumes: usize);
 }
 
-/// A volume, with every pod that uses or used it here.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Subject {
-    pub volume: Volume,
-    pub pods: BTreeSet<PodUid>,
-}
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Glance {
-    pub kubelet: Kubelet,
-    /// Stopping the kubelet would stop the API server too, as on a k3s server.
-    pub kubelet_hosts_api: bool,
-    /// A pod with no process may be left out.
-    pub pods: BTreeMap<PodUid, Processes>,
-    /// Volumes with a mount or a directory of the kubelet's. Inline CSI volumes are left out.
-    pub volumes: BTreeMap<VolumeId, Footprint>,
-}
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kubelet {
-    /// It and the container runtime answered when last asked, or have not been asked yet.
-    #[default]
-    Answering,
-    /// Its process exists, but it or the runtime does not answer.
-    Silent,
-    /// There is no such process, as of this very glance.
-    Absent,
-}
 
-/// What a pod's cgroup holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Processes {
-    pub all: usize,
-    /// All but the sandbox's `pause` and the runtime's monitors.
-    pub writers: usize,
-}
 
-/// What the kubelet has set up for a volume.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Footprint {
-    pub persistent_volume: Option<String>,
-    /// Pods that have a directory for it, mounted or not.
-    pub pods: BTreeSet<PodUid>,
-    /// Mounts and loop devices under the kubelet's directory.
-    pub mounts: usize,
-    /// The kubelet has not yet removed its staging record.
-    pub staged: bool,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Force {

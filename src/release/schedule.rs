@@ -5,27 +5,16 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::plan::Wave;
+use crate::plan::Stage;
 
 const LONGEST_RESERVE: Duration = Duration::from_secs(30);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(8);
+const LONGEST_STALL: Duration = Duration::from_secs(8);
 /// What a later stage needs on top of its pods' grace.
 const STAGE_OVERHEAD: Duration = Duration::from_secs(5);
 /// Bounds every time that comes from outside, so that no sum overflows.
 pub const LONGEST_TIME: Duration = Duration::from_secs(24 * 3600);
 
-/// Stages run in this order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stage {
-    pub wave: Wave,
-    /// Stopped and unmounted, but left in the cluster. It needs the kubelet stopped, so it follows
-    /// the pods whose preStop hooks the kubelet has to run.
-    pub stays: bool,
-}
 
-impl Stage {
-    pub const LAST: Self = Self { wave: Wave::Last, stays: true };
-}
 
 pub struct Schedule {
     pub start: Instant,
@@ -51,12 +40,12 @@ impl Schedule {
     }
 
     /// How long another party may show no progress before the release goes on without it.
-    pub fn patience(&self) -> Duration {
-        (self.time / 5).clamp(Duration::from_secs(1), LONGEST_PATIENCE)
+    pub fn stall_timeout(&self) -> Duration {
+        (self.time / 5).clamp(Duration::from_secs(1), LONGEST_STALL)
     }
 
     /// How long a kubelet that is in its own shutdown may give no answer.
-    pub(crate) fn longest_silence(&self) -> Duration {
+    pub fn longest_silence(&self) -> Duration {
         self.time / 3
     }
 
@@ -99,6 +88,7 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::Wave;
 
     const FIRST: Stage = Stage { wave: Wave::First, stays: false };
 

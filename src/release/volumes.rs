@@ -1,237 +1,183 @@
-//! A volume's way to its proof: unmounted by the kubelet or else by unmoor, inspected.
-//!
-//! Each volume has its own state, so one that is stuck holds up no other.
+//! The volumes of a release together. One scan and one write serve all that are due, and one that
+//! is stuck holds up no other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::action::{Action, Round};
-use super::detach::Detach;
-use super::engine::Engine;
-use super::ledger::{KnownPod, KnownVolume};
-use super::outsiders::Outsiders;
-use super::pacer::backoff;
-use super::ports::{Event, Failure, Subject, Teardown};
-use super::teardown::Teardowns;
-use super::work::{VolumeWork, Work};
-use super::{Blocked, Evidence, Released, fence};
+use super::action::{Action, Shortfall};
+use super::context::Context;
+use super::holders::Holders;
+use super::pod::PodMachine;
+use super::pods::Pods;
+use super::ports::{Event, Failure};
+use super::volume::{Detach, VolumeMachine, VolumePhase};
 use crate::model::record::Step;
-use crate::model::{Attachment, PodUid, VolumeId};
+use crate::model::{PodUid, VolumeId};
+use crate::plan::{StagedPlan, StagedVolume};
+use crate::safety::{Blocked, Evidence, KnownPod, Ledger, Released, ScanVerdict};
 
-/// udev and its kind open a device for a moment after each unmount.
-const QUIET_REFUSALS: u32 = 2;
-
-#[derive(Default)]
-pub struct Progress {
-    users: BTreeSet<PodUid>,
-    pub outsiders: Outsiders,
-    /// An inspection has met a holder since the last search for outsiders.
-    pub was_held: bool,
-    pub state: State,
-    pub teardowns: Teardowns,
-    refusals: u32,
-    /// Why the last inspection gave no proof.
-    pub refusal: Option<(Step, String)>,
-    pub detach: Detach,
-}
+/// A live kubelet puts a name back in `volumesInUse` while it still counts the volume.
+const REMOVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// A detach that is quick needs no one to ask after the attacher.
+const ASK_AFTER_ATTACHER: Duration = Duration::from_secs(2);
+/// On top of the stall timeout: the attach/detach controller answers within a second.
+const CONTROLLER_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub enum State {
-    /// Its pods still run, or it is the kubelet's turn.
-    #[default]
-    Waiting,
-    TearDown(Teardown, Instant),
-    Inspect,
-    /// A teardown or an inspection has been under way since then.
-    Busy(Instant),
-    /// Found free before this round. There is a proof only if all its pods are settled.
-    Free(Round, Option<Released>),
+pub struct Volumes {
+    machines: BTreeMap<VolumeId, VolumeMachine>,
+    /// Why nothing will detach a driver's volumes.
+    missing_attachers: BTreeMap<String, Option<String>>,
 }
 
-impl Progress {
-    pub const fn is_free(&self) -> bool {
-        matches!(self.state, State::Free(..))
-    }
-}
-
-impl KnownVolume {
-    pub fn subject(&self) -> Subject {
-        Subject { volume: self.volume.clone(), pods: self.progress.users.clone() }
-    }
-}
-
-impl Engine<'_> {
-    pub(super) fn proof(&self, id: &VolumeId) -> Option<&Released> {
-        match &self.ledger.volumes.get(id)?.progress.state {
-            State::Free(_, proof) => proof.as_ref(),
-            _ => None,
-        }
+impl Volumes {
+    pub fn get(&self, id: &VolumeId) -> Option<&VolumeMachine> {
+        self.machines.get(id)
     }
 
-    /// Withdraws a proof as soon as anything speaks against it.
-    pub(super) fn see_volume(&mut self, work: &VolumeWork, attachment: Attachment) {
-        let Some(known) = self.ledger.volumes.get(&work.plan.id) else { return };
-        let users = || work.plan.users.iter().filter_map(|uid| self.ledger.pods.get(uid));
-        let is_doubtful = match &known.progress.state {
-            State::Free(since, proof) => {
-                let runs =
-                    |k: &KnownPod| k.processes.is_some_and(|(at, p)| at >= *since && p.all > 0);
-                let is_mounted = self.ledger.glanced >= Some(*since) && known.footprint.mounts > 0;
-                let all_settled = users().all(|known| known.settled.is_some());
-                is_mounted
-                    || users().any(runs)
-                    || all_settled != proof.is_some()
-                    || !work.plan.users.iter().all(|uid| self.may_touch(uid))
-                    || known.progress.users != work.plan.users
-            }
-            _ => false,
-        };
-        let Some(known) = self.ledger.volumes.get_mut(&work.plan.id) else { return };
-        if is_doubtful {
-            known.progress.state = State::Waiting;
-            known.progress.detach = Detach::default();
-        }
-        known.progress.users.clone_from(&work.plan.users);
-        known.progress.detach.attachment = attachment;
+    pub fn machine(&mut self, id: &VolumeId) -> &mut VolumeMachine {
+        self.machines.entry(id.clone()).or_default()
     }
 
-    /// Steps 3, 4 and 7.
-    pub(super) fn free_volumes(&mut self, work: &Work) {
-        let mut to_inspect = Vec::new();
-        let stage = self.stage;
-        for volume in work.volumes.iter().filter(|volume| volume.stage <= stage) {
+    /// Unmounts and scans the idle volumes whose turn it is.
+    pub fn free(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan, pods: &Pods, holders: &Holders) {
+        let (mut to_scan, stage) = (Vec::new(), cx.stage);
+        for volume in plan.volumes.iter().filter(|volume| volume.stage <= stage) {
             let id = &volume.plan.id;
-            // Until the cluster has answered, a pod that uses it may be missing from the view.
-            let knows_users = self.ledger.refreshed.is_some() || self.is_kubelet_held();
-            let is_idle = volume.plan.users.iter().all(|uid| self.is_stopped(uid));
-            if !knows_users || !is_idle || self.ledger.glanced.is_none() {
-                continue;
-            }
-            let awaits_holders = self.awaits_holding_pods(volume);
-            if let Some(next) = self.after_waiting(id) {
-                self.set_state(id, next);
-            }
-            let Some(known) = self.ledger.volumes.get(id) else { continue };
-            match known.progress.state {
-                State::Inspect => to_inspect.push(known.subject()),
-                State::TearDown(how, at) if self.now >= at && !awaits_holders => {
-                    let message = format!("unmounting {}", known.volume);
-                    if self.ask(Action::TearDown(known.subject(), how, self.teardown_limit(how))) {
-                        self.account.report_once(Event::TookOver, message);
-                        self.set_state(id, State::Busy(self.now));
-                    }
+            let Some((known, idle)) = ledger.volumes().get(id).zip(ledger.idle(id)) else { continue };
+            let was_taken_over = |uid| pods.get(uid).is_some_and(PodMachine::is_taken_over);
+            let machine = self.machine(id);
+            machine.stop_waiting(cx, ledger, known, known.users.iter().any(was_taken_over));
+            match machine.state {
+                VolumePhase::ScanDue => to_scan.push(idle),
+                VolumePhase::TeardownDue(how, at)
+                    if cx.now >= at && !holders.delay_teardown(cx, ledger, volume) =>
+                {
+                    machine.tear_down(cx, idle, how);
                 }
                 _ => {}
             }
         }
-        if !to_inspect.is_empty() && self.ask(Action::Inspect(to_inspect.clone())) {
-            for subject in &to_inspect {
-                self.set_state(&subject.volume.id, State::Busy(self.now));
+        if !to_scan.is_empty() && cx.ask(Action::Scan(to_scan.clone())) {
+            for idle in to_scan {
+                let machine = self.machine(&idle.volume().volume.id);
+                machine.state = VolumePhase::Scanning { idle, since: cx.now };
             }
         }
     }
 
-    fn after_waiting(&self, id: &VolumeId) -> Option<State> {
-        let known = self.ledger.volumes.get(id)?;
-        if !matches!(known.progress.state, State::Waiting) {
-            return None;
-        }
-        let users = || known.progress.users.iter().filter_map(|uid| self.ledger.pods.get(uid));
-        let was_taken_over = users().any(|pod| pod.takeover.is_some());
-        let was_torn_down = known.progress.teardowns.last.is_some() && known.footprint.mounts == 0;
-        if self.is_unstaged(known) || was_torn_down {
-            Some(State::Inspect)
-        } else if was_taken_over || self.is_kubelet_out() || self.is_stalled() {
-            Some(State::TearDown(Teardown::Driver, self.now))
-        } else {
-            None
-        }
-    }
-
-    /// The driver has work after the unmount, such as closing a mapping. The kubelet removes its
-    /// directories only when that is done.
-    pub(super) fn is_unstaged(&self, known: &KnownVolume) -> bool {
-        let is_leftover = |uid: &PodUid| self.ledger.pods.get(uid).is_none_or(KnownPod::is_gone);
-        let footprint = &known.footprint;
-        footprint.mounts == 0 && !footprint.staged && footprint.pods.iter().all(is_leftover)
-    }
-
-    fn set_state(&mut self, id: &VolumeId, state: State) {
-        if let Some(known) = self.ledger.volumes.get_mut(id) {
-            known.progress.state = state;
-        }
-    }
-
-    /// `began` is the round in which the scan was asked for.
-    pub(super) fn see_evidence(
+    /// Scans never overlap, so this one is of every volume that is being scanned.
+    pub fn see_scan(
         &mut self,
-        subjects: &[Subject],
-        found: Result<&BTreeMap<VolumeId, Evidence>, &Failure>,
-        began: Round,
+        cx: &mut Context,
+        ledger: &mut Ledger,
+        holders: &mut Holders,
+        scan: Result<&BTreeMap<VolumeId, Evidence>, &Failure>,
     ) {
-        for subject in subjects {
-            let id = &subject.volume.id;
-            if self.ledger.volumes.get(id).is_none_or(|k| k.progress.users != subject.pods) {
-                self.set_state(id, State::Waiting);
-                continue;
-            }
-            let Some(evidence) = found.ok().and_then(|found| found.get(id)) else {
-                let why = found.err().map_or("no reading".to_owned(), Failure::to_string);
-                self.refuse(id, Blocked::Busy(format!("it could not be inspected: {why}")));
-                continue;
-            };
-            let was_settled = |uid: &&PodUid| {
-                self.ledger.pods.get(uid).and_then(|k| k.settled).is_some_and(|at| at <= began)
-            };
-            let unsettled: Vec<PodUid> =
-                subject.pods.iter().filter(|uid| !was_settled(uid)).cloned().collect();
-            match fence::prove_free(id, evidence, &unsettled) {
-                Ok(proof) => self.accept(id, evidence, Some(proof)),
-                Err(Blocked::Unsettled(_)) => self.accept(id, evidence, None),
-                Err(blocked) => self.refuse(id, blocked),
+        for (id, machine) in &mut self.machines {
+            let VolumePhase::Scanning { idle, since } = &machine.state else { continue };
+            let evidence = scan.map_err(Failure::to_string);
+            let evidence = evidence.and_then(|all| all.get(id).ok_or_else(|| "no reading".to_owned()));
+            let evidence = evidence.map_err(|why| Blocked::Busy(format!("it could not be inspected: {why}")));
+            let verdict = ledger.see_scan(idle, evidence.clone());
+            let Some(known) = ledger.volumes().get(id) else { continue };
+            match (verdict, evidence) {
+                (ScanVerdict::Free { is_for_good }, Ok(evidence)) => {
+                    cx.log.step(Step::Unmount, *since);
+                    if is_for_good {
+                        cx.log.step(Step::Prove, cx.now);
+                    }
+                    holders.see_free(id);
+                    machine.see_free(cx, known, evidence);
+                }
+                (ScanVerdict::Blocked(blocked), _) => {
+                    holders.see_blocked_scan(cx, known, matches!(blocked, Blocked::Held(_)));
+                    machine.see_blocked(cx, ledger, known, blocked);
+                }
+                _ => machine.state = VolumePhase::Waiting,
             }
         }
     }
 
-    fn accept(&mut self, id: &VolumeId, evidence: &Evidence, proof: Option<Released>) {
-        let Some(known) = self.ledger.volumes.get_mut(id) else { return };
-        if let State::Busy(inspection_began) = known.progress.state {
-            self.account.step(Step::Unmount, inspection_began);
-        }
-        if proof.is_some() {
-            self.account.step(Step::Prove, self.now);
-        }
-        let message = format!("{} is unmounted and free", known.volume);
-        self.account.report_once(Event::VolumeUnmounted, message);
-        for mapping in &evidence.left_behind {
-            self.account.note(format!("{}: flushed, but left in place: {mapping}", known.volume));
-        }
-        let progress = &mut known.progress;
-        progress.state = State::Free(self.round + 1, proof);
-        (progress.refusal, progress.refusals) = (None, 0);
-        progress.outsiders.forget();
+    pub fn see_teardown(&mut self, id: &VolumeId, shortfall: Option<Shortfall>, now: Instant) {
+        self.machine(id).see_teardown(shortfall, now);
     }
 
-    fn refuse(&mut self, id: &VolumeId, blocked: Blocked) {
-        let is_held = matches!(blocked, Blocked::Held(_));
-        if is_held {
-            self.end_outsiders(id);
+    /// Removes each released volume from `volumesInUse`, and follows its detach.
+    pub fn request_detaches(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
+        let (mut to_remove, mut is_repeat, mut slow_drivers) = (Vec::new(), false, BTreeSet::new());
+        for volume in plan.volumes.iter().filter(|volume| volume.moves()) {
+            let id = &volume.plan.id;
+            let Some(released) = ledger.released(id) else { continue };
+            let VolumePhase::Free(detach) = &mut self.machine(id).state else { continue };
+            let is_listed = ledger.is_in_volumes_in_use(id);
+            let is_due = |at: Instant| !detach.has_begun() && cx.now >= at + REMOVE_AGAIN_AFTER;
+            if is_listed && detach.removed.is_none_or(is_due) {
+                to_remove.push(released);
+                is_repeat |= detach.removed.is_some();
+            }
+            let is_slow = detach.requested.is_some_and(|at| cx.now >= at + ASK_AFTER_ATTACHER);
+            if is_slow && !detach.is_done() {
+                slow_drivers.insert(id.driver.clone());
+            }
+            let has_let_go = |uid: &PodUid| {
+                !plan.pods.get(uid).is_some_and(|pod| pod.leaves)
+                    || ledger.pods().get(uid).is_some_and(KnownPod::is_gone)
+            };
+            if (!is_listed || detach.removed.is_some()) && volume.plan.users.iter().all(has_let_go) {
+                report_request(cx, detach, volume.plan.name());
+            }
         }
-        let is_unstaged = self.ledger.volumes.get(id).is_some_and(|known| self.is_unstaged(known));
-        let Some(known) = self.ledger.volumes.get_mut(id) else { return };
-        let progress = &mut known.progress;
-        progress.refusals += 1;
-        progress.was_held = is_held;
-        if progress.refusals > QUIET_REFUSALS {
-            self.account.report_once(Event::VolumeBlocked, format!("{}: {blocked}", known.volume));
+        if !to_remove.is_empty() {
+            cx.ask_to_write(Action::RemoveFromVolumesInUse(to_remove), is_repeat);
         }
-        let step = if matches!(blocked, Blocked::Mounted(_)) { Step::Unmount } else { Step::Prove };
-        progress.refusal = Some((step, blocked.to_string()));
-        let how = match progress.teardowns.last {
-            Some(Teardown::Unmount) if !is_unstaged => Teardown::Driver,
-            _ => Teardown::Unmount,
-        };
-        progress.state = State::TearDown(how, self.now + backoff(progress.refusals));
+        for driver in slow_drivers {
+            cx.ask(Action::CheckAttacher(driver));
+        }
+    }
+
+    pub fn see_removal(&mut self, volumes: &[Released], now: Instant) {
+        for released in volumes {
+            if let VolumePhase::Free(detach) = &mut self.machine(released.volume()).state {
+                detach.removed = Some(now);
+            }
+        }
+    }
+
+    pub fn see_attacher(&mut self, driver: String, why_missing: Option<String>) {
+        self.missing_attachers.insert(driver, why_missing);
+    }
+
+    /// Why waiting any longer for the detach would be in vain.
+    pub fn why_not_to_wait(&self, cx: &Context, id: &VolumeId, detach: &Detach) -> Option<String> {
+        if cx.is_api_lost() {
+            return Some(cx.api_trouble());
+        }
+        let stalled = detach.requested? + cx.stall_timeout();
+        if detach.has_begun() {
+            self.missing_attachers.get(&id.driver)?.clone().filter(|_| cx.now >= stalled)
+        } else {
+            (cx.now >= stalled + CONTROLLER_WAIT)
+                .then(|| "the controller manager has not begun the detach".to_owned())
+        }
+    }
+
+    pub fn is_finished(&self, cx: &Context, volume: &StagedVolume) -> bool {
+        let id = &volume.plan.id;
+        self.get(id).and_then(VolumeMachine::detach).is_some_and(|detach| {
+            !volume.moves() || detach.is_done() || self.why_not_to_wait(cx, id, detach).is_some()
+        })
+    }
+}
+
+fn report_request(cx: &mut Context, detach: &mut Detach, name: &str) {
+    detach.requested.get_or_insert(cx.now);
+    if cx.log.report_once(Event::DetachRequested, format!("{name} may be detached")) {
+        cx.log.step(Step::RequestDetach, cx.now);
+    }
+    if detach.is_done() && cx.log.report_once(Event::VolumeDetached, format!("{name} is detached")) {
+        cx.log.step(Step::Detach, cx.now);
     }
 }

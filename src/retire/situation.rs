@@ -14,8 +14,8 @@ use crate::cluster::operator::data_pods::{self, Found};
 use crate::cluster::operator::{Details, Subject, Survey};
 use crate::cluster::{ApiError, node};
 use crate::doctor::{self, Check, Finding, Intent, Severity};
-use crate::model::{Pod, PodRules, PodUid, Preference, Snapshot, marks, systems};
-use crate::plan::{Holds, Plan, PodAction, Wave};
+use crate::model::{PodRules, PodUid, Snapshot, marks};
+use crate::plan::{Holds, Plan};
 
 pub struct Situation {
     pub node: Node,
@@ -87,7 +87,7 @@ impl Situation {
         let held = data.held_pods(&self.longhorn).into_iter();
         let reasons = held.map(|uid| (uid, "it may keep data on this node".to_owned())).collect();
         let (gates, servers): (Vec<_>, Vec<_>) =
-            (data.budgeted_servers(&self.longhorn).into_iter()).partition(|pod| !is_evictable(pod));
+            (data.budgeted_servers(&self.longhorn).into_iter()).partition(|pod| !pod.is_evictable());
         let demands = self.subject().into_iter().flat_map(|subject| &subject.demands);
         let outlasting = demands.filter(|(_, demands)| {
             data.order.mode == Mode::PoweredOff
@@ -107,30 +107,9 @@ impl Situation {
     }
 }
 
-fn is_evictable(pod: &Pod) -> bool {
-    pod.controller.is_some()
-        && !pod.is_static
-        && !pod.is_owned_by("DaemonSet")
-        && pod.preference != Some(Preference::Never)
-}
 
 impl Planner {
     pub fn plan(&self, snapshot: &Snapshot) -> Plan {
-        let mut plan = Plan::with_holds(snapshot, self.rules, &self.holds);
-        for pod in snapshot.pods.iter().filter(|pod| is_evictable(pod) && !pod.finished) {
-            let reason = if self.servers.contains(&pod.uid) {
-                "keeps other pods' data, and stops when its budget allows"
-            } else if systems::is_longhorn(&pod.labels, "share-manager") {
-                "serves a shared volume, and Longhorn starts it elsewhere"
-            } else {
-                continue;
-            };
-            let planned = plan.pods.iter_mut().find(|planned| planned.uid == pod.uid);
-            if let Some(planned) = planned.filter(|planned| planned.action == PodAction::Ignore) {
-                (planned.action, planned.wave) = (PodAction::Release, Wave::Last);
-                planned.reason = reason.to_owned();
-            }
-        }
-        plan
+        Plan::for_eviction(snapshot, self.rules, &self.holds, &self.servers)
     }
 }

@@ -5,43 +5,40 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::action::{Action, Key, Round, Task};
+use super::action::{Action, Key, Task};
 use super::ports::Failure;
+use crate::model::backoff::Backoff;
+use crate::safety::Round;
 
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+pub const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 
 #[derive(Default)]
-pub struct Pacer {
+pub struct Tasks {
     attempts: BTreeMap<Key, Attempts>,
     due: Vec<Task>,
 }
 
 #[derive(Default)]
-pub struct Attempts {
-    pub running: bool,
-    pub succeeded: bool,
+struct Attempts {
+    running: bool,
+    succeeded: bool,
     /// Why the last attempt failed.
-    pub failure: Option<Failure>,
+    failure: Option<Failure>,
     failures_in_a_row: u32,
     not_before: Option<Instant>,
 }
 
-/// The wait after this many failures in a row.
-pub fn backoff(failures: u32) -> Duration {
-    (FIRST_RETRY * (1 << failures.saturating_sub(1).min(8))).min(SLOWEST_RETRY)
-}
 
-impl Pacer {
+impl Tasks {
     /// Says whether the action will start.
-    pub fn ask(&mut self, action: Action, round: Round, now: Instant, patience: Duration) -> bool {
+    pub fn ask(&mut self, action: Action, round: Round, now: Instant, stall_timeout: Duration) -> bool {
         let attempts = self.attempts.entry(action.key()).or_default();
         if attempts.running || attempts.not_before.is_some_and(|at| now < at) {
             return false;
         }
         attempts.running = true;
-        let limit = action.limit(patience, attempts.failures_in_a_row);
-        self.due.push(Task { action, round, limit, ran_out: false });
+        let limit = action.limit(stall_timeout, attempts.failures_in_a_row);
+        self.due.push(Task { action, asked_in: round, limit });
         true
     }
 
@@ -49,15 +46,18 @@ impl Pacer {
         std::mem::take(&mut self.due)
     }
 
-    pub fn ended(&mut self, key: Key, failure: Option<&Failure>, now: Instant) {
-        let pause = pause_after_success(&key);
-        let attempts = self.attempts.entry(key).or_default();
+    pub fn ended(&mut self, key: &Key, failure: Option<&Failure>, now: Instant) {
+        let pause = pause_after_success(key);
+        let attempts = self.attempts.entry(key.clone()).or_default();
+        if let Some(failure) = failure.filter(|new| attempts.failure.as_ref() != Some(new)) {
+            tracing::warn!(action = ?key, "failed: {failure}");
+        }
         attempts.running = false;
         attempts.succeeded |= failure.is_none();
         attempts.failure = failure.cloned();
         attempts.failures_in_a_row = failure.map_or(0, |_| attempts.failures_in_a_row + 1);
         attempts.not_before =
-            Some(now + failure.map_or(pause, |_| backoff(attempts.failures_in_a_row)));
+            Some(now + failure.map_or(pause, |_| RETRIES.after(attempts.failures_in_a_row)));
     }
 
     pub fn is_running(&self, key: &Key) -> bool {
@@ -94,11 +94,11 @@ impl Pacer {
 const fn pause_after_success(key: &Key) -> Duration {
     match key {
         Key::CheckAttacher(_) => Duration::from_secs(3),
-        Key::Delete(_) | Key::Finish(_) | Key::StopKubelet | Key::EndOutsiders(_) => {
+        Key::Delete(_) | Key::ForceDelete(_) | Key::StopKubelet | Key::EndHolders(_) => {
             Duration::from_secs(1)
         }
         Key::CheckKubeletsShutdown => Duration::from_millis(500),
-        Key::Signal(_) | Key::FindOutsiders | Key::Refresh => Duration::from_millis(250),
+        Key::Signal(_) | Key::FindHolders | Key::Refresh => Duration::from_millis(250),
         _ => Duration::ZERO,
     }
 }

@@ -1,18 +1,17 @@
-//! Tells of a release as it goes, without saying the same thing twice.
+//! A release's events, step times and notes. Nothing is said twice.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use super::action::Key;
-use super::ports::{Event, Failure, Reporter};
+use super::ports::{Event, Reporter};
 use crate::model::record::{Step, StepTime};
 
 /// Holders come and go, and each has its own message. The record still has the last one.
 const MOST_BLOCKED_EVENTS: usize = 32;
 
-pub struct Account<'a> {
-    pub reporter: &'a dyn Reporter,
+pub struct ReleaseLog<'a> {
+    reporter: &'a dyn Reporter,
     pub steps: Vec<StepTime>,
     pub notes: Vec<String>,
     start: Instant,
@@ -20,7 +19,7 @@ pub struct Account<'a> {
     counts: BTreeMap<Step, usize>,
 }
 
-impl<'a> Account<'a> {
+impl<'a> ReleaseLog<'a> {
     pub fn new(reporter: &'a dyn Reporter, start: Instant) -> Self {
         let (reported, counts) = (BTreeMap::new(), BTreeMap::new());
         Self { reporter, steps: Vec::new(), notes: Vec::new(), start, reported, counts }
@@ -41,10 +40,12 @@ impl<'a> Account<'a> {
         is_news
     }
 
-    /// Reports it and keeps it for the record.
-    pub fn warn(&mut self, event: Event, message: String) {
-        self.note(message.clone());
-        self.report(event, message);
+    /// Reports each line and keeps it for the record.
+    pub fn warn(&mut self, event: Event, lines: Vec<String>) {
+        for line in lines {
+            self.note(line.clone());
+            self.report(event, line);
+        }
     }
 
     pub fn note(&mut self, note: String) {
@@ -75,11 +76,6 @@ impl<'a> Account<'a> {
         }
     }
 
-    pub fn failed(&self, key: &Key, failure: &Failure, before: Option<&Failure>) {
-        if before != Some(failure) {
-            tracing::warn!(action = ?key, "failed: {failure}");
-        }
-    }
 }
 
 pub fn milliseconds(time: std::time::Duration) -> u64 {

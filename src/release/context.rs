@@ -1,0 +1,151 @@
+//! What every part of the engine works with: the time, the policy, and the way to ask for actions.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::action::{Action, Completion, Key, Shortfall};
+use super::log::ReleaseLog;
+use super::ports::{Failure, Reporter};
+use super::schedule::Schedule;
+use super::tasks::Tasks;
+use crate::model::Trigger;
+use crate::plan::{KubeletRole, Policy, Stage};
+use crate::safety::{Kubelet, Round};
+
+/// The most that deletions wait for the taint and for the reading of the budgets.
+pub const PREPARATION_WAIT: Duration = Duration::from_secs(3);
+
+pub struct Context<'a> {
+    /// For the taint and the pods' conditions. What it means for the release is in `policy`.
+    pub trigger: Trigger,
+    pub policy: Policy,
+    pub schedule: Schedule,
+    pub tasks: Tasks,
+    pub log: ReleaseLog<'a>,
+    pub now: Instant,
+    pub round: Round,
+    /// This stage and all before it may act.
+    pub stage: Stage,
+    /// The first round after the node was tainted.
+    pub tainted: Option<Round>,
+    pub kubelet: KubeletHealth,
+    /// When the work that is left last got less.
+    pub progressed: Instant,
+    api: ApiHealth,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum KubeletHealth {
+    Answering,
+    Silent { since: Instant },
+    Absent,
+}
+
+enum ApiHealth {
+    Answering,
+    Awaited { since: Instant, last_failure: Option<Failure> },
+}
+
+impl<'a> Context<'a> {
+    pub fn new(trigger: Trigger, time: Duration, reporter: &'a dyn Reporter, now: Instant) -> Self {
+        let policy = Policy::of(trigger);
+        Self {
+            trigger,
+            policy,
+            schedule: Schedule::new(now, time, policy.is_final),
+            tasks: Tasks::default(),
+            log: ReleaseLog::new(reporter, now),
+            now,
+            round: 0,
+            stage: Stage::default(),
+            tainted: None,
+            kubelet: KubeletHealth::Answering,
+            progressed: now,
+            api: ApiHealth::Answering,
+        }
+    }
+
+    /// Says whether the action will start.
+    pub fn ask(&mut self, action: Action) -> bool {
+        let needs_api = action.key().needs_api();
+        let starts = self.tasks.ask(action, self.round, self.now, self.stall_timeout());
+        if starts && needs_api && matches!(self.api, ApiHealth::Answering) {
+            self.api = ApiHealth::Awaited { since: self.now, last_failure: None };
+        }
+        starts
+    }
+
+    /// A write that succeeded and is wanted again shows that the watch has fallen behind.
+    pub fn ask_to_write(&mut self, action: Action, is_repeat: bool) {
+        if self.ask(action) && is_repeat {
+            self.ask(Action::Refresh);
+        }
+    }
+
+    pub fn see_completion(&mut self, Completion { key, result, .. }: &Completion, now: Instant) {
+        self.now = now;
+        let failure = result.as_ref().err().map(Shortfall::failure);
+        self.tasks.ended(key, failure, now);
+        match (&mut self.api, failure) {
+            _ if !key.needs_api() => {}
+            (api, None) => *api = ApiHealth::Answering,
+            (ApiHealth::Awaited { last_failure, .. }, _) => *last_failure = failure.cloned(),
+            // Another call has been answered since this one was sent.
+            (ApiHealth::Answering, _) => {}
+        }
+    }
+
+    pub fn see_kubelet(&mut self, kubelet: Kubelet) {
+        self.kubelet = match (kubelet, self.kubelet) {
+            (Kubelet::Answering, _) => KubeletHealth::Answering,
+            (Kubelet::Absent, _) => KubeletHealth::Absent,
+            (Kubelet::Silent, silent @ KubeletHealth::Silent { .. }) => silent,
+            (Kubelet::Silent, _) => KubeletHealth::Silent { since: self.now },
+        };
+    }
+
+    pub fn stall_timeout(&self) -> Duration {
+        self.schedule.stall_timeout()
+    }
+
+    pub fn has_awaited_api_for(&self, time: Duration) -> bool {
+        matches!(self.api, ApiHealth::Awaited { since, .. } if self.now >= since + time)
+    }
+
+    pub fn is_api_lost(&self) -> bool {
+        self.has_awaited_api_for(self.stall_timeout())
+    }
+
+    pub fn api_trouble(&self) -> String {
+        match &self.api {
+            ApiHealth::Awaited { last_failure: Some(failure), .. } => {
+                format!("the API server does not answer: {failure}")
+            }
+            _ => "the API server does not answer".to_owned(),
+        }
+    }
+
+    /// A pod deleted before the taint may come straight back, and a budget is read before it is spent.
+    pub fn is_prepared(&self) -> bool {
+        (self.tainted.is_some() && !self.tasks.is_running(&Key::CheckBudgets))
+            || self.now >= self.schedule.start + PREPARATION_WAIT.min(self.stall_timeout())
+    }
+
+    /// The kubelet is not going to do its part.
+    pub fn is_kubelet_out(&self) -> bool {
+        match self.kubelet {
+            KubeletHealth::Answering => false,
+            KubeletHealth::Absent => true,
+            KubeletHealth::Silent { since } => {
+                self.policy.kubelet == KubeletRole::Down || self.now >= since + self.stall_timeout()
+            }
+        }
+    }
+
+    /// Nothing on the whole node has moved for a while. A kubelet that works through a queue of
+    /// volumes is slow, not stalled.
+    pub fn is_stalled(&self) -> bool {
+        self.now >= self.progressed + self.stall_timeout()
+    }
+}

@@ -1,0 +1,154 @@
+//! What has a volume open besides the pods that name it.
+//!
+//! A shutdown ends a process of the host's. One that belongs to a pod is never signalled for that:
+//! its pod joins the release, and stops like any other, with its hooks and its grace.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::action::{Action, Key};
+use super::context::Context;
+use super::ports::{Event, Force};
+use crate::model::{PodUid, VolumeId};
+use crate::plan::{StagedPlan, StagedVolume};
+use crate::safety::{KnownPod, KnownVolume, Ledger, PodHolder, SEARCH_IS_FRESH};
+
+/// A pod that only looks into a volume, as a monitor does, is gone from it sooner.
+const LASTING: Duration = Duration::from_secs(2);
+/// A search takes the processor from a pod that is stopping, and its end shows in a snapshot.
+const WHILE_HELD: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Holders(BTreeMap<VolumeId, OfVolume>);
+
+#[derive(Default)]
+struct OfVolume {
+    /// The pods in the last search, and since when each has been in every one.
+    pods: BTreeMap<PodUid, Instant>,
+    /// Those of them that will not let go before they stop, and that the release may stop.
+    lasting: BTreeSet<PodUid>,
+    /// A scan has met a holder since the last search.
+    was_met_by_scan: bool,
+    first_asked_to_end: Option<Instant>,
+}
+
+pub fn held_by(ledger: &Ledger, (holder, pod): &PodHolder) -> String {
+    match pod.as_ref().map(|uid| (uid, ledger.pods().get(uid))) {
+        None => format!("held by {holder}"),
+        Some((uid, None)) => format!("held by pod {uid}: {holder}"),
+        Some((_, Some(known))) => format!("held by pod {}: {holder}", known.pod),
+    }
+}
+
+impl Holders {
+    pub fn lasting(&self, id: &VolumeId) -> impl Iterator<Item = &PodUid> + use<'_> {
+        self.0.get(id).into_iter().flat_map(|it| &it.lasting)
+    }
+
+    pub fn all_lasting(&self) -> BTreeMap<VolumeId, BTreeSet<PodUid>> {
+        self.0.iter().map(|(id, it)| (id.clone(), it.lasting.clone())).collect()
+    }
+
+    /// `awaited` are the volumes of the pods that are next to be deleted.
+    pub fn search(
+        &mut self,
+        cx: &mut Context,
+        ledger: &Ledger,
+        plan: &StagedPlan,
+        awaited: &[&VolumeId],
+    ) {
+        let others = plan.volumes.iter().filter(|volume| self.needs_search(cx, ledger, volume));
+        let ids: BTreeSet<&VolumeId> =
+            others.map(|volume| &volume.plan.id).chain(awaited.iter().copied()).collect();
+        let mut stale = Vec::new();
+        for known in ids.into_iter().filter_map(|id| ledger.volumes().get(id)) {
+            let runs = |uid: &PodUid| ledger.pods().get(uid).is_some_and(KnownPod::may_write);
+            let is_held = self.lasting(&known.volume.id).any(runs);
+            let gap = if is_held { WHILE_HELD } else { SEARCH_IS_FRESH / 2 };
+            if known.search.as_ref().is_none_or(|(at, _)| cx.now >= *at + gap) {
+                stale.push(known.with_users());
+            }
+            if known.first_holder().is_some() {
+                self.end(cx, known);
+            }
+        }
+        if !stale.is_empty() {
+            cx.ask(Action::FindHolders(stale));
+        }
+    }
+
+    /// A release that stops holders has to know them before it unmounts.
+    fn needs_search(&self, cx: &Context, ledger: &Ledger, volume: &StagedVolume) -> bool {
+        let Some(known) = ledger.volumes().get(&volume.plan.id) else { return false };
+        let is_first = volume.stage.stays && known.search.is_none();
+        let was_met = self.0.get(&volume.plan.id).is_some_and(|it| it.was_met_by_scan);
+        cx.policy.ends_holders
+            && volume.stage <= cx.stage
+            && !known.is_free()
+            && (is_first || was_met || known.first_holder().is_some())
+    }
+
+    pub fn see_search(&mut self, cx: &mut Context, ledger: &Ledger, id: &VolumeId) {
+        let Some(known) = ledger.volumes().get(id) else { return };
+        if let Some(first) = known.first_holder() {
+            let message = format!("{}: {}; its pods stay", known.volume, held_by(ledger, first));
+            cx.log.report_once(Event::VolumeBlocked, message);
+        }
+        let own = self.0.entry(id.clone()).or_default();
+        let found = known.search.iter().flat_map(|(_, found)| found);
+        let since = |uid: PodUid| (uid.clone(), *own.pods.get(&uid).unwrap_or(&cx.now));
+        own.pods = found.filter_map(|(_, pod)| pod.clone()).map(since).collect();
+        let lasts = |since: Instant| cx.policy.ends_holders && cx.now >= since + LASTING;
+        own.lasting = own.pods.iter().filter(|it| lasts(*it.1)).map(|it| it.0.clone()).collect();
+        own.was_met_by_scan = false;
+    }
+
+    pub fn see_blocked_scan(&mut self, cx: &mut Context, known: &KnownVolume, is_held: bool) {
+        if is_held {
+            self.end(cx, known);
+        }
+        self.0.entry(known.volume.id.clone()).or_default().was_met_by_scan = is_held;
+    }
+
+    pub fn see_free(&mut self, id: &VolumeId) {
+        if let Some(own) = self.0.get_mut(id) {
+            (own.pods, own.lasting) = Default::default();
+        }
+    }
+
+    /// The shutdown would end them in a moment anyway.
+    fn end(&mut self, cx: &mut Context, known: &KnownVolume) {
+        let mut found = known.search.iter().flat_map(|(_, found)| found);
+        let are_all_pods = known.first_holder().is_some() && found.all(|(_, pod)| pod.is_some());
+        if !cx.policy.ends_holders || are_all_pods {
+            return;
+        }
+        let first_asked = &mut self.0.entry(known.volume.id.clone()).or_default().first_asked_to_end;
+        let force = match *first_asked {
+            None => Force::Terminate,
+            Some(since) if cx.now >= since + cx.stall_timeout() => Force::Kill,
+            Some(_) => return,
+        };
+        if cx.ask(Action::EndHolders(known.with_users(), force)) {
+            first_asked.get_or_insert(cx.now);
+            cx.log.report_once(Event::TookOver, format!("ending what holds {}", known.volume));
+        }
+    }
+
+    /// A driver may take the device away from under a pod that still runs. A pod that serves
+    /// storage is not waited for: the teardown is what makes it let go.
+    pub fn delay_teardown(&self, cx: &Context, ledger: &Ledger, volume: &StagedVolume) -> bool {
+        let id = &volume.plan.id;
+        let runs = |uid: &PodUid| {
+            ledger.pods().get(uid).is_none_or(|it| !it.pod.serves_storage && !it.is_empty())
+        };
+        let is_unknown = ledger.volumes().get(id).is_some_and(|known| known.search.is_none())
+            && self.needs_search(cx, ledger, volume)
+            && cx.tasks.failure(&Key::FindHolders).is_none();
+        cx.policy.ends_holders
+            && !cx.schedule.is_over(volume.stage, cx.now)
+            && (is_unknown || self.0.get(id).is_some_and(|it| it.pods.keys().any(runs)))
+    }
+}

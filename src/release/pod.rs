@@ -1,0 +1,204 @@
+//! One pod's way through a release: deleted, and stopped by the kubelet or else by unmoor.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::action::{Action, Key};
+use super::context::Context;
+use super::ports::{Event, Stop, StopOrder};
+use super::schedule::LONGEST_TIME;
+use crate::plan::{Plan, Stage};
+use crate::safety::{KnownPod, Ledger, Stoppable};
+
+/// How long after a pod's grace the kubelet or the runtime may take to kill it.
+const KILL_SLACK: Duration = Duration::from_secs(3);
+/// How long the runtime may take to remove a sandbox whose containers have exited.
+const SANDBOX_WAIT: Duration = Duration::from_secs(2);
+/// A runtime that hangs may never have sent the stop signal, so a pod gets it this long before the end.
+const LAST_CALL: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct PodMachine {
+    state: PodState,
+    fate: Fate,
+    /// It is part of the release because it holds a volume that it does not name.
+    pub holds_volume: bool,
+    pub sidecars: Vec<String>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum PodState {
+    #[default]
+    Running,
+    /// It is the kubelet's turn.
+    Terminating(Deletion),
+    /// unmoor is stopping it. One that stays in the cluster has no deletion.
+    TakenOver(Takeover, Option<Deletion>),
+}
+
+#[derive(Clone, Copy)]
+struct Deletion {
+    seen: Instant,
+    /// When the kubelet should have killed it.
+    due: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct Takeover {
+    began: Instant,
+    /// When the stop signal was delivered for certain. The grace counts from then.
+    signalled: Option<Instant>,
+    writers_gone: Option<Instant>,
+}
+
+/// Whether a pod that was to be deleted is only to be stopped.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Fate {
+    #[default]
+    AsPlanned,
+    /// The API server is lost, or the time for deletions is over. That may change until it is stopped.
+    Undeletable,
+    /// It cannot wait for a pod that holds its volume, and keeps the later stage's time.
+    HeldUp,
+}
+
+impl PodMachine {
+    pub fn see(&mut self, known: &KnownPod, now: Instant) {
+        let deletion = match (known.deleted, known.pod.deleting, self.deletion()) {
+            (None, ..) => None,
+            (Some(_), None, before) => before,
+            (Some(_), Some(grace), before) => {
+                let due = now + grace.min(LONGEST_TIME);
+                let first = before.unwrap_or(Deletion { seen: now, due });
+                Some(Deletion { due: due.min(first.due), ..first })
+            }
+        };
+        self.state = match self.state {
+            PodState::TakenOver(takeover, _) => PodState::TakenOver(takeover, deletion),
+            _ => deletion.map_or(PodState::Running, PodState::Terminating),
+        };
+        // A holder that has let go is no concern any more, unless its stop has begun.
+        self.holds_volume &= known.is_ending() || self.is_taken_over();
+    }
+
+    const fn deletion(&self) -> Option<Deletion> {
+        match self.state {
+            PodState::Running => None,
+            PodState::Terminating(deletion) => Some(deletion),
+            PodState::TakenOver(_, deletion) => deletion,
+        }
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        self.deletion().map(|deletion| deletion.due)
+    }
+
+    pub fn is_in_grace(&self, known: &KnownPod, now: Instant) -> bool {
+        known.may_write() && self.due().is_some_and(|due| now < due + KILL_SLACK)
+    }
+
+    pub const fn is_taken_over(&self) -> bool {
+        matches!(self.state, PodState::TakenOver(..))
+    }
+
+    pub fn is_undeletable(&self) -> bool {
+        self.fate != Fate::AsPlanned
+    }
+
+    pub fn reconsider(&mut self, is_held_up: bool, is_too_late: bool) {
+        self.fate = match self.fate {
+            _ if is_held_up => Fate::HeldUp,
+            Fate::HeldUp => Fate::HeldUp,
+            Fate::Undeletable if self.is_taken_over() => Fate::Undeletable,
+            _ if is_too_late => Fate::Undeletable,
+            _ => Fate::AsPlanned,
+        };
+    }
+
+    pub fn delete(&self, cx: &mut Context, ledger: &Ledger, plan: &Plan, known: &KnownPod, stage: Stage) {
+        let own = known.pod.deleting.unwrap_or(known.pod.grace);
+        let grace = cx.schedule.grace(stage, own, self.deletion().map_or(cx.now, |it| it.seen));
+        let is_wanted = match known.pod.deleting {
+            None => cx.is_prepared(),
+            // Someone else's deletion is shortened where it would outlast the node.
+            Some(granted) => known.may_write() && granted > grace + KILL_SLACK,
+        };
+        if is_wanted && let Some(pod) = ledger.deletable(&known.pod.uid, plan, cx.now) {
+            let seconds = u32::try_from(grace.as_secs()).ok().and_then(NonZeroU32::new);
+            let is_repeat = cx.tasks.has_succeeded(&Key::Delete(known.pod.uid.clone()));
+            let delete = Action::Delete(pod, seconds.unwrap_or(NonZeroU32::MIN), cx.trigger);
+            cx.ask_to_write(delete, is_repeat);
+        }
+    }
+
+    /// `kubelet_is_done` says that it has done all that it can, and need not be waited for.
+    pub fn needs_takeover(
+        &self,
+        cx: &Context,
+        known: &KnownPod,
+        stage: Stage,
+        kubelet_is_done: bool,
+    ) -> bool {
+        let is_overdue = match self.state {
+            _ if known.processes.is_none() => return false,
+            _ if stage.stays && !known.is_kubelets_to_stop => return true,
+            PodState::TakenOver(..) => return true,
+            PodState::Terminating(_) if known.may_write() => !self.is_in_grace(known, cx.now),
+            _ => cx.is_stalled() || (kubelet_is_done && known.settled.is_none()),
+        };
+        known.is_ending() && (is_overdue || cx.is_kubelet_out())
+    }
+
+    /// The runtime first, then signals, then the cgroup.
+    pub fn take_over(&mut self, cx: &mut Context, known: &KnownPod, pod: Stoppable, stage: Stage) {
+        let (now, uid) = (cx.now, &known.pod.uid);
+        let mut takeover = match self.state {
+            _ if known.is_empty() => return,
+            PodState::TakenOver(takeover, _) => takeover,
+            PodState::Running | PodState::Terminating(_) => {
+                cx.log.report(Event::TookOver, format!("stopping pod {}", known.pod));
+                Takeover { began: now, signalled: None, writers_gone: None }
+            }
+        };
+        takeover.writers_gone = (!known.may_write()).then(|| takeover.writers_gone.unwrap_or(now));
+        self.state = PodState::TakenOver(takeover, self.deletion());
+
+        let Takeover { began, signalled, writers_gone } = takeover;
+        let order =
+            StopOrder { sidecars: self.sidecars.clone(), runs_hooks: !known.is_kubelets_to_stop };
+        let grace_from = |since: Instant| cx.schedule.grace(stage, known.pod.grace, since);
+        let (grace, grace_ends) = (grace_from(began), signalled.map(|at| at + grace_from(at)));
+        let runtime = Key::StopThroughRuntime(uid.clone());
+        let runtime_has_ended = cx.tasks.has_ended(&runtime);
+        let only_sandbox_is_left =
+            writers_gone.is_some_and(|since| runtime_has_ended || now >= since + SANDBOX_WAIT);
+        let overtime =
+            if order.sidecars.is_empty() { Duration::ZERO } else { StopOrder::LEAST_GRACE };
+        let is_grace_over = grace_ends.is_some_and(|end| now >= end + overtime);
+        let is_last_call = now + (grace / 4).min(LAST_CALL) >= began + grace;
+        let is_too_late = cx.schedule.is_over(stage, now) && now >= began + grace;
+
+        if !runtime_has_ended {
+            cx.ask(Action::StopPod(pod.clone(), Stop::Runtime(grace), order.clone()));
+        }
+        if only_sandbox_is_left || is_grace_over || is_too_late {
+            cx.ask(Action::StopPod(pod, Stop::Kill, order));
+        } else if signalled.is_none() && (runtime_has_ended || is_last_call) {
+            let runs_hooks = order.runs_hooks && cx.tasks.failure(&runtime).is_some();
+            cx.ask(Action::StopPod(pod, Stop::Terminate, StopOrder { runs_hooks, ..order }));
+        } else if let Some(end) = grace_ends.filter(|_| runtime_has_ended)
+            && !order.sidecars.is_empty()
+            && !cx.tasks.has_succeeded(&Key::SignalSidecars(uid.clone()))
+        {
+            cx.ask(Action::SignalSidecars(pod, end.saturating_duration_since(now), order));
+        }
+    }
+
+    pub fn see_stop(&mut self, how: Stop, now: Instant) {
+        if let (PodState::TakenOver(takeover, _), Stop::Terminate) = (&mut self.state, how) {
+            takeover.signalled = Some(now);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! When to read the host and the cluster again, and whether the release is getting anywhere.
+//!
+//! Reading takes the processor from the kubelet, which on a small node is the slow part.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::action::{Action, Key};
+use super::context::{Context, KubeletHealth};
+use super::pods;
+use crate::plan::{StagedPlan, StagedVolume};
+use crate::safety::{KnownPod, KnownVolume, Ledger};
+
+/// Not every host announces a cgroup that empties or a directory that goes, so the engine looks.
+const BUSY_TICK: Duration = Duration::from_millis(100);
+const IDLE_TICK: Duration = Duration::from_millis(500);
+const BUSY_FOR: Duration = Duration::from_secs(3);
+/// While no step waits for a snapshot of the host, it only has to show a stall.
+const LAZY_GAP: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Poll {
+    /// When the host was last read, and how long that took.
+    last: Option<(Instant, Duration)>,
+    /// Something has changed since then.
+    pub is_stale: bool,
+    /// When the reading that had to wait is due.
+    next: Option<Instant>,
+    /// How much was left to do in the last round.
+    remaining: Option<usize>,
+}
+
+impl Poll {
+    pub fn read_host(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
+        self.next = (!cx.tasks.is_running(&Key::ReadHost)).then(|| self.due_at(cx, ledger, plan));
+        if self.next.is_some_and(|due| due <= cx.now) {
+            let volumes = ledger.volumes().values().map(|known| known.volume.clone()).collect();
+            if cx.ask(Action::ReadHost(plan.pods.keys().cloned().collect(), volumes)) {
+                (self.last, self.is_stale) = (Some((cx.now, Duration::ZERO)), false);
+            }
+        }
+    }
+
+    pub fn see_end_of(&mut self, key: &Key, now: Instant) {
+        self.is_stale |= key.changes_host();
+        if let (Key::ReadHost, Some((began, took))) = (key, &mut self.last) {
+            *took = now - *began;
+        }
+    }
+
+    /// When to run a round although nothing has happened.
+    pub fn wake_at(&self, cx: &Context) -> Instant {
+        let tick = (cx.now + tick(cx)).min(cx.schedule.deadline());
+        self.next.filter(|due| *due > cx.now).map_or(tick, |due| due.min(tick))
+    }
+
+    pub fn measure_progress(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
+        let pods = pods::staged(ledger, plan).map(|(known, _)| {
+            let left = [
+                known.deleted.is_none(),
+                known.may_write(),
+                !known.is_empty(),
+                known.settled.is_none(),
+                !known.is_gone(),
+            ];
+            left.into_iter().filter(|undone| *undone).count()
+        });
+        let volumes = plan.volumes.iter().filter_map(|it| ledger.volumes().get(&it.plan.id));
+        let volumes = volumes.map(|KnownVolume { footprint, .. }| {
+            footprint.mounts + footprint.pods.len() + usize::from(footprint.staged)
+        });
+        let remaining = pods.chain(volumes).sum();
+        if self.remaining.replace(remaining).is_none_or(|before| remaining < before) {
+            cx.progressed = cx.now;
+        }
+    }
+
+    fn due_at(&self, cx: &Context, ledger: &Ledger, plan: &StagedPlan) -> Instant {
+        let Some((began, took)) = self.last else { return cx.now };
+        let has_no_kubelet = cx.kubelet == KubeletHealth::Absent || ledger.has_stopped_kubelet();
+        let is_awaited = |known: &KnownPod| match known.processes {
+            None => true,
+            Some(_) if known.settled.is_some() => !known.is_empty(),
+            Some(_) => {
+                known.is_gone() || (has_no_kubelet && (known.deleted.is_some() || cx.stage.stays))
+            }
+        };
+        let awaits_unmount = |StagedVolume { plan, .. }: &StagedVolume| {
+            !ledger.volumes().get(&plan.id).is_some_and(KnownVolume::is_free)
+                && plan.users.iter().all(|uid| ledger.stoppable(uid).is_some())
+        };
+        let is_urgent = pods::staged(ledger, plan).any(|(known, _)| is_awaited(known))
+            || plan.volumes.iter().any(awaits_unmount);
+        let gap = match (is_urgent, self.is_stale) {
+            (true, true) => Duration::ZERO,
+            (true, false) => tick(cx),
+            (false, _) => LAZY_GAP,
+        };
+        began + gap.max((took * 3).min(LAZY_GAP))
+    }
+}
+
+fn tick(cx: &Context) -> Duration {
+    if cx.now < cx.progressed + BUSY_FOR { BUSY_TICK } else { IDLE_TICK }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Trigger;
+    use crate::release::ports::{Event, Reporter};
+
+    struct Deaf;
+
+    impl Reporter for Deaf {
+        fn report(&self, _: Event, _: String) {}
+        fn blocked(&self, _: usize) {}
+    }
+
+    #[test]
+    fn a_reading_that_had_to_wait_does_not_wait_for_the_tick_as_well() {
+        let (start, ledger, plan) = (Instant::now(), Ledger::default(), StagedPlan::default());
+        let mut cx = Context::new(Trigger::Shutdown, Duration::from_secs(60), &Deaf, start);
+        let mut poll = Poll::default();
+        poll.read_host(&mut cx, &ledger, &plan);
+        cx.tasks.ended(&Key::ReadHost, None, start);
+
+        cx.now = start + LAZY_GAP - BUSY_TICK / 2;
+        poll.read_host(&mut cx, &ledger, &plan);
+        assert_eq!(poll.wake_at(&cx), start + LAZY_GAP);
+
+        // A cancelled release reads nothing, and must not spin on the reading that is due.
+        cx.now = start + LAZY_GAP;
+        assert_eq!(poll.wake_at(&cx), cx.now + BUSY_TICK);
+    }
+}

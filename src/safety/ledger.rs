@@ -1,0 +1,307 @@
+//! What a release knows: the cluster's readings and the host's, joined. Nothing else can change it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Footprint, HostSnapshot, Kubelet, PodHolder, Processes};
+use crate::model::{Pod, PodUid, Snapshot, Volume, VolumeId};
+use crate::plan::Policy;
+
+/// Kubernetes' default, for a pod whose own is not known.
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+
+/// Counts the snapshots of the cluster. A reading that was asked for in a round comes after all
+/// that was known in that round, which a clock cannot say of two times that are equal.
+pub type Round = u64;
+
+#[derive(Default)]
+pub struct Ledger {
+    pub(super) round: Round,
+    pub(super) node_goes_down: bool,
+    pub(super) pods: BTreeMap<PodUid, KnownPod>,
+    pub(super) volumes: BTreeMap<VolumeId, KnownVolume>,
+    /// When the last snapshot of the host was asked for.
+    pub(super) host_read: Option<Round>,
+    /// When the last refresh was asked for whose result has been seen.
+    pub(super) cluster_read: Option<Round>,
+    /// The same, for one whose result is in the next snapshot.
+    refreshed: Option<Round>,
+    /// The first round after the kubelet's unit was stopped.
+    pub(super) kubelet_stopped: Option<Round>,
+    node: String,
+    in_use: BTreeSet<VolumeId>,
+}
+
+pub struct KnownPod {
+    pub pod: Pod,
+    pub listing: Listing,
+    /// When its deletion was first seen.
+    pub deleted: Option<Round>,
+    /// Since when no kubelet can start it again.
+    pub settled: Option<Round>,
+    /// With the round in which they were asked for.
+    pub processes: Option<(Round, Processes)>,
+    /// A kubelet has answered since its deletion, and so runs its hooks.
+    pub is_kubelets_to_stop: bool,
+    /// All that it has ever named, or had a directory for.
+    pub volumes: BTreeSet<VolumeId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listing {
+    Listed,
+    /// Seen on the host alone since this round. It may be new to the watch, or static.
+    Unlisted(Round),
+    /// Absent from the API server since this round.
+    Gone(Round),
+}
+
+#[derive(Default)]
+pub struct KnownVolume {
+    pub volume: Volume,
+    /// None is ever forgotten.
+    pub users: BTreeSet<PodUid>,
+    pub footprint: Footprint,
+    /// It has been seen in use, and is followed to the end.
+    pub was_in_use: bool,
+    /// What the last search found besides its users, and when that ended.
+    pub search: Option<(Instant, Vec<PodHolder>)>,
+    pub(super) free: Option<Free>,
+}
+
+/// A scan that found a volume free.
+pub(super) struct Free {
+    /// The first round after it.
+    pub since: Round,
+    pub users: BTreeSet<PodUid>,
+    /// All of them were settled when it began.
+    pub is_for_good: bool,
+}
+
+impl KnownPod {
+    fn new(pod: Pod, listing: Listing) -> Self {
+        let (deleted, settled, processes, volumes) = (None, None, None, BTreeSet::new());
+        Self { pod, listing, deleted, settled, processes, is_kubelets_to_stop: false, volumes }
+    }
+
+    pub const fn is_gone(&self) -> bool {
+        matches!(self.listing, Listing::Gone(_))
+    }
+
+    pub const fn is_ending(&self) -> bool {
+        self.deleted.is_some() || self.settled.is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_some_and(|(_, processes)| processes.all == 0)
+    }
+
+    pub fn may_write(&self) -> bool {
+        self.processes.is_none_or(|(_, processes)| processes.writers > 0)
+    }
+}
+
+impl KnownVolume {
+    pub const fn is_free(&self) -> bool {
+        self.free.is_some()
+    }
+
+    pub fn first_holder(&self) -> Option<&PodHolder> {
+        self.search.as_ref()?.1.first()
+    }
+}
+
+/// Taking in readings.
+impl Ledger {
+    pub fn new(policy: Policy) -> Self {
+        Self { node_goes_down: policy.is_final, ..Self::default() }
+    }
+
+    /// Begins a round.
+    pub fn see_cluster(&mut self, snapshot: Snapshot) {
+        self.round += 1;
+        self.cluster_read = self.refreshed;
+        let listed: BTreeSet<PodUid> = snapshot.pods.iter().map(|pod| pod.uid.clone()).collect();
+        snapshot.pods.into_iter().for_each(|pod| self.see_pod(pod));
+        for (uid, known) in &mut self.pods {
+            let has_vanished = match known.listing {
+                Listing::Listed => !listed.contains(uid),
+                // A static pod can have an inline network volume, but no PersistentVolume.
+                Listing::Unlisted(since) => {
+                    self.cluster_read >= Some(since) && known.volumes.iter().any(VolumeId::is_csi)
+                }
+                Listing::Gone(_) => false,
+            };
+            if has_vanished && !known.pod.is_static {
+                known.listing = Listing::Gone(self.round);
+                known.pod.deleting.get_or_insert(known.pod.grace);
+                known.deleted.get_or_insert(self.round);
+            }
+        }
+        for (id, volume) in snapshot.volumes {
+            let known = self.volumes.entry(id).or_default();
+            if volume.persistent_volume.is_some() || known.volume.persistent_volume.is_none() {
+                known.volume = volume;
+            }
+        }
+        for id in &snapshot.in_use {
+            self.volume_entry(id).was_in_use = true;
+        }
+        (self.node, self.in_use) = (snapshot.node, snapshot.in_use);
+        self.withdraw_doubtful();
+    }
+
+    fn see_pod(&mut self, pod: Pod) {
+        pod.volumes.iter().for_each(|id| self.add_user(id, &pod.uid, self.round));
+        let round = self.round;
+        let known = self.pod_entry(&pod.uid, round);
+        if known.is_gone() && pod.deleting.is_none() && !pod.finished {
+            // The view was wrong about it, so nothing that followed from that stands.
+            (known.deleted, known.settled, known.is_kubelets_to_stop) = (None, None, false);
+        }
+        // Deleting a mirror pod does nothing to the static pod.
+        if pod.deleting.is_some() && !pod.is_static {
+            known.deleted.get_or_insert(round);
+        }
+        if pod.finished {
+            known.settled.get_or_insert(round);
+        }
+        (known.listing, known.pod) = (Listing::Listed, pod);
+    }
+
+    /// A refresh that was asked for in this round has succeeded.
+    pub fn see_refresh(&mut self, asked_in: Round) {
+        self.refreshed = Some(asked_in);
+    }
+
+    pub fn see_kubelet_stopped(&mut self) {
+        self.kubelet_stopped = Some(self.round + 1);
+    }
+
+    /// `asked_for` are the pods that the snapshot would list if they had a process.
+    pub fn see_host(&mut self, host: HostSnapshot, asked_for: &[PodUid], asked_in: Round) {
+        self.host_read = Some(asked_in);
+        self.kubelet_stopped.take_if(|since| *since <= asked_in && host.kubelet != Kubelet::Absent);
+
+        let mut covered: BTreeSet<PodUid> = asked_for.iter().cloned().collect();
+        self.volumes.values_mut().for_each(|known| known.footprint = Footprint::default());
+        for (id, footprint) in host.volumes {
+            covered.extend(footprint.pods.iter().cloned());
+            self.see_footprint(&id, footprint);
+        }
+        for uid in &covered {
+            let Some(known) = self.pods.get_mut(uid) else { continue };
+            let processes = host.pods.get(uid).copied().unwrap_or_default();
+            known.processes = Some((asked_in, processes));
+
+            let was_deleted = known.deleted.is_some_and(|since| since <= asked_in);
+            known.is_kubelets_to_stop |= was_deleted && host.kubelet == Kubelet::Answering;
+            let is_forgotten = was_deleted && host.kubelet == Kubelet::Absent;
+            let has_mount = |volume: &KnownVolume| {
+                volume.footprint.mounts > 0 && volume.footprint.pods.contains(uid)
+            };
+            let is_cleaned_up = matches!(known.listing, Listing::Gone(since) if since <= asked_in)
+                && processes.all == 0
+                && !self.volumes.values().any(has_mount);
+            if is_forgotten || is_cleaned_up {
+                known.settled.get_or_insert(asked_in);
+            }
+        }
+        self.withdraw_doubtful();
+    }
+
+    fn see_footprint(&mut self, id: &VolumeId, footprint: Footprint) {
+        let known = self.volume_entry(id);
+        known.was_in_use |= footprint.mounts > 0;
+        if known.volume.persistent_volume.is_none() {
+            known.volume.persistent_volume.clone_from(&footprint.persistent_volume);
+        }
+        // Kubelets leave directories behind for years; those alone start no work.
+        let users = if known.was_in_use { footprint.pods.clone() } else { BTreeSet::new() };
+        known.footprint = footprint;
+        users.iter().for_each(|uid| self.add_user(id, uid, self.round + 1));
+    }
+
+    pub fn see_holders(&mut self, id: &VolumeId, found: Vec<PodHolder>, now: Instant) {
+        self.volume_entry(id).search = Some((now, found));
+    }
+
+    /// A pod that holds another's volume may be one that the API server does not list.
+    pub fn follow_pod(&mut self, uid: &PodUid) {
+        self.pod_entry(uid, self.round);
+    }
+
+    fn add_user(&mut self, id: &VolumeId, uid: &PodUid, round: Round) {
+        self.volume_entry(id).users.insert(uid.clone());
+        self.pod_entry(uid, round).volumes.insert(id.clone());
+    }
+
+    fn pod_entry(&mut self, uid: &PodUid, round: Round) -> &mut KnownPod {
+        self.pods.entry(uid.clone()).or_insert_with(|| {
+            let (namespace, name, uid) = ("(unlisted)".to_owned(), uid.to_string(), uid.clone());
+            let pod = Pod { namespace, name, uid, grace: DEFAULT_GRACE, ..Pod::default() };
+            KnownPod::new(pod, Listing::Unlisted(round))
+        })
+    }
+
+    fn volume_entry(&mut self, id: &VolumeId) -> &mut KnownVolume {
+        let bare = || KnownVolume { volume: Volume::bare(id.clone()), ..KnownVolume::default() };
+        self.volumes.entry(id.clone()).or_insert_with(bare)
+    }
+}
+
+/// Reading it.
+impl Ledger {
+    pub const fn round(&self) -> Round {
+        self.round
+    }
+
+    pub const fn pods(&self) -> &BTreeMap<PodUid, KnownPod> {
+        &self.pods
+    }
+
+    pub const fn volumes(&self) -> &BTreeMap<VolumeId, KnownVolume> {
+        &self.volumes
+    }
+
+    pub const fn has_read_host(&self) -> bool {
+        self.host_read.is_some()
+    }
+
+    pub const fn cluster_read(&self) -> Option<Round> {
+        self.cluster_read
+    }
+
+    pub const fn has_stopped_kubelet(&self) -> bool {
+        self.kubelet_stopped.is_some()
+    }
+
+    pub fn is_in_volumes_in_use(&self, id: &VolumeId) -> bool {
+        self.in_use.contains(id)
+    }
+
+    /// Some pod on the host is not explained by the last refresh.
+    pub fn has_unexplained_pod(&self) -> bool {
+        let is_new = |since: Round| self.cluster_read < Some(since);
+        self.pods.values().any(|it| matches!(it.listing, Listing::Unlisted(since) if is_new(since)))
+    }
+
+    /// The node as the planner is to see it: with all that the host has added, and nothing forgotten.
+    pub fn snapshot(&self) -> Snapshot {
+        let with_all_volumes = |known: &KnownPod| {
+            let mut pod = known.pod.clone();
+            let others = known.volumes.iter().filter(|id| !known.pod.volumes.contains(id));
+            pod.volumes.extend(others.cloned());
+            pod
+        };
+        let volumes = || self.volumes.iter();
+        Snapshot {
+            node: self.node.clone(),
+            pods: self.pods.values().map(with_all_volumes).collect(),
+            volumes: volumes().map(|(id, known)| (id.clone(), known.volume.clone())).collect(),
+            in_use: volumes().filter(|(_, it)| it.was_in_use).map(|(id, _)| id.clone()).collect(),
+        }
+    }
+}

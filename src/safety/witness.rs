@@ -1,0 +1,218 @@
+//! Each witness, and the one function that makes it. Their fields are private to this file.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::ledger::Free;
+use super::{Backing, Evidence, Holder, KnownPod, KnownVolume, Ledger, Listing, Round, UsedVolume};
+use crate::model::{Pod, PodUid, VolumeId};
+use crate::plan::{Plan, VolumeAction};
+
+/// How long a search for holders stands.
+pub const SEARCH_IS_FRESH: Duration = Duration::from_secs(2);
+
+/// A kubelet that deletes this pod gives up no volume that something else has open.
+#[derive(Debug)]
+pub struct Deletable(Box<Pod>);
+
+/// Nothing will start this pod again if unmoor stops it.
+#[derive(Clone, Debug)]
+pub struct Stoppable(PodUid);
+
+/// No pod uses this volume, or will.
+#[derive(Clone, Debug)]
+pub struct Idle {
+    volume: UsedVolume,
+    /// A scan that takes this witness begins after all that was known in this round.
+    made_in: Round,
+}
+
+/// This node cannot write to a volume, and will not start to.
+#[derive(Clone, Debug)]
+pub struct Released(VolumeId);
+
+/// A pod has stopped for good, and each volume that moves with it is released.
+#[derive(Clone, Debug)]
+pub struct PodReleased(Pod);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum ScanVerdict {
+    /// `is_for_good` unless it rests on a kubelet that is only held.
+    Free { is_for_good: bool },
+    Blocked(Blocked),
+    /// The volume has gained a user since, of which the scan knew nothing.
+    Outdated,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Blocked {
+    #[error("pod {0} still has processes")]
+    Running(PodUid),
+    #[error("held by {0}")]
+    Held(Holder),
+    #[error("still mounted at {0}")]
+    Mounted(String),
+    #[error("{0}")]
+    Busy(String),
+    #[error("it was unmounted unseen, and the driver has not confirmed that it is torn down")]
+    Unseen,
+    #[error("the kubelet could still start pod {0}")]
+    Unsettled(PodUid),
+}
+
+impl Evidence {
+    /// The first reason for which this node may still write to the volume.
+    pub fn obstacle(&self) -> Option<Blocked> {
+        if let Some(pod) = self.running_pods.first() {
+            return Some(Blocked::Running(pod.clone()));
+        }
+        if let Some(holder) = self.holders.first() {
+            return Some(Blocked::Held(holder.clone()));
+        }
+        if let Some(mount) = self.mounts.first() {
+            return Some(Blocked::Mounted(mount.clone()));
+        }
+        match &self.backing {
+            Backing::Idle | Backing::Share | Backing::NeverSeen { set_up: false } => None,
+            Backing::NeverSeen { set_up: true } => Some(Blocked::Unseen),
+            Backing::Busy(why) => Some(Blocked::Busy(why.clone())),
+        }
+    }
+}
+
+impl Ledger {
+    /// A live kubelet gives up a volume once its own mount is gone, whoever else has it open. A
+    /// deletion that is already under way can only be shortened, which changes nothing in that.
+    pub fn deletable(&self, uid: &PodUid, plan: &Plan, now: Instant) -> Option<Deletable> {
+        let known = self.pods.get(uid)?;
+        let has_no_holder = |id: &VolumeId| {
+            let search = self.volumes.get(id).and_then(|volume| volume.search.as_ref());
+            search.is_some_and(|(at, found)| found.is_empty() && now < *at + SEARCH_IS_FRESH)
+        };
+        (known.pod.deleting.is_some() || moving(known, plan).all(has_no_holder))
+            .then(|| Deletable(Box::new(known.pod.clone())))
+    }
+
+    /// On a node that stays up the kubelet is started again, and would restart an unsettled pod.
+    pub fn stoppable(&self, uid: &PodUid) -> Option<Stoppable> {
+        let is_settled = self.pods.get(uid)?.settled.is_some();
+        (is_settled || (self.node_goes_down && self.is_kubelet_held()))
+            .then(|| Stoppable(uid.clone()))
+    }
+
+    pub fn is_stopped(&self, uid: &PodUid) -> bool {
+        self.stoppable(uid).is_some() && self.pods.get(uid).is_some_and(KnownPod::is_empty)
+    }
+
+    /// Until the cluster has answered, a pod that uses it may be missing from the view. With the
+    /// kubelet held, such a pod is either on the host already or never starts.
+    pub fn idle(&self, id: &VolumeId) -> Option<Idle> {
+        let known = self.volumes.get(id)?;
+        let knows_users =
+            self.host_read.is_some() && (self.cluster_read.is_some() || self.is_kubelet_held());
+        (knows_users && known.users.iter().all(|uid| self.is_stopped(uid)))
+            .then(|| Idle { volume: known.with_users(), made_in: self.round })
+    }
+
+    /// Takes in the scan that `idle` allowed, or why there was none.
+    pub fn see_scan(&mut self, idle: &Idle, scan: Result<&Evidence, Blocked>) -> ScanVerdict {
+        let UsedVolume { volume, pods } = &idle.volume;
+        let was_settled = |known: &KnownPod| known.settled.is_some_and(|at| at <= idle.made_in);
+        let is_for_good = pods.iter().all(|uid| self.pods.get(uid).is_some_and(was_settled));
+        let Some(known) = self.volumes.get_mut(&volume.id).filter(|it| it.users == *pods) else {
+            return ScanVerdict::Outdated;
+        };
+        if let Some(obstacle) = scan.map_or_else(Some, Evidence::obstacle) {
+            known.free = None;
+            return ScanVerdict::Blocked(obstacle);
+        }
+        known.free = Some(Free { since: self.round + 1, users: pods.clone(), is_for_good });
+        known.search = None;
+        self.withdraw_doubtful();
+        ScanVerdict::Free { is_for_good }
+    }
+
+    pub fn released(&self, id: &VolumeId) -> Option<Released> {
+        let free = self.volumes.get(id)?.free.as_ref()?;
+        (free.is_for_good && self.cluster_read.is_some()).then(|| Released(id.clone()))
+    }
+
+    pub fn pod_released(&self, uid: &PodUid, plan: &Plan) -> Option<PodReleased> {
+        let known = self.pods.get(uid).filter(|known| known.listing == Listing::Listed)?;
+        let (settled, (seen, processes)) = (known.settled?, known.processes?);
+        let has_stopped_for_good = seen >= settled && processes.all == 0;
+        (has_stopped_for_good
+            && self.cluster_read.is_some()
+            && moving(known, plan).all(|id| self.released(id).is_some()))
+        .then(|| PodReleased(known.pod.clone()))
+    }
+
+    /// Runs after each reading that could speak against a scan.
+    pub(super) fn withdraw_doubtful(&mut self) {
+        let doubtful = self.volumes.iter().filter(|(_, known)| self.is_doubtful(known));
+        for id in doubtful.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.volumes.entry(id).and_modify(|known| known.free = None);
+        }
+    }
+
+    fn is_doubtful(&self, known: &KnownVolume) -> bool {
+        let Some(free) = &known.free else { return false };
+        let users = || known.users.iter().filter_map(|uid| self.pods.get(uid));
+        let runs =
+            |pod: &KnownPod| pod.processes.is_some_and(|(at, it)| at >= free.since && it.all > 0);
+        known.users != free.users
+            || (self.host_read >= Some(free.since) && known.footprint.mounts > 0)
+            || users().any(runs)
+            || known.users.iter().any(|uid| self.stoppable(uid).is_none())
+            // Users that have settled since call for a new scan, which can then be for good.
+            || users().all(|pod| pod.settled.is_some()) != free.is_for_good
+    }
+
+    /// A snapshot that finds it running forgets the stop, so one that came after found it gone.
+    fn is_kubelet_held(&self) -> bool {
+        self.kubelet_stopped.is_some() && self.host_read >= self.kubelet_stopped
+    }
+}
+
+/// The pod's volumes, but for those that the plan keeps on the node.
+fn moving<'a>(pod: &'a KnownPod, plan: &'a Plan) -> impl Iterator<Item = &'a VolumeId> {
+    let kept = || plan.volumes.iter().filter(|volume| volume.action == VolumeAction::Keep);
+    pod.volumes.iter().filter(move |id| !kept().any(|volume| volume.id == **id))
+}
+
+impl KnownVolume {
+    pub fn with_users(&self) -> UsedVolume {
+        UsedVolume { volume: self.volume.clone(), pods: self.users.clone() }
+    }
+}
+
+impl Deletable {
+    pub fn pod(&self) -> &Pod {
+        &self.0
+    }
+}
+
+impl Stoppable {
+    pub const fn uid(&self) -> &PodUid {
+        &self.0
+    }
+}
+
+impl Idle {
+    pub const fn volume(&self) -> &UsedVolume {
+        &self.volume
+    }
+}
+
+impl Released {
+    pub fn volume(&self) -> &VolumeId {
+        &self.0
+    }
+}
+
+impl PodReleased {
+    pub fn pod(&self) -> &Pod {
+        &self.0
+    }
+}
