@@ -5,21 +5,19 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use kube::Client;
-use sd_notify::NotifyState;
-use signal_hook::consts::SIGHUP;
-use signal_hook_tokio::Signals;
 use tokio::runtime::Handle;
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::context::{ALIVE_LOCK, Complaint, Context, Parts};
-use super::readiness::{CHECKS, Check};
-use super::supervise;
+use super::pod::AgentPod;
 use crate::cluster::Target;
 use crate::config::Settings;
-use crate::guard::pod::{AgentPod, Owner};
-use crate::host::system::{self, FileLock, RunDir};
+use crate::daemon;
+use crate::daemon::context::{Context, LogOnce, Parts};
+use crate::daemon::handover::{ALIVE_LOCK, Owner};
+use crate::daemon::readiness::{CHECKS, Check};
+use crate::host::system::{self, FileLock, RunDir, SIGHUP, Signals};
 use crate::model::Role;
 use crate::telemetry::{Health, Metrics, Webhook, http};
 
@@ -35,23 +33,23 @@ pub struct Options {
 }
 
 /// Where the agent runs.
-pub enum Seat {
+pub enum RunMode {
     Pod(AgentPod),
     Host,
     /// It cannot reach the host, for this reason.
     Denied(String),
 }
 
-impl Seat {
+impl RunMode {
     pub fn take(enter_host: bool) -> Self {
-        let seat = || {
-            let seat = if enter_host { Self::Pod(AgentPod::here()) } else { Self::Host };
+        let mode = || {
+            let mode = if enter_host { Self::Pod(AgentPod::here()) } else { Self::Host };
             if enter_host {
                 system::enter_host()?;
             }
-            RunDir::host().create().map(|()| seat)
+            RunDir::host().create().map(|()| mode)
         };
-        seat().unwrap_or_else(|error| Self::Denied(format!("{error:#}")))
+        mode().unwrap_or_else(|error| Self::Denied(format!("{error:#}")))
     }
 
     pub fn check(&self) -> Check {
@@ -89,16 +87,15 @@ pub struct Started {
 /// `None` if a signal came first.
 pub async fn start(
     options: Options,
-    seat: &Seat,
+    mode: &RunMode,
     mut signals: Signals,
 ) -> anyhow::Result<Option<Started>> {
     let Options { settings, target, node, namespace, .. } = options;
     info!(version = env!("CARGO_PKG_VERSION"), node, dry_run = settings.dry_run, "agent starting");
     let (health, metrics) = (Health::new(&CHECKS), Metrics::new());
     http::spawn(settings.listen, health.clone(), metrics.clone())?;
-    system::notify(Role::Agent, &NotifyState::Ready);
-    spawn_local(feed_watchdog());
-    supervise::lock_memory();
+    system::notify_started();
+    daemon::lock_memory();
     let webhook = Webhook::from_env(&node).unwrap_or_else(|error| {
         warn!("the webhook is off: {error:#}");
         health.note("webhook", Some(format!("{error:#}")));
@@ -106,7 +103,7 @@ pub async fn start(
     });
 
     let ready =
-        async { (be_the_agent(seat, &health).await, connect(seat, &target, &health).await) };
+        async { (be_the_agent(mode, &health).await, connect(mode, &target, &health).await) };
     let ended = async { while signals.next().await == Some(SIGHUP) {} };
     let (alive, client) = tokio::select! {
         biased;
@@ -127,9 +124,9 @@ pub async fn start(
     Ok(Some(Started { context, health, _alive: alive }))
 }
 
-async fn be_the_agent(seat: &Seat, health: &Health) -> Option<FileLock> {
-    seat.check().ok()?;
-    let mut complaint = Complaint::default();
+async fn be_the_agent(mode: &RunMode, health: &Health) -> Option<FileLock> {
+    mode.check().ok()?;
+    let mut problem_log = LogOnce::default();
     loop {
         let why = match RunDir::host().try_lock(ALIVE_LOCK) {
             Ok(Some(lock)) => return Some(lock),
@@ -138,31 +135,22 @@ async fn be_the_agent(seat: &Seat, health: &Health) -> Option<FileLock> {
             }
             Err(error) => format!("{error:#}"),
         };
-        complaint.note(Err(&why));
+        problem_log.note(Err(&why));
         health.set("host", Err(why));
         sleep(LOCK_RETRY).await;
     }
 }
 
-async fn connect(seat: &Seat, target: &Target, health: &Health) -> Client {
-    let mut complaint = Complaint::default();
+async fn connect(mode: &RunMode, target: &Target, health: &Health) -> Client {
+    let mut problem_log = LogOnce::default();
     loop {
-        match seat.connect(target).await {
+        match mode.connect(target).await {
             Ok(client) => return client,
             Err(error) => {
-                complaint.note(Err(&error));
+                problem_log.note(Err(&error));
                 health.set("api", Err(format!("{error:#}")));
             }
         }
         sleep(CLIENT_RETRY).await;
-    }
-}
-
-/// It runs on the thread that releases, so it stops if that thread is stuck.
-async fn feed_watchdog() {
-    let Some(limit) = sd_notify::watchdog_enabled() else { return };
-    loop {
-        system::notify(Role::Agent, &NotifyState::Watchdog);
-        sleep(limit / 3).await;
     }
 }

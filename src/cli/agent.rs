@@ -41,13 +41,9 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let settings = config.load()?;
     let node = match node_name.filter(|name| !name.is_empty()) {
         Some(name) => name,
-        None => host_name().context("cannot read the host name: pass --node-name")?,
+        None => crate::host::system::host_name()
+            .context("cannot read the host name: pass --node-name")?,
     };
     block_on(agent::run(Options { settings, target, node, namespace, enter_host }))?;
     Ok(Verdict::Fine)
-}
-
-/// As the kubelet derives its Node's name.
-fn host_name() -> nix::Result<String> {
-    Ok(nix::unistd::gethostname()?.to_string_lossy().trim().to_lowercase())
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::output::{Output, printable, warn_of};
 use super::{Verdict, with_cluster};
 use crate::cluster::Target;
-use crate::cluster::operator::{Overrides, Survey};
+use crate::doctor::survey::{Overrides, Survey};
 use crate::doctor::{self, Finding, Intent};
 use crate::model::{Scope, Unmanaged};
 

@@ -3,8 +3,8 @@
 use super::doctor::RuleArgs;
 use super::output::{Output, table, warn_of};
 use super::{Verdict, with_cluster};
-use crate::cluster::operator::Overrides;
 use crate::cluster::{Target, node, snapshot};
+use crate::doctor::survey::Overrides;
 use crate::plan::{Plan, PodAction, PodPlan, VolumePlan, Wave};
 
 const EXAMPLES: &str = "\

@@ -6,8 +6,6 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use futures::StreamExt;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook_tokio::Signals;
 
 use super::doctor::RuleArgs;
 use super::output::{Output, printable, progress};
@@ -15,8 +13,9 @@ use super::{Verdict, with_cluster};
 use crate::cluster::Target;
 use crate::cluster::operator::cordon;
 use crate::doctor::Check;
+use crate::host::system::{SIGINT, SIGTERM, Signals};
 use crate::retire::{
-    self, Choices, Holdups, Mode, Order, Outcome, Progress, Report, UNCORDON_LIMIT,
+    self, Blockers, Choices, Mode, Order, Outcome, Progress, Report, UNCORDON_LIMIT,
 };
 
 const EXAMPLES: &str = "\
@@ -98,17 +97,17 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let choices = Choices { no_cordon, accept };
     let deadline = tokio::time::Instant::now().checked_add(timeout);
     let report = with_cluster(&args.target, deadline, async |client| {
-        let mut board = Board::new(MultiProgress::new());
+        let mut progress = ProgressLines::new(MultiProgress::new());
         // No agent may lift a cordon, so one that is left would outlast the reboot.
         let must_uncordon = mode == Mode::UntilReboot && !dry_run;
         let caught = [SIGINT, SIGTERM].into_iter().filter(|_| must_uncordon);
         let mut signals = Signals::new(caught).context("cannot handle signals")?;
         let signal = tokio::select! {
-            report = retire::release_with(client, &order, &choices, &mut board) => return report,
+            report = retire::release_with(client, &order, &choices, &mut progress) => return report,
             Some(signal) = signals.next() => signal,
         };
         let _ = tokio::time::timeout(UNCORDON_LIMIT, cordon::lift(client, &order.node)).await;
-        signal_hook::low_level::emulate_default_handler(signal)?;
+        crate::host::system::emulate_default_handler(signal)?;
         anyhow::bail!("interrupted")
     })?;
     args.output.print(&report, || render(&report, mode))?;
@@ -144,13 +143,13 @@ fn render(report: &Report, mode: Mode) -> String {
 }
 
 /// A row for each thing that is waited for. Off a terminal the rows are hidden.
-struct Board {
+struct ProgressLines {
     rows: BTreeMap<String, ProgressBar>,
     screen: MultiProgress,
     started: Instant,
 }
 
-impl Board {
+impl ProgressLines {
     fn new(screen: MultiProgress) -> Self {
         Self { rows: BTreeMap::new(), screen, started: Instant::now() }
     }
@@ -168,18 +167,18 @@ impl Board {
     }
 }
 
-impl Progress for Board {
+impl Progress for ProgressLines {
     fn say(&mut self, line: &str) {
         self.screen.suspend(|| progress(line));
     }
 
-    fn waiting(&mut self, holdups: &Holdups) {
-        let done: Vec<_> = self.rows.extract_if(.., |key, _| !holdups.contains_key(key)).collect();
+    fn waiting(&mut self, blockers: &Blockers) {
+        let done: Vec<_> = self.rows.extract_if(.., |key, _| !blockers.contains_key(key)).collect();
         for (object, row) in done {
             row.finish_and_clear();
             self.stamp(&format!("{object}: done"));
         }
-        for (object, state) in holdups {
+        for (object, state) in blockers {
             let line = printable(&format!("{object}: {state}"));
             let row = self.rows.remove(object).unwrap_or_else(|| self.new_row());
             if self.screen.is_hidden() && row.message() != line {

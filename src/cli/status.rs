@@ -10,11 +10,11 @@ use serde_json::json;
 
 use super::output::{Output, printable, table, warn_of};
 use super::{Verdict, with_cluster};
-use crate::agent::holders::{Holders, HoldingPod};
 use crate::cluster::operator::attachment;
 use crate::cluster::{ApiError, Target, collect, node};
+use crate::model::marks::{self, Holders, HoldingPod};
 use crate::model::record::VolumeState;
-use crate::model::{Record, Role, marks};
+use crate::model::{Record, Role};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -82,9 +82,7 @@ async fn read(client: &Client, only: Option<&str>) -> Result<Vec<Row>, ApiError>
     };
     let nodes = match only {
         Some(name) => compact(node::get(client, name).await?).into_iter().collect(),
-        None => {
-            collect(&Api::all(client.clone()), &ListParams::default(), "nodes", compact).await?
-        }
+        None => node::list(client, compact).await?,
     };
     let mut attached: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
     for one in attachment::list(client, |one| only.is_none_or(|name| name == one.node)).await? {

@@ -7,12 +7,12 @@ use anyhow::Context;
 use futures::StreamExt;
 use humantime::{format_duration, parse_duration};
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::time::{Instant, sleep};
 
 use super::output::{Output, progress, table};
 use super::{Verdict, with_cluster};
 use crate::cluster::{ApiError, Target};
+use crate::host::system::{SIGINT, SIGTERM, Signals};
 use crate::sweep::{Action, Entry, State, Sweeper};
 
 /// Kubernetes has removed a deleted Node's pods by then; until it has, it would attach again.
@@ -71,8 +71,7 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
             return once(&args, &mut sweeper, grace).await;
         }
         // As a container's first process it would ignore a signal that it does not handle.
-        let mut signals =
-            signal_hook_tokio::Signals::new([SIGTERM, SIGINT]).context("cannot handle signals")?;
+        let mut signals = Signals::new([SIGTERM, SIGINT]).context("cannot handle signals")?;
         tokio::select! {
             result = watch(&args, &mut sweeper, grace) => result,
             _ = signals.next() => Ok(Verdict::Fine),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Verdict, block_on, output};
 use crate::cluster::Target;
-use crate::guard::uninstall::Uninstall;
+use crate::cluster::uninstall::Uninstall;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  unmoor uninstall && kubectl delete -k daemonset/manifests")]

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::output::{Output, printable};
 use super::{Verdict, with_cluster};
 use crate::cluster::Target;
-use crate::cluster::operator::trail::{self, Asked};
+use crate::cluster::operator::trace::{self, Asked};
 use crate::doctor::why::{Wait, waits};
 
 const EXAMPLES: &str = "\
@@ -31,12 +31,9 @@ pub struct Args {
     target: Target,
 }
 
-/// It goes into a URL, where other characters have a meaning.
 fn name(text: &str) -> anyhow::Result<String> {
-    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
-    let is_name =
-        text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(is_allowed);
-    anyhow::ensure!(is_name, "a name has only letters, digits, - and .; give a namespace with -n");
+    let remedy = "a name has only letters, digits, - and .; give a namespace with -n";
+    anyhow::ensure!(crate::objects::is_name(text), remedy);
     Ok(text.to_owned())
 }
 
@@ -50,14 +47,14 @@ fn asked(text: &str) -> anyhow::Result<Asked> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let trail = with_cluster(&args.target, None, async |client| {
+    let trace = with_cluster(&args.target, None, async |client| {
         let namespace = args.namespace.as_deref().unwrap_or(client.default_namespace());
-        Ok(trail::read(client, namespace, &args.object).await?)
+        Ok(trace::read(client, namespace, &args.object).await?)
     })?;
     let (Asked::Pod(name) | Asked::Claim(name) | Asked::Either(name)) = &args.object;
-    let kind = if trail.pod.is_some() { "pod" } else { "persistentvolumeclaim" };
-    let object = format!("{kind}/{}/{name}", trail.namespace);
-    let waits = waits(&trail, Timestamp::now());
+    let kind = if trace.pod.is_some() { "pod" } else { "persistentvolumeclaim" };
+    let object = format!("{kind}/{}/{name}", trace.namespace);
+    let waits = waits(&trace, Timestamp::now());
     args.output.print(&json!({"object": object, "waits": waits}), || match &waits[..] {
         [] => format!("{object} is not waiting for a volume."),
         waits => waits.iter().flat_map(lines).map(|line| printable(&line) + "\n").collect(),

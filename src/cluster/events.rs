@@ -29,26 +29,26 @@ const MAX_INSTANCE_BYTES: usize = 128;
 
 /// Clones share one queue.
 #[derive(Clone)]
-pub struct Events(Rc<Queue>);
+pub struct Events(Rc<EventQueue>);
 
-struct Queue {
+struct EventQueue {
     api: Api<core::Event>,
     node: String,
     by: Role,
-    waiting: RefCell<VecDeque<Entry>>,
+    waiting: RefCell<VecDeque<EventSeries>>,
     latest: Cell<Timestamp>,
-    state: watch::Sender<State>,
+    state: watch::Sender<Backlog>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum Backlog {
     Idle,
     Sending,
     /// The latest attempt got no answer.
     Stuck,
 }
 
-struct Entry {
+struct EventSeries {
     event: Event,
     message: String,
     at: Timestamp,
@@ -56,13 +56,13 @@ struct Entry {
 
 impl Events {
     pub fn start(client: Client, node: impl Into<String>, by: Role) -> Self {
-        Self(Rc::new(Queue {
+        Self(Rc::new(EventQueue {
             api: Api::namespaced(client, NAMESPACE),
             node: node.into(),
             by,
             waiting: RefCell::default(),
             latest: Cell::new(Timestamp::UNIX_EPOCH),
-            state: watch::Sender::new(State::Idle),
+            state: watch::Sender::new(Backlog::Idle),
         }))
     }
 
@@ -79,9 +79,9 @@ impl Events {
         if waiting.len() == BACKLOG {
             waiting.pop_front();
         }
-        waiting.push_back(Entry { event, message, at });
-        if *queue.state.borrow() == State::Idle {
-            queue.state.send_replace(State::Sending);
+        waiting.push_back(EventSeries { event, message, at });
+        if *queue.state.borrow() == Backlog::Idle {
+            queue.state.send_replace(Backlog::Sending);
             tokio::task::spawn_local(queue.clone().drain());
         }
     }
@@ -89,31 +89,31 @@ impl Events {
     /// Waits until all is sent, the API server proves unreachable, or `limit` has passed.
     pub async fn flush(&self, limit: Duration) {
         let mut state = self.0.state.subscribe();
-        let _ = timeout(limit, state.wait_for(|state| *state != State::Sending)).await;
+        let _ = timeout(limit, state.wait_for(|state| *state != Backlog::Sending)).await;
     }
 }
 
-impl Queue {
+impl EventQueue {
     async fn drain(self: Rc<Self>) {
         loop {
-            let batch: Vec<Entry> =
+            let batch: Vec<EventSeries> =
                 (0..PARALLEL).map_while(|_| self.waiting.borrow_mut().pop_front()).collect();
             if batch.is_empty() {
-                self.state.send_replace(State::Idle);
+                self.state.send_replace(Backlog::Idle);
                 return;
             }
             join_all(batch.into_iter().map(|entry| self.deliver(entry))).await;
         }
     }
 
-    async fn deliver(&self, entry: Entry) {
+    async fn deliver(&self, entry: EventSeries) {
         let object = self.object(entry);
         let mut pauses = RETRY_AFTER.into_iter();
         loop {
             let params = PostParams::default();
             let error = call("record an event", self.api.create(&params, &object)).await.err();
             let stuck = error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Unreachable);
-            self.state.send_replace(if stuck { State::Stuck } else { State::Sending });
+            self.state.send_replace(if stuck { Backlog::Stuck } else { Backlog::Sending });
             match (error, pauses.next()) {
                 (Some(_), Some(pause)) if stuck => sleep(pause).await,
                 // A conflict means that an earlier attempt arrived.
@@ -123,7 +123,7 @@ impl Queue {
         }
     }
 
-    fn object(&self, Entry { event, message, at }: Entry) -> core::Event {
+    fn object(&self, EventSeries { event, message, at }: EventSeries) -> core::Event {
         let instance = cut(&self.node, MAX_INSTANCE_BYTES).trim_end_matches(['.', '-']);
         let component = format!("unmoor-{}", self.by);
         core::Event {

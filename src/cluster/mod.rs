@@ -4,13 +4,14 @@
 //! the cause and the remedy.
 
 pub mod budgets;
-pub mod convert;
 mod error;
 pub mod events;
 mod failover;
 mod identity;
+pub(crate) mod jobs;
 mod kubeconfig;
 pub mod landing;
+pub(crate) mod leases;
 mod list;
 pub mod live;
 pub mod longhorn;
@@ -18,11 +19,13 @@ pub mod node;
 pub mod operator;
 mod reread;
 mod retry;
-pub mod selector;
 pub mod snapshot;
 mod target;
 pub mod token;
+#[doc(hidden)]
+pub use crate::compat::cluster::*;
 mod transport;
+pub(crate) mod uninstall;
 
 pub use error::{ApiError, ErrorKind, call, optional};
 pub use list::{collect, for_each, visit_until};

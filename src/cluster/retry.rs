@@ -72,11 +72,11 @@ impl Retrier {
                 started = Instant::now();
             }
             was_away |= answer.is_err();
-            let patience = (self.history.lock().unwrap_or_else(PoisonError::into_inner))
-                .patience(&head, &answer);
+            let retry_window = (self.history.lock().unwrap_or_else(PoisonError::into_inner))
+                .retry_window(&head, &answer);
             let pause = answer.as_ref().ok().and_then(retry_after).unwrap_or(PAUSE).max(PAUSE);
             let is_late = self.deadline.is_some_and(|at| Instant::now() + pause > at);
-            if is_late || started.elapsed() + pause > patience {
+            if is_late || started.elapsed() + pause > retry_window {
                 return answer;
             }
             sleep(pause).await;
@@ -86,7 +86,7 @@ impl Retrier {
 
 impl History {
     /// For how long a request that gets this answer is worth repeating.
-    fn patience(&mut self, request: &Parts, answer: &Answer) -> Duration {
+    fn retry_window(&mut self, request: &Parts, answer: &Answer) -> Duration {
         let path = request.uri.path();
         let status = match answer {
             Ok(response) => response.status(),
@@ -113,9 +113,9 @@ impl History {
         }
     }
 
-    fn outage(&mut self, patience: Duration) -> Duration {
+    fn outage(&mut self, retry_window: Duration) -> Duration {
         self.last_outage = Some(Instant::now());
-        patience
+        retry_window
     }
 
     fn may_be_starting(&self) -> bool {

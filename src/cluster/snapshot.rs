@@ -11,9 +11,10 @@ use kube::core::Request;
 use kube::{Api, Client, ResourceExt};
 use serde::Deserialize;
 
-use super::convert::{self, Draft};
+use super::operator::attachment;
 use super::{ApiError, call, node, optional};
 use crate::model::{Pod, Snapshot, Volume, VolumeId};
+use crate::objects::convert::{self, Draft};
 
 /// How many claims are followed at once.
 pub(super) const PARALLEL_READS: usize = 4;
@@ -146,21 +147,23 @@ pub(super) async fn follow_claim(
     name: &str,
     node: &str,
 ) -> Result<Claim, ApiError> {
-    Ok(behind(bound_volume(client, namespace, name).await?, node))
+    Ok(behind(claim_and_volume(client, namespace, name).await?.1, node))
 }
 
-/// The PersistentVolume of a claim. `None` if either is missing, or they are not bound yet.
-pub(super) async fn bound_volume(
+/// Either may be missing, and they may not be bound yet.
+pub(super) async fn claim_and_volume(
     client: &Client,
     namespace: &str,
     name: &str,
-) -> Result<Option<PersistentVolume>, ApiError> {
+) -> Result<(Option<PersistentVolumeClaim>, Option<PersistentVolume>), ApiError> {
     let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
     let claim = optional(call(format!("read claim {namespace}/{name}"), claims.get(name)).await)?;
-    match claim.and_then(|claim| claim.spec?.volume_name).filter(|name| !name.is_empty()) {
-        Some(volume) => read_volume(client, &volume).await,
-        None => Ok(None),
-    }
+    let bound = claim.as_ref().and_then(|claim| claim.spec.as_ref()?.volume_name.as_ref());
+    let volume = match bound.filter(|name| !name.is_empty()) {
+        Some(name) => read_volume(client, name).await?,
+        None => None,
+    };
+    Ok((claim, volume))
 }
 
 async fn read_volume(client: &Client, name: &str) -> Result<Option<PersistentVolume>, ApiError> {
@@ -179,9 +182,8 @@ fn behind(object: Option<PersistentVolume>, node: &str) -> Claim {
 async fn describe_unused(client: &Client, id: &VolumeId, node: &str) -> Result<Volume, ApiError> {
     let mut volume = Volume::bare(id.clone());
     let Some(name) = id.attachment_name(node) else { return Ok(volume) };
-    let attachments = Api::<VolumeAttachment>::all(client.clone());
-    let found = optional(call(format!("read attachment {name}"), attachments.get(&name)).await)?;
-    volume.persistent_volume = found.and_then(|found| found.spec.source.persistent_volume_name);
+    let found = attachment::get(client, &name).await?;
+    volume.persistent_volume = found.and_then(|found| found.persistent_volume);
     if let Some(name) = &volume.persistent_volume
         && let Claim::Volume(known) = behind(read_volume(client, name).await?, node)
     {

@@ -44,7 +44,9 @@ fn decode(bytes: &[u8]) -> Option<String> {
 pub fn apply(draft: &mut Draft, origin: &str, text: &str) {
     match parse(text) {
         Ok(Value::Null) => {}
-        Ok(Value::Object(top)) => Walk { draft, origin, seen: BTreeSet::new() }.section("", &top),
+        Ok(Value::Object(top)) => {
+            KeyWalk { draft, origin, seen: BTreeSet::new() }.section("", &top)
+        }
         Ok(_) => draft.refuse(origin, "expected lines of `key: value`, as `unmoor config` prints"),
         Err(problem) => draft.refuse(origin, problem),
     }
@@ -102,14 +104,14 @@ fn likely_cause(text: &str) -> Option<String> {
     })
 }
 
-struct Walk<'a> {
+struct KeyWalk<'a> {
     draft: &'a mut Draft,
     origin: &'a str,
     /// `a.b: 1` and `a: {b: 2}` are different keys to YAML.
     seen: BTreeSet<&'static str>,
 }
 
-impl Walk<'_> {
+impl KeyWalk<'_> {
     fn section(&mut self, section: &str, entries: &Map<String, Value>) {
         for (name, entry) in entries {
             let path = if section.is_empty() { name.clone() } else { format!("{section}.{name}") };

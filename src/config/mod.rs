@@ -17,10 +17,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::model::PodRules;
+
 pub use args::ConfigArgs;
 pub use keys::{KEYS, Key};
-
-use crate::model::PodRules;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -1,9 +1,9 @@
 //! The disruption budgets that would hold a release up.
 
+use super::survey::{Details, Survey};
 use super::{Check, Finding, Leaving, Severity};
-use crate::cluster::budgets::Budget;
-use crate::cluster::operator::{Details, Survey};
 use crate::model::{Pod, systems};
+use crate::objects::budget::Budget;
 
 pub fn budgets(survey: &Survey, details: &Details, leaving: &Leaving) -> Vec<Finding> {
     let finding = |pod: &Pod| {

@@ -5,20 +5,23 @@
 mod budgets;
 mod finding;
 mod nodes;
+pub(crate) mod placement;
 mod pods;
 mod stale;
 mod storage;
+pub(crate) mod survey;
+pub(crate) mod trace;
 pub(crate) mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::jiff::Timestamp;
 
-pub use finding::{Check, Finding, Severity};
-
-use crate::cluster::landing::Site;
-use crate::cluster::operator::{Details, Subject, Survey};
+use self::placement::CandidateNode;
+use self::survey::{Details, Survey, SurveyedNode};
 use crate::plan::Plan;
+
+pub use finding::{Check, Finding, Severity};
 
 /// How the nodes would leave.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,7 +34,7 @@ pub struct Intent {
 /// One node that is being examined, as if it alone were to leave.
 struct Leaving<'a> {
     name: &'a str,
-    subject: &'a Subject,
+    subject: &'a SurveyedNode,
     plan: Plan,
 }
 
@@ -76,7 +79,7 @@ pub(crate) fn examine_in_detail(
 pub(crate) fn landings(
     survey: &Survey,
     details: &Details,
-    sites: &BTreeMap<String, Site>,
+    sites: &BTreeMap<String, CandidateNode>,
 ) -> Vec<Finding> {
     each_leaving(survey).flat_map(|leaving| pods::landings(details, &leaving, sites)).collect()
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::survey::Survey;
 use super::{Check, Finding, Leaving, Severity};
-use crate::cluster::operator::Survey;
 
 /// Kubernetes supports a kubelet this many minor versions behind the API server, and none ahead.
 const MAX_LAG: u32 = 3;

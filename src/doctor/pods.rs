@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::placement::{CandidateNode, Obstacle, Stranded, stranded};
+use super::survey::Details;
 use super::{Check, Finding, Leaving, Severity};
-use crate::cluster::landing::{Obstacle, Site, Stranded, stranded};
-use crate::cluster::operator::Details;
 use crate::model::{Pod, Preference};
 use crate::plan::PodAction;
 
@@ -26,7 +26,7 @@ impl Leaving<'_> {
 pub fn landings(
     details: &Details,
     leaving: &Leaving,
-    sites: &BTreeMap<String, Site>,
+    sites: &BTreeMap<String, CandidateNode>,
 ) -> Vec<Finding> {
     let (Some(site), demands) = (sites.get(leaving.name), &leaving.subject.demands) else {
         return Vec::new();

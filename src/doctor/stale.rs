@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::jiff::Timestamp;
 
+use super::survey::{Details, Survey, SurveyedNode};
 use super::{Check, Finding, Severity};
-use crate::cluster::operator::{Attachment, Details, Subject, Survey};
+use crate::objects::attachment::Attachment;
 
 /// An attach or a detach that takes longer is stuck, whether or not it reports an error.
 const PATIENCE_SECONDS: i64 = 300;
@@ -89,7 +90,7 @@ pub fn attachments(survey: &Survey, details: &Details, now: Timestamp) -> Vec<Fi
 }
 
 /// By the name of the attachment, and by that of the PersistentVolume.
-fn uses(Subject { snapshot, .. }: &Subject) -> BTreeMap<String, Use> {
+fn uses(SurveyedNode { snapshot, .. }: &SurveyedNode) -> BTreeMap<String, Use> {
     let by_pods = snapshot.pods.iter().filter(|pod| !pod.finished).flat_map(|pod| &pod.volumes);
     let mut by_id: BTreeMap<_, _> = snapshot.in_use.iter().map(|id| (id, Use::Listed)).collect();
     by_id.extend(by_pods.map(|id| (id, Use::ByAPod)));

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use super::survey::Survey;
 use super::{Check, Finding, Intent, Leaving, Severity};
-use crate::cluster::longhorn::Volume;
-use crate::cluster::operator::Survey;
 use crate::model::marks::TAINT;
 use crate::model::systems;
+use crate::objects::longhorn::Volume;
 
 pub fn lifecycle_modes(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
     let persistent = leaving.plan.released_volumes().filter(|v| v.persistent_volume.is_some());

@@ -6,9 +6,9 @@ use kube::ResourceExt;
 use serde::Serialize;
 
 use super::stale::{Stale, stuck};
-use crate::cluster::operator::trail::{ClaimTrail, Hold, Trail};
-use crate::cluster::{convert, node};
+use super::trace::{ClaimTrace, Trace, TracedAttachment};
 use crate::model::{Record, marks};
+use crate::objects::{convert, node};
 
 const NEVER: &str = "never";
 const FORCED_DETACH: &str =
@@ -41,20 +41,20 @@ fn wait(cause: impl Into<String>, by_itself: impl Into<String>, remedy: impl Int
 }
 
 /// Empty if nothing waits.
-pub fn waits(trail: &Trail, now: Timestamp) -> Vec<Wait> {
+pub fn waits(trace: &Trace, now: Timestamp) -> Vec<Wait> {
     let mut waits = Vec::new();
-    for claim in &trail.claims {
+    for claim in &trace.claims {
         let newcomer = || claim.users.iter().find(|pod| is_pending(pod));
-        let found = of_claim(claim, trail.pod.as_ref().or_else(newcomer), now);
+        let found = of_claim(claim, trace.pod.as_ref().or_else(newcomer), now);
         waits.extend(found.into_iter().map(|wait| Wait {
-            claim: Some(format!("{}/{}", trail.namespace, claim.name)),
+            claim: Some(format!("{}/{}", trace.namespace, claim.name)),
             persistent_volume: claim.volume.as_ref().map(ResourceExt::name_any),
             ..wait
         }));
     }
     let newcomers =
-        trail.claims.iter().flat_map(|claim| &claim.users).filter(|_| trail.pod.is_none());
-    let pending = trail.pod.iter().chain(newcomers).find(|pod| is_pending(pod));
+        trace.claims.iter().flat_map(|claim| &claim.users).filter(|_| trace.pod.is_none());
+    let pending = trace.pod.iter().chain(newcomers).find(|pod| is_pending(pod));
     waits.extend(pending.filter(|_| waits.is_empty()).map(of_pod));
     waits
 }
@@ -87,13 +87,13 @@ fn of_pod(pod: &Pod) -> Wait {
     }
 }
 
-fn of_claim(trail: &ClaimTrail, wanted_by: Option<&Pod>, now: Timestamp) -> Vec<Wait> {
-    let Some(claim) = &trail.claim else {
+fn of_claim(trace: &ClaimTrace, wanted_by: Option<&Pod>, now: Timestamp) -> Vec<Wait> {
+    let Some(claim) = &trace.claim else {
         return vec![wait("the claim does not exist", NEVER, "create it, or correct the pod")];
     };
     let bound =
         claim.spec.as_ref().and_then(|it| it.volume_name.as_ref()).filter(|it| !it.is_empty());
-    let Some(volume) = &trail.volume else {
+    let Some(volume) = &trace.volume else {
         return vec![match bound {
             Some(name) => wait(
                 format!("its PersistentVolume {name} is gone"),
@@ -111,12 +111,12 @@ fn of_claim(trail: &ClaimTrail, wanted_by: Option<&Pod>, now: Timestamp) -> Vec<
     let is_shared = modes.into_iter().any(|mode| mode.ends_with("Many"));
     let (target, is_wanted) = (wanted_by.and_then(node_of), wanted_by.is_some_and(is_pending));
     let is_leaving = wanted_by.is_some_and(|pod| pod.metadata.deletion_timestamp.is_some());
-    let of_hold = |hold: &Hold| {
-        let Hold { attachment, node, .. } = hold;
+    let of_hold = |hold: &TracedAttachment| {
+        let TracedAttachment { attachment, node, .. } = hold;
         let is_here = target == Some(&attachment.node);
         let is_live =
             |pod: &&Pod| node_of(pod) == Some(&attachment.node) && !convert::pod(pod).finished;
-        let holder = trail.users.iter().find(is_live);
+        let holder = trace.users.iter().find(is_live);
         let is_sound = node.as_ref().is_some_and(node::is_ready);
         let is_in_the_way = match wanted_by {
             Some(_) if is_here => is_leaving || !is_sound,
@@ -125,7 +125,7 @@ fn of_claim(trail: &ClaimTrail, wanted_by: Option<&Pod>, now: Timestamp) -> Vec<
             None => !is_sound || holder.is_none_or(|pod| pod.metadata.deletion_timestamp.is_some()),
         };
         let wait = if is_in_the_way {
-            of_old_attachment(trail, hold, holder, now)
+            of_old_attachment(trace, hold, holder, now)
         } else {
             of_own_attachment(hold, now).filter(|_| is_here)?
         };
@@ -136,11 +136,11 @@ fn of_claim(trail: &ClaimTrail, wanted_by: Option<&Pod>, now: Timestamp) -> Vec<
             ..wait
         })
     };
-    trail.holds.iter().filter_map(of_hold).collect()
+    trace.holds.iter().filter_map(of_hold).collect()
 }
 
 /// An attachment on the pod's own node.
-fn of_own_attachment(hold: &Hold, now: Timestamp) -> Option<Wait> {
+fn of_own_attachment(hold: &TracedAttachment, now: Timestamp) -> Option<Wait> {
     match hold.earlier_machine.as_deref() {
         Some(machine) => Some(of_stale(Stale::EarlierMachine(machine), hold, NEVER)),
         None => (!hold.attachment.attached || hold.attachment.deleted_at.is_some())
@@ -149,8 +149,8 @@ fn of_own_attachment(hold: &Hold, now: Timestamp) -> Option<Wait> {
 }
 
 fn of_old_attachment(
-    trail: &ClaimTrail,
-    hold: &Hold,
+    trace: &ClaimTrace,
+    hold: &TracedAttachment,
     holder: Option<&Pod>,
     now: Timestamp,
 ) -> Wait {
@@ -167,7 +167,7 @@ fn of_old_attachment(
             "make sure that the machine is off, then run `unmoor sweep`",
         );
     };
-    let is_listed = trail.id.as_ref().is_some_and(|id| node::in_use(node).contains(id));
+    let is_listed = trace.id.as_ref().is_some_and(|id| node::in_use(node).contains(id));
     match (hold.earlier_machine.as_deref(), holder) {
         _ if attachment.deleted_at.is_some() || attachment.detach_error.is_some() => {
             of_attacher(hold, now)
@@ -188,12 +188,12 @@ fn of_old_attachment(
     }
 }
 
-fn of_stale(stale: Stale, hold: &Hold, by_itself: &str) -> Wait {
+fn of_stale(stale: Stale, hold: &TracedAttachment, by_itself: &str) -> Wait {
     let cause = format!("it is attached to {}: {}", hold.attachment.node, stale.cause());
     wait(cause, by_itself, stale.remedy(&hold.attachment))
 }
 
-fn of_attacher(Hold { attachment, .. }: &Hold, now: Timestamp) -> Wait {
+fn of_attacher(TracedAttachment { attachment, .. }: &TracedAttachment, now: Timestamp) -> Wait {
     let (node, driver) = (&attachment.node, &attachment.driver);
     let remedy = format!("read the log of the attacher of {driver}, and check the backend");
     let doing = if attachment.deleted_at.is_some() { "detached from" } else { "attached to" };

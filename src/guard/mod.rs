@@ -3,37 +3,34 @@
 //!
 //! A SIGTERM releases only if the system is going down, never when the unit is merely restarted.
 
-mod credential;
-mod files;
-mod handover;
-pub(crate) mod install;
-mod order;
-pub(crate) mod pod;
-mod replace;
-pub(crate) mod retire;
-pub mod uninstall;
+mod retire;
 
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::Context as _;
-use credential::Renewal;
-use handover::{AUTHORITY, BRIEF, Brief, LOCK, REPORT, Report, TOKEN};
-pub(crate) use handover::{is_armed, is_running};
-pub use replace::adopt;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::agent::context::{self, ALIVE_LOCK, Complaint, Context, News, Parts};
-use crate::agent::duties::Duties;
-use crate::agent::readiness::Cover;
-use crate::agent::{faults, publish, supervise};
 use crate::cluster::Credentials;
+#[doc(hidden)]
+pub use crate::compat::guard::*;
 use crate::config::Settings;
-use crate::host::system::{FileLock, RunDir};
+use crate::daemon::context::{self, Changes, Context, LogOnce, Parts};
+use crate::daemon::credential::Renewal;
+use crate::daemon::handover::{
+    ALIVE_LOCK, AUTHORITY, GuardReport, GuardSpec, LOCK, REPORT, SPEC, TOKEN,
+};
+use crate::daemon::readiness::GuardStatus;
+use crate::daemon::reconciler::Reconciler;
+use crate::daemon::{self, faults, publish};
+use crate::host::guard::replace;
+use crate::host::system::{self, FileLock, RunDir};
 use crate::model::Role;
 use crate::telemetry::{Metrics, Webhook, logging};
+
+pub use crate::host::guard::replace::adopt;
 
 const AGENT_POLL: Duration = Duration::from_secs(2);
 /// A rollout should pass without the guard stirring. A shutdown does not wait for this.
@@ -49,26 +46,26 @@ enum Exit {
 
 /// To be called on a `LocalSet`.
 pub async fn run(inherited_lock: Option<OwnedFd>) -> anyhow::Result<()> {
-    let signals = context::catch_signals()?;
+    let signals = system::catch_signals()?;
     replace::admit_signals()?;
     let run = RunDir::host();
-    let brief: Brief = run.read_json(BRIEF).with_context(|| {
-        format!("cannot read {}: only the agent can set up a guard", run.path(BRIEF).display())
+    let spec: GuardSpec = run.read_json(SPEC).with_context(|| {
+        format!("cannot read {}: only the agent can set up a guard", run.path(SPEC).display())
     })?;
-    let settings = Settings::from_yaml(&brief.settings)?;
+    let settings = Settings::from_yaml(&spec.settings)?;
     let _log = logging::init(settings.log_format);
-    info!(version = env!("CARGO_PKG_VERSION"), node = brief.node, "guard starting");
+    info!(version = env!("CARGO_PKG_VERSION"), node = spec.node, "guard starting");
     let _running = be_the_guard(&run).await?;
-    supervise::lock_memory();
+    daemon::lock_memory();
 
     let (ca_file, token_file) = (run.path(AUTHORITY), run.path(TOKEN));
-    let client = Credentials { server: brief.server.clone(), ca_file, token_file }.connect()?;
+    let client = Credentials { server: spec.server.clone(), ca_file, token_file }.connect()?;
     // The agent has already said what is wrong with a bad address.
-    let webhook = brief.webhook.as_ref().and_then(|url| Webhook::new(url, &brief.node).ok());
+    let webhook = spec.webhook.as_ref().and_then(|url| Webhook::new(url, &spec.node).ok());
     let context = Context::start(Parts {
         role: Role::Guard,
-        node: brief.node.clone(),
-        namespace: brief.namespace.clone(),
+        node: spec.node.clone(),
+        namespace: spec.namespace.clone(),
         settings,
         client,
         metrics: Metrics::new(),
@@ -78,12 +75,12 @@ pub async fn run(inherited_lock: Option<OwnedFd>) -> anyhow::Result<()> {
     });
     let retiring = tokio::select! {
         biased;
-        retiring = serve(&context, &brief) => retiring,
-        never = supervise::attend_host(&context) => never,
-        never = keep_report(&context, brief.generation) => never,
+        retiring = serve(&context, &spec) => retiring,
+        never = daemon::attend_host(&context) => never,
+        never = keep_report(&context, spec.generation) => never,
     };
     match retiring {
-        Some(why) => retire::as_guard(&context, why).await,
+        Some(why) => retire::leave(&context, why).await,
         None => info!("guard ending"),
     }
     Ok(())
@@ -101,11 +98,11 @@ async fn be_the_guard(run: &RunDir) -> anyhow::Result<FileLock> {
 }
 
 /// Gives the reason to retire, if that is why it ends.
-async fn serve(context: &Context, brief: &Brief) -> Option<&'static str> {
-    let mut duties = Duties::new(context);
+async fn serve(context: &Context, spec: &GuardSpec) -> Option<&'static str> {
+    let mut reconciler = Reconciler::new(context);
     loop {
-        let tend = async || stand_by(context, brief, &mut duties).await;
-        match supervise::supervise(context, tend).await? {
+        let reconcile = async || stand_by(context, spec, &mut reconciler).await;
+        match daemon::supervise(context, reconcile).await? {
             Exit::Retire(why) => return Some(why),
             Exit::Upgrade if !context.terminating.get() => {
                 context.hung_up.set(false);
@@ -123,8 +120,8 @@ async fn serve(context: &Context, brief: &Brief) -> Option<&'static str> {
     }
 }
 
-async fn stand_by(context: &Context, brief: &Brief, duties: &mut Duties<'_>) -> Exit {
-    let owner = brief.owner.as_ref();
+async fn stand_by(context: &Context, spec: &GuardSpec, reconciler: &mut Reconciler<'_>) -> Exit {
+    let owner = spec.owner.as_ref();
     let agent_lives = || context.run.is_locked(ALIVE_LOCK);
     let removed = Cell::new(None);
     let exit = || {
@@ -134,7 +131,7 @@ async fn stand_by(context: &Context, brief: &Brief, duties: &mut Duties<'_>) -> 
             Some(Exit::Upgrade)
         } else {
             // An agent that lives does the retiring.
-            let why = removed.get().or_else(|| retire::ordered(context, owner));
+            let why = removed.get().or_else(|| daemon::retire::ordered(context, owner));
             why.filter(|_| !agent_lives()).map(Exit::Retire)
         }
     };
@@ -150,9 +147,9 @@ async fn stand_by(context: &Context, brief: &Brief, duties: &mut Duties<'_>) -> 
             };
             tokio::select! {
                 biased;
-                () = duties.tend(must_yield) => {}
+                () = reconciler.reconcile(must_yield) => {}
                 () = evidence => {}
-                never = stand_in(context, brief) => never,
+                never = stand_in(context, spec) => never,
             }
         }
         if let Some(exit) = exit() {
@@ -163,15 +160,15 @@ async fn stand_by(context: &Context, brief: &Brief, duties: &mut Duties<'_>) -> 
 }
 
 /// The agent's background work.
-async fn stand_in(context: &Context, brief: &Brief) -> ! {
+async fn stand_in(context: &Context, spec: &GuardSpec) -> ! {
     let renewing = async {
-        let (mut renewal, mut complaint) = (Renewal::default(), Complaint::default());
+        let (mut renewal, mut problem_log) = (Renewal::default(), LogOnce::default());
         loop {
             sleep(TOKEN_POLL).await;
-            complaint.note(renewal.renew(context, &brief.service_account).await);
+            problem_log.note(renewal.renew(context, &spec.service_account).await);
         }
     };
-    let facts = || publish::facts(context, Ok(()), Cover::NotNeeded);
+    let facts = || publish::facts(context, Ok(()), GuardStatus::NotNeeded);
     tokio::select! {
         never = renewing => never,
         never = faults::watch(context) => never,
@@ -181,19 +178,19 @@ async fn stand_in(context: &Context, brief: &Brief) -> ! {
 
 /// Tells the agent whether this guard could release.
 async fn keep_report(context: &Context, generation: u64) -> ! {
-    let (mut news, mut said) = (context.news(), None);
+    let (mut changes, mut said) = (context.changes(), None);
     loop {
-        let facts = publish::facts(context, Ok(()), Cover::NotNeeded);
+        let facts = publish::facts(context, Ok(()), GuardStatus::NotNeeded);
         let problem = facts.api.and(facts.kubelet).and(facts.cgroups).and(facts.lock).err();
-        let report = Report { generation, problem };
+        let report = GuardReport { generation, problem };
         if said.as_ref() != Some(&report) {
             match &report.problem {
                 Some(problem) => info!("the guard is not armed: {problem}"),
                 None => info!("the guard is armed"),
             }
-            Complaint::default().note(context.run.write_json(REPORT, &report));
+            daemon::warn_of(context.run.write_json(REPORT, &report));
             said = Some(report);
         }
-        news.wait(News::NO_LIMIT).await;
+        changes.wait(Changes::NO_LIMIT).await;
     }
 }

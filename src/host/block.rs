@@ -223,15 +223,16 @@ impl Device {
 
 fn is_cached(file: &File, at: u64) -> io::Result<bool> {
     let (length, at) = (NonZeroUsize::MIN, at.try_into().map_err(io::Error::other)?);
-    let mut resident = 0;
+    let mut scheduled_pod = 0;
     // SAFETY: the mapping is new, one page long and never touched; `mincore` writes one byte for it.
     unsafe {
         let page = mmap(None, length, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, file, at)?;
-        let asked = Errno::result(libc::mincore(page.as_ptr(), length.get(), &raw mut resident));
+        let asked =
+            Errno::result(libc::mincore(page.as_ptr(), length.get(), &raw mut scheduled_pod));
         munmap(page, length.get())?;
         asked?;
     }
-    Ok(resident & 1 == 1)
+    Ok(scheduled_pod & 1 == 1)
 }
 
 /// A device that is made of another.

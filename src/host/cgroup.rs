@@ -13,7 +13,7 @@ use super::files::{self, about, present};
 use super::mountinfo::Mount;
 use super::process::Process;
 use crate::model::PodUid;
-use crate::release::ports::Processes;
+use crate::safety::Processes;
 
 /// How far below the hierarchy's root `kubepods` may be: under the kubelet's `--cgroup-root`, or
 /// under the runtime's own cgroup.

@@ -13,7 +13,7 @@ use super::kubelet::layout::Slot;
 use super::mountinfo::{self, Dev, Mount};
 use super::source::{Source, bound_node};
 use crate::model::{PodUid, Volume, VolumeId};
-use crate::release::ports::Footprint;
+use crate::safety::Footprint;
 
 /// The driver of a mounted volume that nothing identifies.
 pub const UNKNOWN_DRIVER: &str = "unknown";

@@ -6,6 +6,7 @@
 mod block;
 mod cgroup;
 mod files;
+pub(crate) mod guard;
 mod inventory;
 mod journal;
 mod kubelet;
@@ -22,6 +23,7 @@ mod takeover;
 #[cfg(test)]
 mod tests;
 mod threads;
+pub(crate) mod write_probe;
 
 pub use machine::{Machine, Report, VolumeReport};
 pub use threads::Threads;

@@ -221,9 +221,9 @@ pub fn containing<'a>(
 }
 
 /// Hears of changes to the table, at no cost in between.
-pub struct Watch(AsyncFd<File>);
+pub struct MountWatch(AsyncFd<File>);
 
-impl Watch {
+impl MountWatch {
     pub fn new() -> io::Result<Self> {
         // SAFETY: a `File` keeps its one descriptor open, and nothing else gets at this one.
         let register =

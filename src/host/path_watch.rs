@@ -26,11 +26,11 @@ const CHANGES: AddWatchFlags = AddWatchFlags::IN_MODIFY
 pub struct PathWatch {
     threads: Threads,
     events: Option<AsyncFd<OwnedFd>>,
-    shared: Arc<Shared>,
+    shared: Arc<Registrations>,
 }
 
 #[derive(Default)]
-struct Shared {
+struct Registrations {
     wanted: Mutex<BTreeSet<PathBuf>>,
     /// Only the thread that adds watches takes this lock, since it may hang with it.
     watches: Mutex<BTreeSet<WatchDescriptor>>,
@@ -77,7 +77,7 @@ impl PathWatch {
     }
 }
 
-impl Shared {
+impl Registrations {
     fn renew(&self, inotify: BorrowedFd) -> io::Result<()> {
         // SAFETY: it is a new copy of the descriptor that `open` made.
         let inotify = unsafe { Inotify::from_owned_fd(inotify.try_clone_to_owned()?) };

@@ -5,11 +5,10 @@
 //! return a descriptor, and must not wake a task: in its table, those numbers mean something else.
 
 use std::collections::HashMap;
-use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use nix::libc;
 use nix::sched::{CloneFlags, unshare};
@@ -24,16 +23,16 @@ const FIRST_PRIVATE_FD: RawFd = 3;
 const MOST_IDLE: usize = 2;
 
 #[derive(Clone, Default)]
-pub struct Threads(Arc<Running>);
+pub struct Threads(Arc<RunningCall>);
 
 #[derive(Default)]
-struct Running {
+struct RunningCall {
     since: Mutex<HashMap<String, Instant>>,
     finished: Notify,
     idle: Mutex<Vec<Worker>>,
 }
 
-impl Running {
+impl RunningCall {
     fn keep_idle(&self, worker: Worker) {
         let mut idle = lock(&self.idle);
         if idle.len() < MOST_IDLE {
@@ -44,7 +43,7 @@ impl Running {
 
 /// The right to do the work of one name.
 struct Turn {
-    running: Arc<Running>,
+    running: Arc<RunningCall>,
     name: String,
 }
 

@@ -68,3 +68,23 @@ pub struct Request {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until_boot_ends: Option<String>,
 }
+
+/// Part of the status annotation.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Holders {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub holders: Vec<HoldingPod>,
+    /// Why the last look failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holders_unknown: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct HoldingPod {
+    /// `NAMESPACE/NAME`, or the UID of a pod that the API server no longer has.
+    pub pod: String,
+    pub volumes: Vec<String>,
+    pub omitted_volumes: usize,
+}

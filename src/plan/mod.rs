@@ -11,11 +11,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-pub(crate) use self::policy::{KubeletRole, Policy};
-pub(crate) use self::stages::{Observed, Stage, StagedPlan, StagedPod, StagedVolume};
 use crate::model::{
     Pod, PodRules, PodUid, Preference, Scope, Snapshot, Unmanaged, Volume, VolumeId, systems,
 };
+
+pub(crate) use self::policy::{KubeletRole, Policy};
+pub(crate) use self::stages::{Observed, Stage, StagedPlan, StagedPod, StagedVolume};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Plan {

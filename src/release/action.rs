@@ -66,15 +66,25 @@ pub enum Reply {
     Refreshed,
     BudgetsBreached(Vec<String>),
     DataAtRisk(Vec<String>),
-    Attacher { driver: String, why_missing: Option<String> },
+    Attacher {
+        driver: String,
+        why_missing: Option<String>,
+    },
     RemovedFromVolumesInUse(Vec<Released>),
-    Host { snapshot: HostSnapshot, asked_for: Vec<PodUid> },
+    Host {
+        snapshot: HostSnapshot,
+        asked_for: Vec<PodUid>,
+    },
     Holders(Vec<(VolumeId, Vec<PodHolder>)>),
     Scanned(BTreeMap<VolumeId, Evidence>),
     KubeletShutsDown(bool),
     KubeletStopped,
     /// `lacks` is what its containers had to go without.
-    PodStopped { uid: PodUid, how: Stop, lacks: Vec<String> },
+    PodStopped {
+        uid: PodUid,
+        how: Stop,
+        lacks: Vec<String>,
+    },
     TornDown(VolumeId),
 }
 
@@ -109,7 +119,12 @@ impl Key {
         use Key::{CheckAttacher, Delete, ForceDelete, Refresh, RemoveFromVolumesInUse, Taint};
         matches!(
             self,
-            Taint | Refresh | CheckAttacher(_) | Delete(_) | ForceDelete(_) | RemoveFromVolumesInUse
+            Taint
+                | Refresh
+                | CheckAttacher(_)
+                | Delete(_)
+                | ForceDelete(_)
+                | RemoveFromVolumesInUse
         )
     }
 
@@ -177,7 +192,9 @@ impl Action {
                 let why_missing = cluster.missing_attacher(&driver).await?;
                 Ok(Reply::Attacher { driver, why_missing })
             }
-            Self::Delete(pod, grace, why) => cluster.delete_pod(pod.pod(), grace, why).await.map(done),
+            Self::Delete(pod, grace, why) => {
+                cluster.delete_pod(pod.pod(), grace, why).await.map(done)
+            }
             Self::ForceDelete(pod) => cluster.finish_pod(&pod).await.map(done),
             Self::RemoveFromVolumesInUse(volumes) => {
                 cluster.offer(&volumes).await?;

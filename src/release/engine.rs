@@ -55,7 +55,17 @@ impl<'a> Engine<'a> {
     pub fn new(order: Order, reporter: &'a dyn Reporter, now: Instant) -> Self {
         let cx = Context::new(order.trigger, order.time, reporter, now);
         let (plan, pods, volumes, kubelet, poll, holders) = Default::default();
-        Self { order, ledger: Ledger::new(cx.policy), cx, plan, pods, volumes, kubelet, poll, holders }
+        Self {
+            order,
+            ledger: Ledger::new(cx.policy),
+            cx,
+            plan,
+            pods,
+            volumes,
+            kubelet,
+            poll,
+            holders,
+        }
     }
 
     /// Takes in the cluster's view, and plans anew.
@@ -75,7 +85,8 @@ impl<'a> Engine<'a> {
         for volume in &plan.volumes {
             let Some(known) = ledger.volumes().get(&volume.plan.id) else { continue };
             let mut users = known.users.iter().filter_map(|uid| ledger.pods().get(uid));
-            let attachment = if !volume.moves() || volume.plan.attachment.is_none() || order.dry_run {
+            let attachment = if !volume.moves() || volume.plan.attachment.is_none() || order.dry_run
+            {
                 Attachment::Gone
             } else if users.all(KnownPod::is_ending) {
                 cluster.attachment(&volume.plan.id)
@@ -122,7 +133,9 @@ impl<'a> Engine<'a> {
         self.poll.see_end_of(&key, now);
         let reply = match (result, key) {
             (Ok(reply), _) => reply,
-            (Err(why), Key::Scan) => return volumes.see_scan(cx, ledger, holders, Err(why.failure())),
+            (Err(why), Key::Scan) => {
+                return volumes.see_scan(cx, ledger, holders, Err(why.failure()));
+            }
             (Err(why), Key::TearDown(id)) => return volumes.see_teardown(&id, Some(why), now),
             // Any other is asked for again while it is needed.
             (Err(_), _) => return,
@@ -173,7 +186,11 @@ impl<'a> Engine<'a> {
         if plan.is_empty() {
             let has_asked = saw_late_pods && !cx.tasks.is_running(&Key::CheckData);
             let has_waited = has_asked || waited >= EMPTY_NODE_WAIT;
-            return if has_looked { is_explained && has_waited } else { waited >= cx.stall_timeout() };
+            return if has_looked {
+                is_explained && has_waited
+            } else {
+                waited >= cx.stall_timeout()
+            };
         }
         self.leaves_it_to_next_pass()
             || (has_looked

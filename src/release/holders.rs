@@ -125,7 +125,8 @@ impl Holders {
         if !cx.policy.ends_holders || are_all_pods {
             return;
         }
-        let first_asked = &mut self.0.entry(known.volume.id.clone()).or_default().first_asked_to_end;
+        let first_asked =
+            &mut self.0.entry(known.volume.id.clone()).or_default().first_asked_to_end;
         let force = match *first_asked {
             None => Force::Terminate,
             Some(since) if cx.now >= since + cx.stall_timeout() => Force::Kill,

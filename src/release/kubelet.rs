@@ -20,14 +20,24 @@ pub struct KubeletUnit {
 }
 
 impl KubeletUnit {
-    pub fn stop(&self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan, pods: &Pods, volumes: &Volumes) {
+    pub fn stop(
+        &self,
+        cx: &mut Context,
+        ledger: &Ledger,
+        plan: &StagedPlan,
+        pods: &Pods,
+        volumes: &Volumes,
+    ) {
         let in_grace = |known: &KnownPod| {
             pods.get(&known.pod.uid).is_some_and(|machine| machine.is_in_grace(known, cx.now))
         };
         let runs_hooks = cx.kubelet == KubeletHealth::Answering
             && !cx.stage.stays
             && pods::staged(ledger, plan).any(|(known, _)| in_grace(known));
-        if ledger.has_stopped_kubelet() || runs_hooks || (self.hosts_api && needs_api(cx, plan, volumes)) {
+        if ledger.has_stopped_kubelet()
+            || runs_hooks
+            || (self.hosts_api && needs_api(cx, plan, volumes))
+        {
             return;
         }
         if self.awaits_own_shutdown(cx) {
@@ -62,8 +72,9 @@ fn has_hung(cx: &Context) -> bool {
 
 /// The node stays up, or the release still has something to get from the API server in time.
 fn needs_api(cx: &Context, plan: &StagedPlan, volumes: &Volumes) -> bool {
-    let awaits_detach = (plan.volumes.iter())
-        .any(|volume| volume.stage < cx.stage && volume.moves() && !volumes.is_finished(cx, volume));
+    let awaits_detach = (plan.volumes.iter()).any(|volume| {
+        volume.stage < cx.stage && volume.moves() && !volumes.is_finished(cx, volume)
+    });
     let is_in_vain = cx.schedule.is_over(cx.stage, cx.now) || cx.is_api_lost();
     !cx.policy.is_final || (!is_in_vain && (!cx.stage.stays || awaits_detach))
 }

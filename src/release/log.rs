@@ -33,11 +33,11 @@ impl<'a> ReleaseLog<'a> {
     pub fn report_once(&mut self, event: Event, message: String) -> bool {
         let reported = self.reported.entry(event).or_default();
         let has_room = event != Event::VolumeBlocked || reported.len() < MOST_BLOCKED_EVENTS;
-        let is_news = has_room && reported.insert(message.clone());
-        if is_news {
+        let is_new = has_room && reported.insert(message.clone());
+        if is_new {
             self.report(event, message);
         }
-        is_news
+        is_new
     }
 
     /// Reports each line and keeps it for the record.
@@ -75,7 +75,6 @@ impl<'a> ReleaseLog<'a> {
             self.report(event, text);
         }
     }
-
 }
 
 pub fn milliseconds(time: std::time::Duration) -> u64 {

@@ -27,11 +27,12 @@ use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use self::engine::Engine;
+use crate::model::Record;
+
 pub use self::engine::Order;
 pub use self::ports::{Cluster, Event, Failure, Host, Reporter};
 #[doc(hidden)]
 pub use crate::compat::release::*;
-use crate::model::Record;
 
 /// Runs a release. When `cancel` resolves, it starts nothing new and waits for what it has
 /// begun on the host. Dropping it at any point is safe: the next run finds its place.

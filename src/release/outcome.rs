@@ -26,7 +26,8 @@ pub fn record(mut engine: Engine, is_cancelled: bool) -> Record {
     }
     for id in plan.volumes.iter().map(|volume| &volume.plan.id) {
         let both = machines.get(id).zip(ledger.volumes().get(id));
-        if let Some(note) = both.and_then(|(machine, known)| machine.failed_teardown(ledger, known)) {
+        if let Some(note) = both.and_then(|(machine, known)| machine.failed_teardown(ledger, known))
+        {
             cx.log.note(note);
         }
     }
@@ -99,7 +100,9 @@ fn why_not_free(
         let keys = [Key::TearDown(volume.plan.id.clone()), Key::ReadHost, Key::Refresh];
         let reason = match of_a_pod {
             Some(holder) => held_by(ledger, holder),
-            None if cx.tasks.is_running(&keys[0]) => "its teardown did not finish in time".to_owned(),
+            None if cx.tasks.is_running(&keys[0]) => {
+                "its teardown did not finish in time".to_owned()
+            }
             None => explain(engine, "not unmounted in time".to_owned(), &keys),
         };
         return (Step::Unmount, reason);
@@ -130,8 +133,13 @@ fn why_not_detached(engine: &Engine, volume: &StagedVolume, detach: &Detach) -> 
     let in_vain = engine.volumes.why_not_to_wait(&engine.cx, &volume.plan.id, detach);
     if detach.requested.is_none() {
         let of_pod = |uid: &PodUid| [Key::Delete(uid.clone()), Key::ForceDelete(uid.clone())];
-        let keys: Vec<Key> =
-            volume.plan.users.iter().flat_map(of_pod).chain([Key::RemoveFromVolumesInUse]).collect();
+        let keys: Vec<Key> = volume
+            .plan
+            .users
+            .iter()
+            .flat_map(of_pod)
+            .chain([Key::RemoveFromVolumesInUse])
+            .collect();
         let waiting = || explain(engine, "a pod that uses it is not gone yet".to_owned(), &keys);
         return (Step::RequestDetach, in_vain.unwrap_or_else(waiting));
     }

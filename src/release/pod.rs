@@ -117,7 +117,14 @@ impl PodMachine {
         };
     }
 
-    pub fn delete(&self, cx: &mut Context, ledger: &Ledger, plan: &Plan, known: &KnownPod, stage: Stage) {
+    pub fn delete(
+        &self,
+        cx: &mut Context,
+        ledger: &Ledger,
+        plan: &Plan,
+        known: &KnownPod,
+        stage: Stage,
+    ) {
         let own = known.pod.deleting.unwrap_or(known.pod.grace);
         let grace = cx.schedule.grace(stage, own, self.deletion().map_or(cx.now, |it| it.seen));
         let is_wanted = match known.pod.deleting {

@@ -29,10 +29,12 @@ impl Pods {
 
     /// For a snapshot that the ledger has not seen yet.
     pub fn see_arrivals(&mut self, ledger: &Ledger, snapshot: &Snapshot, cluster: &impl Cluster) {
-        let is_listed = |uid| ledger.pods().get(uid).is_some_and(|it| it.listing == Listing::Listed);
+        let is_listed =
+            |uid| ledger.pods().get(uid).is_some_and(|it| it.listing == Listing::Listed);
         for pod in snapshot.pods.iter().filter(|pod| !is_listed(&pod.uid)) {
             self.machines.entry(pod.uid.clone()).or_default().sidecars = cluster.sidecars(pod);
-            let is_replaced = |it: &KnownPod| it.deleted.is_some() && it.pod.controller == pod.controller;
+            let is_replaced =
+                |it: &KnownPod| it.deleted.is_some() && it.pod.controller == pod.controller;
             if let Some(controller) = &pod.controller
                 && ledger.pods().values().any(is_replaced)
             {
@@ -65,7 +67,8 @@ impl Pods {
 
     /// The pods that are not to be deleted whatever the rules say, each with the reason.
     pub fn holds(&self, cx: &Context, ledger: &Ledger) -> Vec<(PodUid, String)> {
-        let late = self.replacements.values().flat_map(|it| it.iter().skip(LATE_PODS_PER_CONTROLLER));
+        let late =
+            self.replacements.values().flat_map(|it| it.iter().skip(LATE_PODS_PER_CONTROLLER));
         let late = late.map(|uid| (uid, "its controller keeps putting it back"));
         let others = ledger.pods().iter().filter_map(|(uid, known)| match known.listing {
             Listing::Unlisted(_) => Some((uid, "the API server does not list it")),
@@ -74,7 +77,13 @@ impl Pods {
         others.chain(late).map(|(uid, reason)| (uid.clone(), reason.to_owned())).collect()
     }
 
-    pub fn delete(&self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan, holders: &mut Holders) {
+    pub fn delete(
+        &self,
+        cx: &mut Context,
+        ledger: &Ledger,
+        plan: &StagedPlan,
+        holders: &mut Holders,
+    ) {
         let leaving = || staged(ledger, plan).filter(|(_, pod)| pod.leaves);
         let wave = cx.stage.wave;
         let due = || {
@@ -84,7 +93,10 @@ impl Pods {
         };
         let undeleted = leaving().filter(|(known, _)| known.deleted.is_none());
         let undeleted: Vec<_> = undeleted.map(|(known, _)| known.pod.clone()).collect();
-        if cx.policy.reports_risks && !undeleted.is_empty() && !cx.tasks.has_ended(&Key::CheckBudgets) {
+        if cx.policy.reports_risks
+            && !undeleted.is_empty()
+            && !cx.tasks.has_ended(&Key::CheckBudgets)
+        {
             cx.ask(Action::CheckBudgets(undeleted));
         }
         let next = due().filter(|(known, _)| known.deleted.is_none());
@@ -104,28 +116,40 @@ impl Pods {
 
     /// Stops the pods that the kubelet does not. Says whether the kubelet is in the way of that.
     #[must_use]
-    pub fn stop(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan, holders: &Holders) -> bool {
+    pub fn stop(
+        &mut self,
+        cx: &mut Context,
+        ledger: &Ledger,
+        plan: &StagedPlan,
+        holders: &Holders,
+    ) -> bool {
         // With no word from the cluster, any volume may have a pod that the view lacks.
-        let is_blind = cx.policy.stops_kept_pods && ledger.cluster_read().is_none() && cx.is_api_lost();
+        let is_blind =
+            cx.policy.stops_kept_pods && ledger.cluster_read().is_none() && cx.is_api_lost();
         let mut kubelet_is_in_the_way = is_blind && !plan.volumes.is_empty();
         let kubelet_is_done = cx.policy.kubelet == KubeletRole::WithoutDisk
             && count_if_all(cx, ledger, plan, |known| !known.may_write()).is_some();
         for (known, pod) in staged(ledger, plan) {
             // Where kept pods are stopped, so is one that cannot be deleted.
             let is_undeleted = cx.policy.stops_kept_pods && pod.leaves && !known.is_ending();
-            let is_held_up = is_undeleted && !self.can_await_holders(cx, ledger, plan, holders, known, pod);
+            let is_held_up =
+                is_undeleted && !self.can_await_holders(cx, ledger, plan, holders, known, pod);
             let to_leave = Stage { stays: false, ..pod.stage };
             let is_too_late = cx.is_api_lost() || cx.schedule.is_over(to_leave, cx.now);
             let machine = self.machines.entry(known.pod.uid.clone()).or_default();
             machine.reconsider(is_held_up, is_undeleted && is_too_late);
 
-            if pod.stage > cx.stage || !machine.needs_takeover(cx, known, pod.stage, kubelet_is_done) {
+            if pod.stage > cx.stage
+                || !machine.needs_takeover(cx, known, pod.stage, kubelet_is_done)
+            {
                 continue;
             }
             match ledger.stoppable(&known.pod.uid) {
                 Some(stoppable) => machine.take_over(cx, known, stoppable, pod.stage),
                 // A deleted pod is settled by the next snapshot that has no kubelet.
-                None => kubelet_is_in_the_way |= pod.stage.stays || cx.kubelet != KubeletHealth::Absent,
+                None => {
+                    kubelet_is_in_the_way |= pod.stage.stays || cx.kubelet != KubeletHealth::Absent
+                }
             }
         }
         kubelet_is_in_the_way
@@ -200,6 +224,7 @@ fn count_if_all(
     plan: &StagedPlan,
     test: impl Fn(&KnownPod) -> bool,
 ) -> Option<usize> {
-    let mut due = staged(ledger, plan).filter(|(_, it)| it.leaves && it.stage.wave <= cx.stage.wave);
+    let mut due =
+        staged(ledger, plan).filter(|(_, it)| it.leaves && it.stage.wave <= cx.stage.wave);
     due.try_fold(0, |count, (known, _)| test(known).then_some(count + 1))
 }

@@ -70,7 +70,10 @@ pub trait Host {
     /// `volumes` are those that the cluster knows of.
     async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostSnapshot, Failure>;
     /// Who uses each volume, other than its pods and the storage stack. One scan for all.
-    async fn outsiders(&self, of: &[UsedVolume]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure>;
+    async fn outsiders(
+        &self,
+        of: &[UsedVolume],
+    ) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure>;
     /// The same, each with the pod that it belongs to.
     async fn outsiders_with_pods(
         &self,
@@ -124,11 +127,6 @@ pub trait Reporter {
     /// How many volumes are blocked now.
     fn blocked(&self, volumes: usize);
 }
-
-
-
-
-
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Force {

@@ -14,8 +14,6 @@ const STAGE_OVERHEAD: Duration = Duration::from_secs(5);
 /// Bounds every time that comes from outside, so that no sum overflows.
 pub const LONGEST_TIME: Duration = Duration::from_secs(24 * 3600);
 
-
-
 pub struct Schedule {
     pub start: Instant,
     time: Duration,

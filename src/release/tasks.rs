@@ -28,10 +28,15 @@ struct Attempts {
     not_before: Option<Instant>,
 }
 
-
 impl Tasks {
     /// Says whether the action will start.
-    pub fn ask(&mut self, action: Action, round: Round, now: Instant, stall_timeout: Duration) -> bool {
+    pub fn ask(
+        &mut self,
+        action: Action,
+        round: Round,
+        now: Instant,
+        stall_timeout: Duration,
+    ) -> bool {
         let attempts = self.attempts.entry(action.key()).or_default();
         if attempts.running || attempts.not_before.is_some_and(|at| now < at) {
             return false;

@@ -38,7 +38,10 @@ pub enum VolumePhase {
     TeardownDue(Teardown, Instant),
     TearingDown(Teardown),
     ScanDue,
-    Scanning { idle: Idle, since: Instant },
+    Scanning {
+        idle: Idle,
+        since: Instant,
+    },
     Free(Detach),
 }
 
@@ -89,7 +92,13 @@ impl VolumeMachine {
     }
 
     /// For an idle volume. `was_taken_over` says that unmoor has stopped one of its pods.
-    pub fn stop_waiting(&mut self, cx: &Context, ledger: &Ledger, known: &KnownVolume, was_taken_over: bool) {
+    pub fn stop_waiting(
+        &mut self,
+        cx: &Context,
+        ledger: &Ledger,
+        known: &KnownVolume,
+        was_taken_over: bool,
+    ) {
         let VolumePhase::Waiting = self.state else { return };
         let was_torn_down = self.last_teardown.is_some() && known.footprint.mounts == 0;
         if is_unstaged(ledger, known) || was_torn_down {
@@ -114,7 +123,9 @@ impl VolumeMachine {
     pub fn see_teardown(&mut self, shortfall: Option<Shortfall>, now: Instant) {
         let VolumePhase::TearingDown(how) = self.state else { return };
         self.state = match how {
-            Teardown::Driver if shortfall.is_some() => VolumePhase::TeardownDue(Teardown::Unmount, now),
+            Teardown::Driver if shortfall.is_some() => {
+                VolumePhase::TeardownDue(Teardown::Unmount, now)
+            }
             Teardown::Driver | Teardown::Unmount => VolumePhase::ScanDue,
         };
         self.last_teardown = Some(how);
@@ -134,7 +145,13 @@ impl VolumeMachine {
     }
 
     /// The driver and a plain unmount take turns, each followed by a scan.
-    pub fn see_blocked(&mut self, cx: &mut Context, ledger: &Ledger, known: &KnownVolume, blocked: Blocked) {
+    pub fn see_blocked(
+        &mut self,
+        cx: &mut Context,
+        ledger: &Ledger,
+        known: &KnownVolume,
+        blocked: Blocked,
+    ) {
         let in_a_row = self.refusal.as_ref().map_or(0, |refusal| refusal.in_a_row) + 1;
         if in_a_row > QUIET_REFUSALS {
             cx.log.report_once(Event::VolumeBlocked, format!("{}: {blocked}", known.volume));
@@ -148,7 +165,11 @@ impl VolumeMachine {
     }
 
     /// Why a volume that is free may still not be usable elsewhere.
-    pub fn unfinished_teardown(&self, ledger: &Ledger, known: &KnownVolume) -> Option<(Step, String)> {
+    pub fn unfinished_teardown(
+        &self,
+        ledger: &Ledger,
+        known: &KnownVolume,
+    ) -> Option<(Step, String)> {
         let why = match (&self.driver, &self.unmount) {
             _ if is_unstaged(ledger, known) => return None,
             (Some(Shortfall::Unfinished(why)), _) => {

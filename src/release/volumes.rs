@@ -42,11 +42,20 @@ impl Volumes {
     }
 
     /// Unmounts and scans the idle volumes whose turn it is.
-    pub fn free(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan, pods: &Pods, holders: &Holders) {
+    pub fn free(
+        &mut self,
+        cx: &mut Context,
+        ledger: &Ledger,
+        plan: &StagedPlan,
+        pods: &Pods,
+        holders: &Holders,
+    ) {
         let (mut to_scan, stage) = (Vec::new(), cx.stage);
         for volume in plan.volumes.iter().filter(|volume| volume.stage <= stage) {
             let id = &volume.plan.id;
-            let Some((known, idle)) = ledger.volumes().get(id).zip(ledger.idle(id)) else { continue };
+            let Some((known, idle)) = ledger.volumes().get(id).zip(ledger.idle(id)) else {
+                continue;
+            };
             let was_taken_over = |uid| pods.get(uid).is_some_and(PodMachine::is_taken_over);
             let machine = self.machine(id);
             machine.stop_waiting(cx, ledger, known, known.users.iter().any(was_taken_over));
@@ -79,8 +88,10 @@ impl Volumes {
         for (id, machine) in &mut self.machines {
             let VolumePhase::Scanning { idle, since } = &machine.state else { continue };
             let evidence = scan.map_err(Failure::to_string);
-            let evidence = evidence.and_then(|all| all.get(id).ok_or_else(|| "no reading".to_owned()));
-            let evidence = evidence.map_err(|why| Blocked::Busy(format!("it could not be inspected: {why}")));
+            let evidence =
+                evidence.and_then(|all| all.get(id).ok_or_else(|| "no reading".to_owned()));
+            let evidence =
+                evidence.map_err(|why| Blocked::Busy(format!("it could not be inspected: {why}")));
             let verdict = ledger.see_scan(idle, evidence.clone());
             let Some(known) = ledger.volumes().get(id) else { continue };
             match (verdict, evidence) {
@@ -126,7 +137,8 @@ impl Volumes {
                 !plan.pods.get(uid).is_some_and(|pod| pod.leaves)
                     || ledger.pods().get(uid).is_some_and(KnownPod::is_gone)
             };
-            if (!is_listed || detach.removed.is_some()) && volume.plan.users.iter().all(has_let_go) {
+            if (!is_listed || detach.removed.is_some()) && volume.plan.users.iter().all(has_let_go)
+            {
                 report_request(cx, detach, volume.plan.name());
             }
         }
@@ -177,7 +189,8 @@ fn report_request(cx: &mut Context, detach: &mut Detach, name: &str) {
     if cx.log.report_once(Event::DetachRequested, format!("{name} may be detached")) {
         cx.log.step(Step::RequestDetach, cx.now);
     }
-    if detach.is_done() && cx.log.report_once(Event::VolumeDetached, format!("{name} is detached")) {
+    if detach.is_done() && cx.log.report_once(Event::VolumeDetached, format!("{name} is detached"))
+    {
         cx.log.step(Step::Detach, cx.now);
     }
 }

@@ -10,11 +10,11 @@ use serde_json::{Map, Value, json};
 
 use super::run::{Run, Stop};
 use super::{Mode, powered_off};
-use crate::cluster::ApiError;
-use crate::cluster::landing::{self, Site};
 use crate::cluster::node::{self, Marks};
 use crate::cluster::operator::cordon;
+use crate::cluster::{ApiError, landing};
 use crate::doctor;
+use crate::doctor::placement::CandidateNode;
 use crate::model::{Trigger, marks};
 use crate::plan::Plan;
 
@@ -82,8 +82,9 @@ impl Run<'_> {
     /// after it has closed its own, so at least one of two sees the other. The later name gives way.
     async fn yield_to_rivals(&mut self) -> Result<(), Stop> {
         let (before, name) = (self.before, &self.order.node);
-        let has_left = |site: &&Site| {
-            let was_staying = before.survey.sites.get(&site.name).is_some_and(Site::is_staying);
+        let has_left = |site: &&CandidateNode| {
+            let was_staying =
+                before.survey.sites.get(&site.name).is_some_and(CandidateNode::is_staying);
             site.name != *name && was_staying && !site.is_staying()
         };
         let mut looks = 0;

@@ -4,22 +4,22 @@
 
 use std::collections::BTreeSet;
 
-use super::pass::{Holdups, pod_key, volume_key};
+use super::pass::{Blockers, pod_key, volume_key};
 use super::{Choices, Mode, Order};
-use crate::cluster::budgets::Budget;
 use crate::cluster::longhorn::{Holding, Holdings, Kind};
-use crate::cluster::operator::Survey;
-use crate::cluster::operator::data_pods::{DataPod, Evidence, Found};
+use crate::cluster::operator::data_pods::{DataOnNode, DataPod, DataUse};
+use crate::doctor::survey::Survey;
 use crate::model::systems::{DataServer, matches_glob};
 use crate::model::{Pod, PodUid};
+use crate::objects::budget::Budget;
 
 pub struct Data<'a> {
     pub order: &'a Order,
     pub choices: &'a Choices,
     pub survey: &'a Survey,
-    pub found: &'a Found,
+    pub found: &'a DataOnNode,
     /// What an earlier `--powered-off` found in pods that Kubernetes has since deleted.
-    pub remembered: &'a Holdups,
+    pub remembered: &'a Blockers,
 }
 
 pub fn holding_key(holding: &Holding) -> String {
@@ -36,7 +36,7 @@ impl Data<'_> {
     }
 
     /// All that would be lost with the machine, or in a reboot be missed meanwhile.
-    pub fn at_risk(&self, longhorn: &Holdings) -> Holdups {
+    pub fn at_risk(&self, longhorn: &Holdings) -> Blockers {
         let node = &self.order.node;
         let mut data = self.remembered.clone();
         data.extend(self.pods_at_risk(longhorn));
@@ -69,7 +69,7 @@ impl Data<'_> {
         data
     }
 
-    pub fn pods_at_risk(&self, longhorn: &Holdings) -> Holdups {
+    pub fn pods_at_risk(&self, longhorn: &Holdings) -> Blockers {
         let line = |found: &DataPod| Some((pod_key(&found.pod), self.doubt(found, longhorn)?));
         self.found.pods.iter().filter_map(line).collect()
     }
@@ -98,7 +98,7 @@ impl Data<'_> {
     pub fn budgeted_servers(&self, longhorn: &Holdings) -> Vec<&Pod> {
         let held = self.held_pods(longhorn);
         let is_budgeted = |found: &&DataPod| match found.evidence {
-            Evidence::Server(server) => self.has_budget(&found.pod, server),
+            DataUse::Server(server) => self.has_budget(&found.pod, server),
             _ => false,
         };
         let pods = self.found.pods.iter().filter(|_| self.order.mode != Mode::PoweredOff);
@@ -122,7 +122,7 @@ impl Data<'_> {
     fn doubt(&self, found: &DataPod, longhorn: &Holdings) -> Option<String> {
         const CHECK: &str = "check that nothing there is needed, or move it";
         Some(match &found.evidence {
-            Evidence::Server(server) => {
+            DataUse::Server(server) => {
                 let is_vouched_for = !found.is_scheduled || self.has_budget(&found.pod, server);
                 if self.comes_back() && (is_vouched_for || !self.is_in_use(server)) {
                     return None;
@@ -132,20 +132,20 @@ impl Data<'_> {
                 let (DataServer { what, check, .. }, budget) = (server, budget.unwrap_or_default());
                 format!("it is {what}, whose copies unmoor cannot count{budget}; check {check}")
             }
-            Evidence::Longhorn if longhorn.is_installed => return None,
-            Evidence::Longhorn => {
+            DataUse::Longhorn if longhorn.is_installed => return None,
+            DataUse::Longhorn => {
                 format!("it holds Longhorn's replicas, and longhorn.io/v1beta2 lists none; {CHECK}")
             }
-            Evidence::Exports(volumes) => {
+            DataUse::Exports(volumes) => {
                 let volumes = volumes.iter().map(|name| volume_key(name));
                 let volumes = Vec::from_iter(volumes).join(", ");
                 format!("it serves {volumes} from this machine's own disks; move the data")
             }
-            Evidence::Listens(_) | Evidence::Mounts(_) if self.comes_back() => return None,
-            Evidence::Listens(protocol) => {
+            DataUse::Listens(_) | DataUse::Mounts(_) if self.comes_back() => return None,
+            DataUse::Listens(protocol) => {
                 format!("it serves {protocol}, and has no volume that can move; {CHECK}")
             }
-            Evidence::Mounts(paths) => {
+            DataUse::Mounts(paths) => {
                 format!("it may keep data in the host's {}; {CHECK}", paths.join(", "))
             }
         })

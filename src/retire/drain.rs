@@ -6,10 +6,10 @@ use std::time::Duration;
 use kube::ResourceExt;
 
 use super::Mode;
-use super::pass::{Holdups, Left, volume_key};
+use super::pass::{Blockers, Left, volume_key};
 use super::run::{Run, Stop};
 use crate::cluster::operator::attachment;
-use crate::cluster::operator::eviction::{self, Answer, Effect};
+use crate::cluster::operator::eviction::{self, Effect, EvictionAnswer};
 use crate::cluster::{ApiError, ErrorKind, landing, longhorn, node, snapshot};
 use crate::model::record::VolumeState;
 use crate::model::{Pod, PodUid, Record, Snapshot, VolumeId, marks};
@@ -25,10 +25,10 @@ struct Names {
 
 impl Run<'_> {
     /// What stays, once all else is gone.
-    pub(super) async fn drain(&mut self) -> Result<Holdups, Stop> {
+    pub(super) async fn drain(&mut self) -> Result<Blockers, Stop> {
         let known = self.before.survey.attachments.iter().map(|known| known.name.clone());
         let mut names = Names { may_exist: known.clone().collect(), ever_seen: known.collect() };
-        let mut staying = Holdups::new();
+        let mut staying = Blockers::new();
         self.wait_for(INTERVAL, async |run| {
             let mut left = run.look(&mut names, &[]).await?;
             if left.waiting.is_empty() {
@@ -98,10 +98,11 @@ impl Run<'_> {
         if let Some(error) = failure {
             return Err(error.into());
         }
-        let is_refused = answers.iter().any(|(_, answer)| matches!(answer, Answer::Refused(_)));
+        let is_refused =
+            answers.iter().any(|(_, answer)| matches!(answer, EvictionAnswer::Refused(_)));
         let is_up = self.order.mode != Mode::PoweredOff;
         let cordon = if is_refused && is_up { self.cordon().await } else { "" };
-        let note = |(uid, answer): (PodUid, Answer)| {
+        let note = |(uid, answer): (PodUid, EvictionAnswer)| {
             Some((uid, format!("may not be evicted: {}{cordon}", answer.reason()?)))
         };
         Ok(answers.into_iter().filter_map(note).collect())
@@ -165,7 +166,7 @@ impl Run<'_> {
 }
 
 /// Only the agent knows what holds a volume on the host.
-fn add_the_agents_reasons(waiting: &mut Holdups, request: &marks::Request, record: &Record) {
+fn add_the_agents_reasons(waiting: &mut Blockers, request: &marks::Request, record: &Record) {
     let time = |text: &str| text.parse::<k8s_openapi::jiff::Timestamp>().ok();
     if time(&record.started_at) < time(&request.requested_at) {
         return;

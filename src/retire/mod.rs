@@ -21,14 +21,16 @@ use kube::Client;
 use serde::Serialize;
 use tokio::time::{Instant, timeout, timeout_at};
 
-pub use pass::Holdups;
-pub use restore::{Restored, restore};
-
 use self::run::{Run, Stop};
 use self::situation::Situation;
-use crate::cluster::operator::Overrides;
+#[doc(hidden)]
+pub use crate::compat::retire::*;
+use crate::doctor::survey::Overrides;
 use crate::doctor::{Check, Finding};
 use crate::plan::Plan;
+
+pub use pass::Blockers;
+pub use restore::{Restored, restore};
 
 /// What the pass that is under way gets once the time is up.
 const LAST_PASS: Duration = Duration::from_secs(5);
@@ -67,7 +69,7 @@ pub(crate) struct Choices {
 pub trait Progress {
     fn say(&mut self, line: &str);
     /// All that is being waited for now. What was in the last call and is not in this one is done.
-    fn waiting(&mut self, holdups: &Holdups);
+    fn waiting(&mut self, blockers: &Blockers);
 }
 
 #[derive(Debug, Serialize)]
@@ -126,7 +128,7 @@ pub(crate) async fn release_with(
     let (before, data) = (&before, &before.data(order, choices));
     let (findings, planner) = (before.findings(data), &before.planner(data));
     let plan = before.subject().map(|it| planner.plan(&it.snapshot)).unwrap_or_default();
-    let waiting = Holdups::new();
+    let waiting = Blockers::new();
     let mut run = Run { client, order, choices, before, data, planner, started, progress, waiting };
 
     let ended = timeout_at(end, run.go(&findings, &plan)).await.unwrap_or_else(|_| {
@@ -147,7 +149,7 @@ pub(crate) async fn release_with(
         Ok(ended) => ended,
         Err(Stop::Refused(refusals)) => (Outcome::Refused, refusals),
         Err(Stop::TimedOut) => (Outcome::TimedOut, run.waiting),
-        Err(Stop::Withdrawn) => (Outcome::Withdrawn, Holdups::new()),
+        Err(Stop::Withdrawn) => (Outcome::Withdrawn, Blockers::new()),
         Err(Stop::Failed(error)) => return Err(error.into()),
     };
     let remaining = remaining.into_iter().map(|(object, reason)| Remaining { object, reason });

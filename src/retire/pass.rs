@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1::Node;
 
 use crate::cluster::node;
-use crate::cluster::operator::Attachment;
 use crate::model::{Pod, PodUid, Snapshot, VolumeId};
+use crate::objects::attachment::Attachment;
 use crate::plan::{Plan, PodAction, PodPlan, VolumeAction, VolumePlan, Wave};
 
 /// Objects as `kind/name`, each with what holds it.
-pub type Holdups = BTreeMap<String, String>;
+pub type Blockers = BTreeMap<String, String>;
 
 pub struct Pass<'a> {
     pub plan: &'a Plan,
@@ -26,9 +26,9 @@ pub struct Pass<'a> {
 
 #[derive(Default)]
 pub struct Left {
-    pub waiting: Holdups,
+    pub waiting: Blockers,
     /// What no wait would end.
-    pub staying: Holdups,
+    pub staying: Blockers,
 }
 
 pub fn pod_key(pod: &Pod) -> String {
@@ -51,7 +51,7 @@ impl Pass<'_> {
     }
 
     /// `notes` say what holds a pod, such as the answer to its eviction.
-    pub fn waiting(&self, notes: &BTreeMap<PodUid, String>) -> Holdups {
+    pub fn waiting(&self, notes: &BTreeMap<PodUid, String>) -> Blockers {
         let due = self.to_evict();
         let state_of = |pod: &PodPlan| {
             let name = format!("{}/{}", pod.namespace, pod.name);
@@ -63,7 +63,7 @@ impl Pass<'_> {
                 None => format!("{name} is stopping"),
             }
         };
-        let mut waiting = Holdups::new();
+        let mut waiting = Blockers::new();
         let mut shown = BTreeSet::new();
         for volume in self.plan.volumes.iter().filter(|volume| self.moves(volume)) {
             let mut users: Vec<_> =
@@ -92,7 +92,7 @@ impl Pass<'_> {
     }
 
     /// The attachments that are not waited for. Those of local volumes count as local data instead.
-    pub fn staying(&self) -> Holdups {
+    pub fn staying(&self) -> Blockers {
         let kept = self.plan.volumes.iter().filter(|v| !self.moves(v) && !v.node_bound);
         kept.filter_map(|volume| {
             let attachment = self.attachment_of(volume)?;

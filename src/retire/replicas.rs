@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Mode;
-use super::pass::Holdups;
+use super::pass::Blockers;
 use super::run::{Run, Stop};
 use crate::cluster::longhorn::{self, Holding, Kind};
 use crate::cluster::{ApiError, node};
@@ -49,7 +49,7 @@ impl Run<'_> {
         Ok(items)
     }
 
-    async fn rebuilding(&mut self) -> Result<Holdups, Stop> {
+    async fn rebuilding(&mut self) -> Result<Blockers, Stop> {
         self.node().await?;
         let rebuilds = self.rebuilds().await?;
         let state = |holding: Holding| {

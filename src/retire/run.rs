@@ -6,16 +6,16 @@ use kube::Client;
 use tokio::time::{Instant, sleep};
 
 use super::data::Data;
-use super::pass::{Holdups, Pass, pod_key};
+use super::pass::{Blockers, Pass, pod_key};
 use super::situation::{Planner, Situation};
 use super::{Choices, Mode, Order, Outcome, Progress, closing, replicas};
 use crate::cluster::longhorn::{self, Holdings};
-use crate::cluster::operator::Attachment;
 use crate::cluster::operator::access::{self, Write};
 use crate::cluster::{ApiError, ErrorKind, node};
 use crate::doctor::{Finding, Severity};
 use crate::model::Snapshot;
 use crate::model::systems::matches_glob;
+use crate::objects::attachment::Attachment;
 use crate::plan::Plan;
 
 pub struct Run<'a> {
@@ -28,12 +28,12 @@ pub struct Run<'a> {
     pub started: Instant,
     pub progress: &'a mut dyn Progress,
     /// As of the last look.
-    pub waiting: Holdups,
+    pub waiting: Blockers,
 }
 
 /// Why a step ended before its work was done.
 pub enum Stop {
-    Refused(Holdups),
+    Refused(Blockers),
     TimedOut,
     Withdrawn,
     Failed(ApiError),
@@ -50,7 +50,7 @@ impl Run<'_> {
         &mut self,
         findings: &[Finding],
         plan: &Plan,
-    ) -> Result<(Outcome, Holdups), Stop> {
+    ) -> Result<(Outcome, Blockers), Stop> {
         self.check(findings).await?;
         if self.order.mode == Mode::PoweredOff {
             self.warn_of_the_word_given(plan);
@@ -90,8 +90,8 @@ impl Run<'_> {
             && !self.order.ignore.contains(&finding.check)
     }
 
-    pub fn refusals(&self, findings: &[Finding]) -> Holdups {
-        let mut refusals = Holdups::new();
+    pub fn refusals(&self, findings: &[Finding]) -> Blockers {
+        let mut refusals = Blockers::new();
         for finding in findings.iter().filter(|finding| self.binds(finding)) {
             let Finding { message, remedy, check, .. } = finding;
             let reason = format!("{message}; {remedy} (or use --ignore {})", check.name());
@@ -102,7 +102,7 @@ impl Run<'_> {
     }
 
     /// What would remain.
-    async fn foresee(&mut self, plan: &Plan) -> Result<Holdups, ApiError> {
+    async fn foresee(&mut self, plan: &Plan) -> Result<Blockers, ApiError> {
         let (before, name) = (self.before, &self.order.node);
         let mut longhorn = before.longhorn.clone();
         let can_rebuild = node::is_ready(&before.node);
@@ -137,7 +137,7 @@ impl Run<'_> {
     }
 
     /// What remains.
-    async fn act(&mut self, plan: &Plan) -> Result<Holdups, Stop> {
+    async fn act(&mut self, plan: &Plan) -> Result<Blockers, Stop> {
         if self.order.mode == Mode::PoweredOff {
             self.put_out_of_service().await?;
         } else {
@@ -152,7 +152,7 @@ impl Run<'_> {
         Ok(remaining)
     }
 
-    fn unaccepted(&mut self, longhorn: &Holdings) -> Holdups {
+    fn unaccepted(&mut self, longhorn: &Holdings) -> Blockers {
         let mut data = self.data.at_risk(longhorn);
         for (object, reason) in data.extract_if(.., |object, _| self.data.is_accepted(object)) {
             let fact = reason.split(';').next().unwrap_or_default();
@@ -178,7 +178,7 @@ impl Run<'_> {
     pub async fn wait_for(
         &mut self,
         interval: Duration,
-        mut look: impl AsyncFnMut(&mut Self) -> Result<Holdups, Stop>,
+        mut look: impl AsyncFnMut(&mut Self) -> Result<Blockers, Stop>,
     ) -> Result<(), Stop> {
         loop {
             let seen = look(self).await;

@@ -7,12 +7,12 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 
 use super::data::Data;
-use super::pass::Holdups;
+use super::pass::Blockers;
 use super::{Choices, Mode, Order, powered_off};
 use crate::cluster::longhorn::{self, Holdings};
-use crate::cluster::operator::data_pods::{self, Found};
-use crate::cluster::operator::{Details, Subject, Survey};
+use crate::cluster::operator::data_pods::{self, DataOnNode};
 use crate::cluster::{ApiError, node};
+use crate::doctor::survey::{Details, Survey, SurveyedNode};
 use crate::doctor::{self, Check, Finding, Intent, Severity};
 use crate::model::{PodRules, PodUid, Snapshot, marks};
 use crate::plan::{Holds, Plan};
@@ -22,8 +22,8 @@ pub struct Situation {
     pub survey: Survey,
     pub details: Details,
     pub longhorn: Holdings,
-    pub found: Found,
-    remembered: Holdups,
+    pub found: DataOnNode,
+    remembered: Blockers,
 }
 
 /// How an operator's release departs from the plan of a shutdown.
@@ -57,7 +57,7 @@ impl Situation {
         Ok(Self { node, survey, details, longhorn, found, remembered })
     }
 
-    pub fn subject(&self) -> Option<&Subject> {
+    pub fn subject(&self) -> Option<&SurveyedNode> {
         self.survey.subjects.values().next()
     }
 
@@ -87,7 +87,8 @@ impl Situation {
         let held = data.held_pods(&self.longhorn).into_iter();
         let reasons = held.map(|uid| (uid, "it may keep data on this node".to_owned())).collect();
         let (gates, servers): (Vec<_>, Vec<_>) =
-            (data.budgeted_servers(&self.longhorn).into_iter()).partition(|pod| !pod.is_evictable());
+            (data.budgeted_servers(&self.longhorn).into_iter())
+                .partition(|pod| !pod.is_evictable());
         let demands = self.subject().into_iter().flat_map(|subject| &subject.demands);
         let outlasting = demands.filter(|(_, demands)| {
             data.order.mode == Mode::PoweredOff
@@ -106,7 +107,6 @@ impl Situation {
         }
     }
 }
-
 
 impl Planner {
     pub fn plan(&self, snapshot: &Snapshot) -> Plan {

@@ -39,7 +39,9 @@ pub struct PodReleased(Pod);
 #[derive(Debug, PartialEq, Eq)]
 pub enum ScanVerdict {
     /// `is_for_good` unless it rests on a kubelet that is only held.
-    Free { is_for_good: bool },
+    Free {
+        is_for_good: bool,
+    },
     Blocked(Blocked),
     /// The volume has gained a user since, of which the scan knew nothing.
     Outdated,

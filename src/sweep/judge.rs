@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::cluster::operator::Attachment;
+use crate::objects::attachment::Attachment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]

@@ -13,11 +13,12 @@ use kube::Client;
 use serde::Serialize;
 use tokio::time::Instant;
 
-pub use judge::Action;
-
 use self::watch::Watch;
 use crate::cluster::ApiError;
-use crate::cluster::operator::{self, Attachment, attachment};
+use crate::cluster::operator::{self, attachment};
+use crate::objects::attachment::Attachment;
+
+pub use judge::Action;
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]

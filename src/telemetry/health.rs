@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use super::lock;
 
 #[derive(Clone, Debug)]
-pub struct Health(Arc<Mutex<State>>);
+pub struct Health(Arc<Mutex<HealthChecks>>);
 
 #[derive(Debug)]
-struct State {
+struct HealthChecks {
     checks: Vec<(&'static str, Result<(), String>)>,
     notes: Vec<(&'static str, String)>,
 }
@@ -16,7 +16,7 @@ struct State {
 impl Health {
     pub fn new(checks: &[&'static str]) -> Self {
         let checks = checks.iter().map(|name| (*name, Err("not checked yet".to_owned()))).collect();
-        Self(Arc::new(Mutex::new(State { checks, notes: Vec::new() })))
+        Self(Arc::new(Mutex::new(HealthChecks { checks, notes: Vec::new() })))
     }
 
     /// A name that [`Health::new`] was not given adds a check.

@@ -63,12 +63,12 @@ fn subscriber(
 
 #[derive(Default)]
 struct Queue {
-    state: Mutex<State>,
+    state: Mutex<LogBuffer>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct LogBuffer {
     lines: VecDeque<Vec<u8>>,
     /// Includes the line that is being written.
     bytes: usize,

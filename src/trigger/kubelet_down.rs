@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use super::Sight;
-use crate::release::ports::Kubelet;
+use super::FaultState;
+use crate::safety::Kubelet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reading {
@@ -26,11 +26,11 @@ impl Timer {
         Self { after, since: None, fired: None }
     }
 
-    pub fn observe(&mut self, reading: Reading, now: Duration) -> Sight {
+    pub fn observe(&mut self, reading: Reading, now: Duration) -> FaultState {
         match reading {
             Reading::Ready | Reading::NotReady(Kubelet::Answering) => {
                 *self = Self::new(self.after);
-                return Sight::Clear;
+                return FaultState::Clear;
             }
             Reading::Stale => self.since = None,
             Reading::NotReady(kubelet) => {
@@ -40,7 +40,7 @@ impl Timer {
                 }
             }
         }
-        self.fired.clone().map_or(Sight::Unsure, Sight::Fault)
+        self.fired.clone().map_or(FaultState::Unsure, FaultState::Fault)
     }
 }
 
@@ -58,19 +58,19 @@ mod tests {
 
     const DOWN: Reading = Reading::NotReady(Kubelet::Absent);
 
-    fn last_sight(readings: &[(u64, Reading)]) -> Sight {
+    fn last_state(readings: &[(u64, Reading)]) -> FaultState {
         let mut timer = Timer::new(Duration::from_secs(60));
-        let sights =
+        let states =
             readings.iter().map(|(at, read)| timer.observe(*read, Duration::from_secs(*at)));
-        sights.collect::<Vec<_>>().pop().unwrap()
+        states.collect::<Vec<_>>().pop().unwrap()
     }
 
     #[test]
     fn it_fires_after_the_wait_and_outlasts_an_api_outage() {
-        assert_eq!(last_sight(&[(0, DOWN), (59, DOWN)]), Sight::Unsure);
+        assert_eq!(last_state(&[(0, DOWN), (59, DOWN)]), FaultState::Unsure);
         assert_eq!(
-            last_sight(&[(0, DOWN), (60, DOWN), (61, Reading::Stale)]),
-            Sight::Fault(
+            last_state(&[(0, DOWN), (60, DOWN), (61, Reading::Stale)]),
+            FaultState::Fault(
                 "the kubelet is not running, and the node has not been Ready for 1m".into()
             )
         );
@@ -78,20 +78,20 @@ mod tests {
 
     #[test]
     fn kubelet_blip() {
-        assert_eq!(last_sight(&[(0, DOWN), (20, Reading::Ready)]), Sight::Clear);
+        assert_eq!(last_state(&[(0, DOWN), (20, Reading::Ready)]), FaultState::Clear);
     }
 
     #[test]
     fn short_outages_never_add_up() {
         for pause in [Reading::Ready, Reading::NotReady(Kubelet::Answering), Reading::Stale] {
             let readings = [(0, DOWN), (50, DOWN), (51, pause), (52, DOWN), (110, DOWN)];
-            assert_eq!(last_sight(&readings), Sight::Unsure, "{pause:?}");
+            assert_eq!(last_state(&readings), FaultState::Unsure, "{pause:?}");
         }
     }
 
     #[test]
     fn a_kubelet_that_answers_clears_it_before_the_node_is_ready() {
         let back = Reading::NotReady(Kubelet::Answering);
-        assert_eq!(last_sight(&[(0, DOWN), (60, DOWN), (70, back)]), Sight::Clear);
+        assert_eq!(last_state(&[(0, DOWN), (60, DOWN), (70, back)]), FaultState::Clear);
     }
 }

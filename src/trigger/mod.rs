@@ -1,14 +1,16 @@
-//! What starts a release. Each trigger only observes; the agent and the guard act.
+//! What starts a release. Pure decisions over readings; `daemon` takes the readings, and acts.
 
 pub mod brakes;
 pub mod kubelet_down;
 pub mod read_only;
 pub mod request;
 pub mod shutdown;
+#[doc(hidden)]
+pub use crate::compat::trigger::*;
 
 /// What is known of one kind of fault.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Sight {
+pub enum FaultState {
     /// Not looked at yet, or not bad for long enough. It starts nothing, and undoes nothing.
     #[default]
     Unsure,

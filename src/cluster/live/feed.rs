@@ -21,14 +21,14 @@ use crate::cluster::{ApiError, ErrorKind, call};
 const OVERDUE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Pace {
+pub struct Timing {
     /// How long the server is asked to keep a watch open.
     watch_seconds: u32,
     first_retry: Duration,
     last_retry: Duration,
 }
 
-impl Pace {
+impl Timing {
     /// Two watches each for agent and guard make four requests in three minutes.
     pub const REST: Self = Self {
         watch_seconds: 180,
@@ -55,7 +55,7 @@ pub trait Source: 'static {
 
     fn api(&self) -> Api<Self::Object>;
     fn field_selector(&self) -> String;
-    fn pace(&self) -> Pace;
+    fn timing(&self) -> Timing;
     /// Whether to list again and again instead of watching.
     fn polls(&self) -> bool {
         false
@@ -120,13 +120,13 @@ async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
         let error = match listed {
             Err(error) => error,
             Ok(_) if source.polls() => {
-                sleep(source.pace().last_retry).await;
+                sleep(source.timing().last_retry).await;
                 continue;
             }
             Ok(mut version) => loop {
-                let (pace, began) = (source.pace(), Instant::now());
+                let (timing, began) = (source.timing(), Instant::now());
                 let ended = watch_once(source, &mut version).await;
-                let lasted = began.elapsed() >= pace.last_retry;
+                let lasted = began.elapsed() >= timing.last_retry;
                 if lasted {
                     failures = 0;
                 }
@@ -135,7 +135,7 @@ async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
                 }
                 // A proxy that ends each watch at once must not cause a flood of them.
                 if !lasted {
-                    sleep(pace.retry_after(failures)).await;
+                    sleep(timing.retry_after(failures)).await;
                     failures = failures.saturating_add(1);
                 }
             },
@@ -143,7 +143,7 @@ async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
         if error.kind() != ErrorKind::Expired {
             source.failed(&error);
         }
-        sleep(source.pace().retry_after(failures)).await;
+        sleep(source.timing().retry_after(failures)).await;
         failures = failures.saturating_add(1);
     }
 }
@@ -151,7 +151,7 @@ async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
 /// Applies events until the server ends the watch, and leaves `version` where the next resumes.
 async fn watch_once<S: Source>(source: &S, version: &mut String) -> Result<(), ApiError> {
     let (api, selector) = (source.api(), source.field_selector());
-    let seconds = source.pace().watch_seconds;
+    let seconds = source.timing().watch_seconds;
     let params = WatchParams::default().fields(&selector).timeout(seconds);
     let doing = format!("watch {}", api.resource_url().rsplit('/').next().unwrap_or_default());
     let failed = |error| ApiError::new(&doing, &error);
@@ -190,11 +190,11 @@ mod tests {
 
     #[test]
     fn retries_slow_down_to_a_bound() {
-        assert!(Pace::REST.retry_after(0) <= Duration::from_secs(1));
+        assert!(Timing::REST.retry_after(0) <= Duration::from_secs(1));
         for failures in [5, 31, 32, u32::MAX] {
-            let pause = Pace::REST.retry_after(failures).as_secs_f64();
+            let pause = Timing::REST.retry_after(failures).as_secs_f64();
             assert!((15.0..=30.0).contains(&pause), "{pause}");
-            assert!(Pace::RELEASE.retry_after(failures) <= Duration::from_secs(1));
+            assert!(Timing::RELEASE.retry_after(failures) <= Duration::from_secs(1));
         }
     }
 }

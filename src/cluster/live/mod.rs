@@ -22,7 +22,8 @@ use self::feed::Feed;
 use self::sources::{OneAttachment, OwnNode, OwnPods, Part, Shared};
 use super::{ApiError, ErrorKind, budgets, longhorn};
 use crate::model::{Attachment, Pod, Snapshot, Trigger, VolumeId};
-use crate::release::{Cluster, Failure, PodReleased, Released};
+use crate::release::{Cluster, Failure};
+use crate::safety::{PodReleased, Released};
 
 /// The API server runs 100 requests at once on a connection, and watches must leave room for the
 /// writes. Further attachments are polled.
@@ -168,7 +169,13 @@ impl Cluster for Live {
     }
 
     async fn offer(&self, proofs: &[Released]) -> Result<(), Failure> {
-        Ok(writes::offer(self.client(), self.node_name(), self.node().as_deref(), proofs).await?)
+        Ok(writes::remove_from_volumes_in_use(
+            self.client(),
+            self.node_name(),
+            self.node().as_deref(),
+            proofs,
+        )
+        .await?)
     }
 
     async fn missing_attacher(&self, driver: &str) -> Result<Option<String>, Failure> {

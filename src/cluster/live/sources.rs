@@ -11,7 +11,7 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::{Notify, watch};
 
-use super::feed::{Pace, Source};
+use super::feed::{Source, Timing};
 use super::view::View;
 use crate::cluster::snapshot::{PARALLEL_READS, current_pods, follow_claim, list_pods, on_node};
 use crate::cluster::{ApiError, call};
@@ -74,7 +74,7 @@ impl Shared {
     pub async fn follow_claims(self: Rc<Self>) {
         let mut failures = 0;
         loop {
-            let retry = tokio::time::sleep(self.pace().retry_after(failures));
+            let retry = tokio::time::sleep(self.timing().retry_after(failures));
             tokio::select! {
                 () = self.pods_changed.notified() => {}
                 () = retry, if failures > 0 => {}
@@ -84,8 +84,8 @@ impl Shared {
         }
     }
 
-    fn pace(&self) -> Pace {
-        if self.releases.get() > 0 { Pace::RELEASE } else { Pace::REST }
+    fn timing(&self) -> Timing {
+        if self.releases.get() > 0 { Timing::RELEASE } else { Timing::REST }
     }
 
     fn note(&self, part: Part, result: Result<(), ApiError>) {
@@ -131,8 +131,8 @@ impl Source for OwnNode {
         named(&self.0.node)
     }
 
-    fn pace(&self) -> Pace {
-        self.0.pace()
+    fn timing(&self) -> Timing {
+        self.0.timing()
     }
 
     async fn list(&self) -> Result<String, ApiError> {
@@ -167,8 +167,8 @@ impl Source for OwnPods {
         on_node(&self.0.node)
     }
 
-    fn pace(&self) -> Pace {
-        self.0.pace()
+    fn timing(&self) -> Timing {
+        self.0.timing()
     }
 
     async fn list(&self) -> Result<String, ApiError> {
@@ -223,8 +223,8 @@ impl Source for OneAttachment {
         named(&self.name)
     }
 
-    fn pace(&self) -> Pace {
-        Pace::RELEASE
+    fn timing(&self) -> Timing {
+        Timing::RELEASE
     }
 
     fn polls(&self) -> bool {

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use k8s_openapi::api::core::v1::Node;
 
-use crate::cluster::convert::{Draft, OwnPod};
 use crate::cluster::node;
 use crate::cluster::snapshot::{Claim, add_pod};
 use crate::model::{Pod, PodUid, Snapshot, Volume, VolumeId};
+use crate::objects::convert::{Draft, OwnPod};
 
 /// A namespace and a name.
 pub type Key = (String, String);

@@ -4,7 +4,9 @@
 //! fresh read may show that there is nothing to write.
 
 use std::num::NonZeroU32;
+use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -13,9 +15,11 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::cluster::node::{self, ATTEMPTS};
-use crate::cluster::{ApiError, ErrorKind, call, convert, optional};
+use crate::cluster::{ApiError, ErrorKind, call, optional};
 use crate::model::{Pod, Trigger};
-use crate::release::{Failure, PodReleased, Released};
+use crate::objects::convert;
+use crate::release::Failure;
+use crate::safety::{PodReleased, Released};
 
 pub async fn close(
     client: &Client,
@@ -23,9 +27,10 @@ pub async fn close(
     cached: Option<&core::Node>,
     trigger: Trigger,
 ) -> Result<(), ApiError> {
-    if let Some(cached) = cached {
-        match node::write_marks(client, name, cached, |_, marks| marks.close(trigger)).await {
-            Ok(None) => {}
+    if let Some(cached) = cached
+        && let Some(patch) = node::marks_patch(cached, |_, marks| marks.close(trigger))
+    {
+        match node::patch_version(client, cached, &PatchParams::default(), patch).await {
             Err(error) if error.is_conflict() => {}
             written => return written.map(drop),
         }
@@ -41,13 +46,9 @@ pub async fn delete_pod(
     why: Trigger,
 ) -> Result<(), ApiError> {
     let pods = Api::namespaced(client.clone(), &pod.namespace);
-    let mut attempt = 1;
-    loop {
-        match optional(delete_if_running(&pods, node, pod, seconds.get(), why).await) {
-            Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
-            result => return result.map(drop),
-        }
-    }
+    let at_once = ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(ATTEMPTS - 1);
+    let delete = || delete_if_running(&pods, node, pod, seconds.get(), why);
+    optional(delete.retry(at_once).when(ApiError::is_conflict).await).map(drop)
 }
 
 /// The API server ignores the grace of a pod that has finished or has no node, and removes it at
@@ -149,20 +150,20 @@ async fn delete(
     Ok(call(format!("delete pod {pod}"), pods.delete(&pod.name, &params)).await?.left())
 }
 
-pub async fn offer(
+pub async fn remove_from_volumes_in_use(
     client: &Client,
     name: &str,
     cached: Option<&core::Node>,
     proofs: &[Released],
 ) -> Result<(), ApiError> {
-    let offered: Vec<String> = proofs.iter().map(|proof| proof.volume().unique_name()).collect();
+    let released: Vec<String> = proofs.iter().map(|proof| proof.volume().unique_name()).collect();
     let mut listed = match cached.map(node::names_in_use) {
-        Some(listed) if offered.iter().all(|one| listed.contains(one)) => listed.to_vec(),
+        Some(listed) if released.iter().all(|one| listed.contains(one)) => listed.to_vec(),
         _ => node::names_in_use(&node::get(client, name).await?).to_vec(),
     };
     let mut attempt = 1;
     loop {
-        let rest: Vec<&String> = listed.iter().filter(|one| !offered.contains(one)).collect();
+        let rest: Vec<&String> = listed.iter().filter(|one| !released.contains(one)).collect();
         if rest.len() == listed.len() {
             return Ok(());
         }

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use kube::api::{DynamicObject, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde::{Deserialize, Serialize};
@@ -13,19 +14,20 @@ use serde_json::{Value, json};
 use super::{each, part, resource};
 use crate::cluster::{ApiError, ErrorKind, call};
 
-/// An annotation of the Longhorn node, which holds its [`Settings`] from before.
+/// An annotation of the Longhorn node, which holds its [`NodeSettings`] from before.
 const SAVED: &str = "unmoor.io/settings-before-release";
-const ATTEMPTS: usize = 8;
+/// A second apart.
+const RETRIES: usize = 7;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Settings {
+struct NodeSettings {
     allow_scheduling: bool,
     eviction_requested: bool,
 }
 
 /// Longhorn's webhook refuses an eviction while scheduling is allowed.
-const EVICTING: Settings = Settings { allow_scheduling: false, eviction_requested: true };
+const EVICTING: NodeSettings = NodeSettings { allow_scheduling: false, eviction_requested: true };
 
 /// Whether it changed anything.
 pub async fn request_eviction(client: &Client, node: &str) -> Result<bool, ApiError> {
@@ -36,7 +38,7 @@ pub async fn request_eviction(client: &Client, node: &str) -> Result<bool, ApiEr
     .await
 }
 
-/// Whether there was a request of ours. Settings that someone has changed since are left alone.
+/// Whether there was a request of ours. NodeSettings that someone has changed since are left alone.
 pub async fn withdraw_eviction(client: &Client, node: &str) -> Result<bool, ApiError> {
     edit(client, node, |now, saved| {
         let Some(saved) = saved else { return Ok(None) };
@@ -50,11 +52,10 @@ pub async fn withdraw_eviction(client: &Client, node: &str) -> Result<bool, ApiE
 async fn edit(
     client: &Client,
     name: &str,
-    change: impl Fn(Settings, Option<&String>) -> serde_json::Result<Option<(Settings, Value)>>,
+    change: impl Fn(NodeSettings, Option<&String>) -> serde_json::Result<Option<(NodeSettings, Value)>>,
 ) -> Result<bool, ApiError> {
     let doing = format!("change nodes.longhorn.io/{name}");
-    let mut attempt = 1;
-    loop {
+    let attempt = || async {
         let mut found = None;
         each(client, "Node", |node| {
             if node.name_any() == name {
@@ -77,12 +78,9 @@ async fn edit(
         let namespace = node.namespace().unwrap_or_default();
         let api: Api<DynamicObject> =
             Api::namespaced_with(client.clone(), &namespace, &resource("Node"));
-        match call(&doing, api.patch(name, &PatchParams::default(), &patch)).await {
-            Err(error) if passes(&error) && attempt < ATTEMPTS => attempt += 1,
-            result => return result.map(|_| true),
-        }
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
+        call(&doing, api.patch(name, &PatchParams::default(), &patch)).await.map(|_| true)
+    };
+    attempt.retry(ConstantBuilder::new().with_max_times(RETRIES)).when(passes).await
 }
 
 /// Longhorn's webhook forbids any change while a node's disks are being synced.

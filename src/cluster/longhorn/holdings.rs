@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::{Client, ResourceExt};
 
-use super::layout::{Layout, Volume};
-use super::objects::{ImageStatus, ShardSpec, ShardStatus};
 use super::{each, nodes, part, volumes};
-use crate::cluster::landing::Site;
 use crate::cluster::{ApiError, node, optional};
+use crate::doctor::placement::CandidateNode;
+use crate::objects::longhorn::resources::{ImageStatus, ShardSpec, ShardStatus};
+use crate::objects::longhorn::{Layout, Volume};
 
 const PARALLEL_READS: usize = 8;
 
@@ -129,7 +129,7 @@ pub(super) async fn staying(
     let read = |name: String| async move {
         let found = optional(node::get(client, &name).await)?;
         let found = found.filter(|node| node.metadata.deletion_timestamp.is_none());
-        Ok(found.is_some_and(|node| Site::of(&node).is_staying()).then_some(name))
+        Ok(found.is_some_and(|node| CandidateNode::of(&node).is_staying()).then_some(name))
     };
     let found = stream::iter(names).map(read).buffer_unordered(PARALLEL_READS);
     found.try_filter_map(async |name| Ok(name)).try_collect().await

@@ -2,8 +2,6 @@
 
 mod eviction;
 mod holdings;
-mod layout;
-mod objects;
 
 use std::collections::BTreeMap;
 
@@ -11,13 +9,14 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 
+use super::{ApiError, ErrorKind, call, for_each, optional};
+#[doc(hidden)]
+pub use crate::compat::cluster_longhorn::*;
+use crate::objects::longhorn::resources::{EngineSpec, EngineStatus, VolumeSpec, VolumeStatus};
+use crate::objects::longhorn::{Layout, Node, Replica, Volume};
+
 pub use eviction::{request_eviction, withdraw_eviction};
 pub(crate) use holdings::{Holding, Holdings, Kind, holdings};
-pub use layout::{Layout, Volume};
-
-use self::layout::{Node, Replica};
-use self::objects::{EngineSpec, EngineStatus, VolumeSpec, VolumeStatus};
-use super::{ApiError, ErrorKind, call, for_each, optional};
 
 /// The volumes whose only healthy replica is on `node`. The agent may read all that this needs.
 pub async fn last_replicas(client: &Client, node: &str) -> Result<Vec<String>, ApiError> {

@@ -8,52 +8,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::cluster::{ApiError, ErrorKind, call, collect, optional};
+#[doc(hidden)]
+pub use crate::compat::cluster_operator::Attachment;
+use crate::objects::attachment::Attachment;
 
 pub(super) const MACHINE: &str = "csi.alpha.kubernetes.io/node-id";
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Attachment {
-    pub name: String,
-    pub uid: String,
-    pub version: String,
-    pub node: String,
-    pub driver: String,
-    pub persistent_volume: Option<String>,
-    pub attached: bool,
-    pub created_at: Option<Timestamp>,
-    pub deleted_at: Option<Timestamp>,
-    pub attach_error: Option<String>,
-    pub detach_error: Option<String>,
-    pub finalizers: Vec<String>,
-}
-
-impl From<VolumeAttachment> for Attachment {
-    fn from(VolumeAttachment { metadata, spec, status }: VolumeAttachment) -> Self {
-        let status = status.unwrap_or_default();
-        let message = |error: VolumeError| error.message.unwrap_or_default();
-        Self {
-            name: metadata.name.unwrap_or_default(),
-            uid: metadata.uid.unwrap_or_default(),
-            version: metadata.resource_version.unwrap_or_default(),
-            node: spec.node_name,
-            driver: spec.attacher,
-            persistent_volume: spec.source.persistent_volume_name,
-            attached: status.attached,
-            created_at: metadata.creation_timestamp.map(|time| time.0),
-            deleted_at: metadata.deletion_timestamp.map(|time| time.0),
-            attach_error: status.attach_error.map(message),
-            detach_error: status.detach_error.map(message),
-            finalizers: metadata.finalizers.unwrap_or_default(),
-        }
-    }
-}
-
-impl Attachment {
-    /// The PersistentVolume's name, or else its own.
-    pub fn volume_name(&self) -> &str {
-        self.persistent_volume.as_deref().unwrap_or(&self.name)
-    }
-}
 
 /// The API server cannot select attachments by node, so this reads them all.
 pub async fn list(
@@ -82,14 +41,14 @@ pub(super) async fn volumes_by_name(client: &Client) -> Result<Vec<(String, Stri
     #[serde(rename_all = "camelCase")]
     struct Table {
         column_definitions: Vec<Column>,
-        rows: Option<Vec<Row>>,
+        rows: Option<Vec<TableRow>>,
     }
     #[derive(Deserialize)]
     struct Column {
         name: String,
     }
     #[derive(Deserialize)]
-    struct Row {
+    struct TableRow {
         cells: Vec<Value>,
     }
 
@@ -107,7 +66,7 @@ pub(super) async fn volumes_by_name(client: &Client) -> Result<Vec<(String, Stri
             .ok_or_else(|| ApiError::because(ErrorKind::Other, DOING, format!("no column {title}")))
     };
     let (name, volume) = (column("Name")?, column("PV")?);
-    let cell = |row: &Row, index: usize| Some(row.cells.get(index)?.as_str()?.to_owned());
+    let cell = |row: &TableRow, index: usize| Some(row.cells.get(index)?.as_str()?.to_owned());
     Ok(table
         .rows
         .iter()

@@ -51,19 +51,8 @@ fn is_cordoned(node: &Node) -> bool {
 async fn write(
     client: &Client,
     name: &str,
-    mut change: impl FnMut(&Node) -> Option<Value>,
+    change: impl FnMut(&Node) -> Option<Value>,
 ) -> Result<bool, ApiError> {
     let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-    let mut attempt = 1;
-    loop {
-        let node = node::get(client, name).await?;
-        let Some(mut patch) = change(&node) else { return Ok(false) };
-        patch["metadata"]["resourceVersion"] = json!(node.resource_version());
-        let (nodes, patch) = (node::api(client), Patch::Merge(patch));
-        let doing = format!("change the cordon of node {name}");
-        match call(doing, nodes.patch(name, &params, &patch)).await {
-            Err(error) if error.is_conflict() && attempt < node::ATTEMPTS => attempt += 1,
-            result => return result.map(|_| true),
-        }
-    }
+    Ok(node::patch_current(client, name, &params, change).await?.1)
 }

@@ -7,16 +7,17 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::large_pages;
-use super::volumes::Servers;
-use crate::cluster::landing::{Demands, Site};
-use crate::cluster::{ApiError, collect, convert, snapshot};
+use crate::cluster::{ApiError, collect, snapshot};
+use crate::doctor::placement::{CandidateNode, PodConstraints};
+use crate::doctor::survey::Servers;
 use crate::model::systems::{self, DataServer};
 use crate::model::{self, PodUid};
+use crate::objects::convert;
 
 const PORTS: [(i32, &str); 4] = [(2049, "NFS"), (3260, "iSCSI"), (445, "SMB"), (4420, "NVMe")];
 
 #[derive(Debug, Default)]
-pub struct Found {
+pub struct DataOnNode {
     pub pods: Vec<DataPod>,
     /// The volumes that name the node itself as their server, each with that address.
     pub exports: BTreeMap<String, String>,
@@ -30,11 +31,11 @@ pub struct DataPod {
     pub pod: model::Pod,
     /// False for one that was evicted, and waits for the node to reopen.
     pub is_scheduled: bool,
-    pub evidence: Evidence,
+    pub evidence: DataUse,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Evidence {
+pub enum DataUse {
     Server(&'static DataServer),
     /// It holds Longhorn's replicas, which its resources have to account for.
     Longhorn,
@@ -51,12 +52,12 @@ pub async fn read(
     node: &Node,
     servers: &Servers,
     on_volumes: &BTreeSet<&PodUid>,
-) -> Result<Found, ApiError> {
-    let (site, api) = (Site::of(node), Api::<Pod>::all(client.clone()));
+) -> Result<DataOnNode, ApiError> {
+    let (site, api) = (CandidateNode::of(node), Api::<Pod>::all(client.clone()));
     let on = |node: &str| large_pages().fields(&snapshot::on_node(node));
     let mut pods = collect(&api, &on(&site.name), "pods", Some).await?;
     let waits_for_it =
-        |pod: &Pod| pod.spec.as_ref().is_some_and(|it| Demands::of(it).pins_to(&site));
+        |pod: &Pod| pod.spec.as_ref().is_some_and(|it| PodConstraints::of(it).pins_to(&site));
     pods.extend(collect(&api, &on(""), "pods", |pod| Some(pod).filter(waits_for_it)).await?);
 
     let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
@@ -69,7 +70,7 @@ pub async fn read(
         services => Some(services?),
     };
 
-    let mut found = Found { exports, ..Found::default() };
+    let mut found = DataOnNode { exports, ..DataOnNode::default() };
     let mut has_untraced_pod = false;
     for object in &pods {
         let pod = convert::pod(object);
@@ -102,23 +103,23 @@ fn evidence(
     pod: &model::Pod,
     is_on_volume: bool,
     exported: Vec<String>,
-) -> Option<Evidence> {
+) -> Option<DataUse> {
     if let Some(server) = systems::data_server(&pod.labels) {
         // Rook may run on claims. It pins a pod whose claim cannot be used from another node.
         let is_pinned = pod.labels.get("portable").is_some_and(|it| it == "false");
         let is_portable = is_on_volume && !is_pinned && !pod.is_owned_by("DaemonSet");
-        return (!is_portable).then_some(Evidence::Server(server));
+        return (!is_portable).then_some(DataUse::Server(server));
     } else if systems::is_longhorn(&pod.labels, "instance-manager") {
-        return Some(Evidence::Longhorn);
+        return Some(DataUse::Longhorn);
     }
     let containers = object.spec.iter().flat_map(|spec| &spec.containers);
     let protocol = (containers.flat_map(|container| container.ports.iter().flatten()))
         .find_map(|port| PORTS.iter().find(|(number, _)| *number == port.container_port));
-    let serves = (!exported.is_empty()).then_some(Evidence::Exports(exported));
-    let serves = serves.or(protocol.map(|(_, name)| Evidence::Listens(name)));
+    let serves = (!exported.is_empty()).then_some(DataUse::Exports(exported));
+    let serves = serves.or(protocol.map(|(_, name)| DataUse::Listens(name)));
     let paths = convert::host_data(object);
     (serves.filter(|_| may_serve(pod, is_on_volume)))
-        .or((!paths.is_empty()).then_some(Evidence::Mounts(paths)))
+        .or((!paths.is_empty()).then_some(DataUse::Mounts(paths)))
 }
 
 /// Each Service that volumes name as their server, with the addresses by which they do.

@@ -17,7 +17,7 @@ pub enum Effect {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Answer {
+pub enum EvictionAnswer {
     /// It is being deleted, or is gone.
     Accepted,
     /// By a budget, a webhook or a policy, whose owner may relent at a cordon.
@@ -26,7 +26,7 @@ pub enum Answer {
     Later(String),
 }
 
-impl Answer {
+impl EvictionAnswer {
     pub fn reason(&self) -> Option<&str> {
         match self {
             Self::Accepted => None,
@@ -59,7 +59,11 @@ impl Answer {
 }
 
 /// Evicts this very pod, with its own grace.
-pub async fn evict(client: &Client, pod: &PodPlan, effect: Effect) -> Result<Answer, ApiError> {
+pub async fn evict(
+    client: &Client,
+    pod: &PodPlan,
+    effect: Effect,
+) -> Result<EvictionAnswer, ApiError> {
     let PodPlan { namespace, name, uid, .. } = pod;
     let eviction = json!({
         "apiVersion": "policy/v1",
@@ -72,8 +76,10 @@ pub async fn evict(client: &Client, pod: &PodPlan, effect: Effect) -> Result<Ans
         let (url, body) = (Pod::url_path(&(), Some(namespace)), eviction.to_string().into_bytes());
         let request = Request::new(url).create_subresource("eviction", name, &params, body);
         match client.request_text(request.map_err(kube::Error::BuildRequest)?).await {
-            Err(kube::Error::Api(status)) => Answer::of(&status).ok_or(kube::Error::Api(status)),
-            result => result.map(|_| Answer::Accepted),
+            Err(kube::Error::Api(status)) => {
+                EvictionAnswer::of(&status).ok_or(kube::Error::Api(status))
+            }
+            result => result.map(|_| EvictionAnswer::Accepted),
         }
     })
     .await

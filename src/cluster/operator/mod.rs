@@ -6,11 +6,10 @@ pub(crate) mod access;
 pub mod attachment;
 pub(crate) mod cordon;
 pub(crate) mod data_pods;
-mod details;
 pub(crate) mod eviction;
 mod lean_pod;
 mod survey;
-pub(crate) mod trail;
+pub(crate) mod trace;
 mod volumes;
 
 use std::collections::BTreeSet;
@@ -21,12 +20,10 @@ use kube::api::ListParams;
 use kube::core::PartialObjectMeta;
 use kube::{Api, Client, ResourceExt};
 
-pub use attachment::Attachment;
-pub(crate) use details::Details;
-pub use survey::{Overrides, Subject, Survey};
-
-use self::eviction::Answer;
+use self::eviction::EvictionAnswer;
 use super::{ApiError, call, for_each, node, optional};
+#[doc(hidden)]
+pub use crate::compat::cluster_operator::*;
 use crate::plan::PodPlan;
 
 /// For lists of the whole cluster, where round trips cost more than one page's memory.
@@ -54,7 +51,7 @@ pub async fn lease(client: &Client, node: &str) -> Result<Option<LeaseSpec>, Api
 /// Evicts this very pod, with its own grace. `Some` is the reason why it was refused.
 pub async fn evict(client: &Client, pod: &PodPlan) -> Result<Option<String>, ApiError> {
     Ok(match eviction::evict(client, pod, eviction::Effect::Real).await? {
-        Answer::Refused(reason) => Some(reason),
-        Answer::Accepted | Answer::Later(_) => None,
+        EvictionAnswer::Refused(reason) => Some(reason),
+        EvictionAnswer::Accepted | EvictionAnswer::Later(_) => None,
     })
 }

@@ -4,84 +4,30 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;
+use kube::core::PartialObjectMeta;
 use kube::{Api, Client, ResourceExt};
 
-use super::details::{self, Details};
 use super::lean_pod::LeanPod;
-use super::volumes::{Stored, Volumes};
-use super::{Attachment, attachment, large_pages};
-use crate::cluster::budgets::Budget;
-use crate::cluster::convert::{self, Draft};
-use crate::cluster::landing::{self, Demands, Site};
+use super::volumes::{StoredVolume, VolumeIndex};
+use super::{attachment, large_pages};
 use crate::cluster::snapshot::{self, Claim};
-use crate::cluster::{ApiError, call, collect, for_each, longhorn, node};
+use crate::cluster::{ApiError, call, collect, for_each, landing, longhorn, node};
+use crate::doctor::placement::{CandidateNode, PodConstraints};
+use crate::doctor::survey::{Details, Overrides, PodStates, Survey, SurveyedNode};
 use crate::model::{PodRules, PodUid, Scope, Snapshot, Unmanaged, marks};
-
-#[derive(Debug, Default)]
-pub struct Survey {
-    /// The one node that was asked about.
-    pub only: Option<String>,
-    /// That node, or else every node.
-    pub subjects: BTreeMap<String, Subject>,
-    pub sites: BTreeMap<String, Site>,
-    pub server_version: String,
-    /// Each node's kubelet version.
-    pub kubelets: BTreeMap<String, String>,
-    /// Those of the subjects, and without `only` those of missing nodes too.
-    pub attachments: Vec<Attachment>,
-    /// The workloads that run a CSI attacher, each with the nodes on which it does.
-    pub attachers: BTreeMap<String, BTreeSet<String>>,
-    pub ephemeral_only_drivers: BTreeSet<String>,
-    /// By namespace.
-    pub budgets: BTreeMap<String, Vec<Budget>>,
-    pub longhorn: longhorn::Layout,
-    /// With `only`: the PersistentVolumes whose data lives on that node, each with its claim.
-    pub local_data: BTreeMap<String, String>,
-}
-
-#[derive(Debug, Default)]
-pub struct Subject {
-    pub snapshot: Snapshot,
-    pub demands: BTreeMap<PodUid, Demands>,
-    pub agent: Option<marks::Status>,
-    pub rules: PodRules,
-}
-
-/// The operator's choices, which come before the agent's.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Overrides {
-    pub scope: Option<Scope>,
-    pub unmanaged: Option<Unmanaged>,
-}
-
-impl Overrides {
-    pub fn rules_for(self, node: &Node) -> PodRules {
-        let agent: marks::Status = node::annotation(node, marks::STATUS).unwrap_or_default();
-        PodRules {
-            scope: self.scope.unwrap_or(agent.pods.scope),
-            unmanaged: self.unmanaged.unwrap_or(agent.pods.unmanaged),
-        }
-    }
-}
-
-impl Subject {
-    fn of(node: &Node, overrides: Overrides) -> Self {
-        let (agent, rules) = (node::annotation(node, marks::STATUS), overrides.rules_for(node));
-        let snapshot =
-            Snapshot { node: node.name_any(), in_use: node::in_use(node), ..Snapshot::default() };
-        Self { snapshot, demands: BTreeMap::new(), agent, rules }
-    }
-}
+use crate::objects::attachment::Attachment;
+use crate::objects::budget::{Budget, holds_unready_pods};
+use crate::objects::convert::{self, Draft};
 
 /// A pod whose claims have not been followed yet.
-struct Resident {
+struct ScheduledPod {
     node: String,
     draft: Draft,
-    demands: Demands,
+    demands: PodConstraints,
     ephemeral_claims: Vec<String>,
 }
 
@@ -111,7 +57,7 @@ impl Survey {
             survey.kubelets.extend(info.map(|info| (name.clone(), info.kubelet_version.clone())));
             if is_subject(&name) {
                 details.unreadable_marks.extend(node::unreadable_marks(node));
-                survey.subjects.insert(name, Subject::of(node, overrides));
+                survey.subjects.insert(name, SurveyedNode::of(node, overrides));
             }
         };
         let sites = landing::read_sites_and_drivers(client, visit, |node| {
@@ -129,24 +75,18 @@ impl Survey {
             *attached.entry(key).or_default() += 1;
             is_subject(&found.node)
         });
-        let (
-            version,
-            (residents, attachers),
-            mut volumes,
-            attachments,
-            drivers,
-            budgets,
-            mut longhorn,
-        ) = tokio::try_join!(
-            call("read the API server's version", client.apiserver_version()),
-            survey.read_pods(client, &mut details.pods),
-            Volumes::read(client, &survey.sites, only.is_some()),
-            attachments,
-            ephemeral_only_drivers(client),
-            budgets(client, &mut details.unmet_budgets),
-            longhorn::layout(client),
-        )?;
-        longhorn.discount(only, |node| survey.sites.get(node).is_some_and(Site::is_staying));
+        let (version, (pods, attachers), mut volumes, attachments, drivers, budgets, mut longhorn) =
+            tokio::try_join!(
+                call("read the API server's version", client.apiserver_version()),
+                survey.read_pods(client, &mut details.pods),
+                VolumeIndex::read(client, &survey.sites, only.is_some()),
+                attachments,
+                ephemeral_only_drivers(client),
+                budgets(client, &mut details.unmet_budgets),
+                longhorn::layout(client),
+            )?;
+        longhorn
+            .discount(only, |node| survey.sites.get(node).is_some_and(CandidateNode::is_staying));
         let is_lost = |found: &&Attachment| {
             found.persistent_volume.as_ref().is_some_and(|name| !volumes.exists(name))
         };
@@ -159,8 +99,8 @@ impl Survey {
                 *occupied = count.max(*occupied);
             }
         }
-        survey.house(residents, &volumes);
-        details.has_cluster_autoscaler = details::has_cluster_autoscaler(client).await?;
+        survey.assign_pods(pods, &volumes);
+        details.has_cluster_autoscaler = has_cluster_autoscaler(client).await?;
         let survey = Self {
             server_version: version.git_version,
             attachments,
@@ -176,8 +116,8 @@ impl Survey {
     async fn read_pods(
         &self,
         client: &Client,
-        facts: &mut details::Pods,
-    ) -> Result<(Vec<Resident>, BTreeMap<String, BTreeSet<String>>), ApiError> {
+        facts: &mut PodStates,
+    ) -> Result<(Vec<ScheduledPod>, BTreeMap<String, BTreeSet<String>>), ApiError> {
         let mut params = large_pages();
         params.field_selector = self.only.as_deref().map(snapshot::on_node);
         let mut attachers: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
@@ -190,11 +130,11 @@ impl Survey {
             }
             has_siblings
         };
-        let residents = collect(&Api::all(client.clone()), &params, "pods", |LeanPod(pod)| {
+        let pods = collect(&Api::all(client.clone()), &params, "pods", |LeanPod(pod)| {
             if note(&pod) {
                 namespaces.extend(pod.namespace());
             }
-            self.resident(pod)
+            self.scheduled_pod(pod)
         })
         .await?;
         // An attacher or a database on the one node may have siblings on others.
@@ -202,28 +142,24 @@ impl Survey {
             let api = Api::namespaced(client.clone(), namespace);
             for_each(&api, &large_pages(), "pods", |LeanPod(pod)| _ = note(&pod)).await?;
         }
-        Ok((residents, attachers))
+        Ok((pods, attachers))
     }
 
-    fn resident(&self, object: Pod) -> Option<Resident> {
+    fn scheduled_pod(&self, object: Pod) -> Option<ScheduledPod> {
         let spec = object.spec.as_ref()?;
         let node = spec.node_name.clone()?;
         let rules = self.subjects.get(&node)?.rules;
         let ephemeral_claims = convert::ephemeral_claims(&object);
-        let (demands, draft) = (Demands::of(spec), Draft::from(object));
+        let (demands, draft) = (PodConstraints::of(spec), Draft::from(object));
         let has_volumes = !draft.claims.is_empty() || !draft.pod.volumes.is_empty();
-        (has_volumes || draft.pod.serves_storage || rules.scope == Scope::All).then_some(Resident {
-            node,
-            draft,
-            demands,
-            ephemeral_claims,
-        })
+        (has_volumes || draft.pod.serves_storage || rules.scope == Scope::All)
+            .then_some(ScheduledPod { node, draft, demands, ephemeral_claims })
     }
 
     /// Follows each pod's claims, and gives it to its node.
-    fn house(&mut self, residents: Vec<Resident>, volumes: &Volumes) {
-        let mut local: Vec<&Stored> = Vec::new();
-        for Resident { node, draft, mut demands, ephemeral_claims } in residents {
+    fn assign_pods(&mut self, pods: Vec<ScheduledPod>, volumes: &VolumeIndex) {
+        let mut local: Vec<&StoredVolume> = Vec::new();
+        for ScheduledPod { node, draft, mut demands, ephemeral_claims } in pods {
             let Some(subject) = self.subjects.get_mut(&node) else { continue };
             let behind = |claim: &str| volumes.behind(&draft.pod.namespace, claim);
             snapshot::add_pod(&mut subject.snapshot, &draft, |claim| {
@@ -240,7 +176,7 @@ impl Survey {
             subject.demands.insert(draft.pod.uid, demands);
         }
         if let Some(site) = self.only.as_ref().and_then(|only| self.sites.get(only)) {
-            let named = |stored: &Stored| {
+            let named = |stored: &StoredVolume| {
                 (stored.cargo.name.clone(), stored.claim.clone().unwrap_or_default())
             };
             let held = volumes.held_by(site, &self.sites).filter(|stored| !stored.is_scratch);
@@ -292,11 +228,21 @@ async fn budgets(
     let mut budgets: BTreeMap<_, Vec<_>> = BTreeMap::new();
     let api = Api::<PodDisruptionBudget>::all(client.clone());
     for_each(&api, &large_pages(), "disruption budgets", |object| {
-        let is_unmet = details::holds_unready_pods(&object);
+        let is_unmet = holds_unready_pods(&object);
         let budget = Budget::from(object);
         unmet.extend(is_unmet.then(|| (budget.namespace.clone(), budget.name.clone())));
         budgets.entry(budget.namespace.clone()).or_default().push(budget);
     })
     .await?;
     Ok(budgets)
+}
+
+/// By the status that it writes, even where it runs outside the cluster. False with no access.
+async fn has_cluster_autoscaler(client: &Client) -> Result<bool, ApiError> {
+    let api = Api::<PartialObjectMeta<ConfigMap>>::namespaced(client.clone(), "kube-system");
+    let status = ListParams::default().fields("metadata.name=cluster-autoscaler-status").limit(1);
+    match call("look for cluster-autoscaler", api.list(&status)).await {
+        Err(error) if error.is_forbidden() => Ok(false),
+        found => Ok(!found?.items.is_empty()),
+    }
 }

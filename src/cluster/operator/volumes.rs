@@ -6,19 +6,18 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Client, ResourceExt};
 
 use super::large_pages;
-use crate::cluster::landing::{Cargo, Site};
-use crate::cluster::{ApiError, convert, for_each};
+use crate::cluster::{ApiError, for_each};
+use crate::doctor::placement::{CandidateNode, VolumeConstraints};
+use crate::doctor::survey::Servers;
 use crate::model::Volume;
+use crate::objects::convert;
 
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
-/// By host, the volumes with data that name it as their server.
-pub type Servers = BTreeMap<String, BTreeSet<String>>;
-
-pub struct Stored {
+pub struct StoredVolume {
     /// `None` for a disk or directory of a node.
     pub volume: Option<Volume>,
-    pub cargo: Cargo,
+    pub cargo: VolumeConstraints,
     /// Its claim, past or present. A volume that never had one holds no data.
     pub claim: Option<String>,
     /// Its claim goes with its pod, as an `emptyDir` does.
@@ -27,25 +26,25 @@ pub struct Stored {
     pub made_for: Option<String>,
 }
 
-impl Stored {
+impl StoredVolume {
     pub fn is_local(&self) -> bool {
         self.volume.as_ref().is_none_or(|volume| volume.node_bound)
     }
 }
 
 #[derive(Default)]
-pub struct Volumes {
+pub struct VolumeIndex {
     /// The volume of each bound claim, by namespace and name.
     claims: BTreeMap<(String, String), String>,
-    stored: BTreeMap<String, Stored>,
+    stored: BTreeMap<String, StoredVolume>,
     pub servers: Servers,
 }
 
-impl Volumes {
+impl VolumeIndex {
     /// Only the survey of one node asks where a volume's data is.
     pub async fn read(
         client: &Client,
-        sites: &BTreeMap<String, Site>,
+        sites: &BTreeMap<String, CandidateNode>,
         for_one_node: bool,
     ) -> Result<Self, ApiError> {
         let Self { mut claims, mut stored, mut servers } = Self::default();
@@ -92,17 +91,17 @@ impl Volumes {
         self.stored.contains_key(name)
     }
 
-    pub fn behind(&self, namespace: &str, claim: &str) -> Option<&Stored> {
+    pub fn behind(&self, namespace: &str, claim: &str) -> Option<&StoredVolume> {
         self.stored.get(self.claims.get(&(namespace.to_owned(), claim.to_owned()))?)
     }
 
     /// The volumes whose data is on this node, and on no other that exists.
     pub fn held_by<'a>(
         &'a self,
-        site: &'a Site,
-        sites: &'a BTreeMap<String, Site>,
-    ) -> impl Iterator<Item = &'a Stored> {
-        let is_here = move |stored: &Stored| match &stored.cargo.affinity {
+        site: &'a CandidateNode,
+        sites: &'a BTreeMap<String, CandidateNode>,
+    ) -> impl Iterator<Item = &'a StoredVolume> {
+        let is_here = move |stored: &StoredVolume| match &stored.cargo.affinity {
             None => stored.is_local() && stored.made_for.as_ref() == Some(&site.name),
             Some(nodes) => {
                 let is_shared =
@@ -115,7 +114,7 @@ impl Volumes {
     }
 }
 
-fn compact(object: &PersistentVolume, sites: &BTreeMap<String, Site>) -> Stored {
+fn compact(object: &PersistentVolume, sites: &BTreeMap<String, CandidateNode>) -> StoredVolume {
     let spec = object.spec.as_ref();
     // Whether a volume is bound to a node is asked of the node that its affinity names, if any.
     let required = spec.and_then(|spec| spec.node_affinity.as_ref()?.required.as_ref());
@@ -127,8 +126,8 @@ fn compact(object: &PersistentVolume, sites: &BTreeMap<String, Site>) -> Stored 
     let claim = spec.and_then(|spec| spec.claim_ref.as_ref());
     let claim = claim
         .and_then(|claim| Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?)));
-    Stored {
-        cargo: Cargo::of(object, volume.as_ref()),
+    StoredVolume {
+        cargo: VolumeConstraints::of(object, volume.as_ref()),
         volume,
         claim,
         is_scratch: false,

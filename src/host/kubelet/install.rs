@@ -46,14 +46,14 @@ pub struct Install {
 
 /// All that is known without touching the disk.
 #[derive(Clone, Debug, Default)]
-pub struct Clues {
+pub struct KubeletHints {
     pub configured: Option<PathBuf>,
     pub running: Option<Flags>,
     pub remembered: Option<Install>,
     pub mounts: Vec<Mount>,
 }
 
-impl Clues {
+impl KubeletHints {
     pub fn resolve(&self) -> io::Result<Install> {
         let (named, directory) = self.directory()?;
         let remembered = self.remembered.clone().filter(|old| old.directory == directory);

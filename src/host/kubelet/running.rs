@@ -1,8 +1,7 @@
 //! Finds the kubelet's process, under whichever name its distribution runs it.
 
-use std::fs;
-use std::io;
 use std::path::PathBuf;
+use std::{fs, io};
 
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
@@ -26,7 +25,7 @@ pub struct Running {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flags {
     pub directory: PathBuf,
-    /// k3s and MicroK8s keep the kubelet's flags out of sight, so their directory is a default.
+    /// k3s and MicroK8s keep the kubelet's flags out of state, so their directory is a default.
     pub directory_is_certain: bool,
     pub runtime_socket: Option<PathBuf>,
     pub config_file: Option<PathBuf>,

@@ -11,10 +11,10 @@ use super::inspection::DEVICES_AT_ONCE;
 use super::{KERNEL_LIMIT, Machine};
 use crate::host::files::about;
 use crate::host::inventory::Local;
-use crate::host::mountinfo::{self, Mount, Watch};
+use crate::host::mountinfo::{self, Mount, MountWatch};
 use crate::host::source::Source;
 use crate::release::Failure;
-use crate::release::ports::Kubelet;
+use crate::safety::Kubelet;
 
 /// Starting one pod changes the mount table a dozen times.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -57,7 +57,7 @@ impl Machine {
     }
 
     async fn follow_mounts(&self) -> Result<Infallible, Failure> {
-        let watch = Watch::new().map_err(Failure::new)?;
+        let watch = MountWatch::new().map_err(Failure::new)?;
         loop {
             self.remember().await?;
             tokio::join!(watch.changed(), tokio::time::sleep(SETTLE));

@@ -19,8 +19,7 @@ use crate::host::source::Tree;
 use crate::host::takeover::csi;
 use crate::host::threads::lock;
 use crate::model::{PodUid, Volume, VolumeId};
-use crate::release::ports::Subject;
-use crate::release::{Backing, Evidence, Holder};
+use crate::safety::{Backing, Evidence, Holder, UsedVolume};
 
 /// A test that takes longer goes on. If it passes, the device gets more time at the next call.
 const DEVICE_LIMIT: Duration = Duration::from_secs(2);
@@ -74,7 +73,7 @@ impl Machine {
         for (id, local) in inventory.volumes.iter().filter(|(_, local)| !local.inline) {
             let footprint = local.footprint(id);
             let device = local.sources.first().map(|source| source.name().to_owned());
-            subjects.push(Subject { volume: Volume::bare(id.clone()), pods: footprint.pods });
+            subjects.push(UsedVolume { volume: Volume::bare(id.clone()), pods: footprint.pods });
             rows.push((footprint.persistent_volume, device, local.is_present()));
         }
         let evidence = machine.evidence(inventory, &subjects, Flush::No).await?;
@@ -101,7 +100,7 @@ impl Machine {
     pub(super) async fn evidence(
         &self,
         inventory: Inventory,
-        of: &[Subject],
+        of: &[UsedVolume],
         flush: Flush,
     ) -> io::Result<Scanned<Evidence>> {
         let Scanned { each: drafts, blind_spot } = self.scan(inventory, of, proof::draft).await?;
@@ -199,8 +198,8 @@ impl Machine {
     pub(super) async fn scan<T: Send + 'static>(
         &self,
         inventory: Inventory,
-        of: &[Subject],
-        read: fn(&Inventory, &[Subject]) -> io::Result<Scanned<T>>,
+        of: &[UsedVolume],
+        read: fn(&Inventory, &[UsedVolume]) -> io::Result<Scanned<T>>,
     ) -> io::Result<Scanned<T>> {
         if of.is_empty() {
             return Ok(Scanned { each: Vec::new(), blind_spot: None });
@@ -214,7 +213,7 @@ impl Machine {
     /// pod that it belongs to. It fails when there may be others.
     pub(crate) async fn holding_pods(
         &self,
-        of: &[Subject],
+        of: &[UsedVolume],
     ) -> io::Result<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>> {
         let found = self.unexpected(of).await?;
         if let Some(why) = found.blind_spot {
@@ -226,7 +225,7 @@ impl Machine {
     }
 
     /// The holds on each volume that neither its pods nor the storage stack account for.
-    pub(super) async fn unexpected(&self, of: &[Subject]) -> io::Result<Scanned<Vec<Finding>>> {
+    pub(super) async fn unexpected(&self, of: &[UsedVolume]) -> io::Result<Scanned<Vec<Finding>>> {
         let mut found = self.scan(self.inventory_of(of).await?, of, proof::find).await?;
         found.each.iter_mut().for_each(|all| all.retain(|finding| !finding.expected));
         if found.each.iter().flatten().any(|finding| finding.holder.pid.is_some()) {

@@ -2,9 +2,8 @@
 //! would take a running pod for a stopped one, and its processes for outsiders.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::io;
 use std::path::Path;
+use std::{fs, io};
 
 use super::Machine;
 use crate::host::cgroup::Pods;

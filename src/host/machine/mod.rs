@@ -15,26 +15,27 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub use inspection::{Report, VolumeReport};
-
 use self::containers::Containers;
-use self::presence::Presence;
+use self::presence::KubeletMonitor;
 use super::block::Flush;
 use super::cgroup::Pods;
 use super::files::{self, about};
 use super::inventory::Inventory;
 use super::journal::Journal;
 use super::kubelet::directory;
-use super::kubelet::install::Clues;
+use super::kubelet::install::KubeletHints;
 use super::kubelet::running::Running;
-use super::mountinfo::{self, Watch};
+use super::mountinfo::{self, MountWatch};
 use super::path_watch::PathWatch;
 use super::system;
 use super::takeover::cri::Hooks;
 use super::threads::{Threads, lock};
 use crate::model::{PodUid, Volume, VolumeId};
-use crate::release::ports::{Force, Glance, Stop, StopOrder, Subject, Teardown};
-use crate::release::{Evidence, Failure, Holder, Host};
+use crate::release::ports::{Force, Stop, StopOrder, Teardown};
+use crate::release::{Failure, Host};
+use crate::safety::{Evidence, Holder, HostSnapshot, UsedVolume};
+
+pub use inspection::{Report, VolumeReport};
 
 /// After this long, the disk is taken to hang and the journal stands in for it.
 const DISK_LIMIT: Duration = Duration::from_secs(2);
@@ -50,7 +51,7 @@ const INSTALL_FILE: &str = "kubelet.json";
 pub struct Machine {
     threads: Threads,
     directory: PathBuf,
-    kubelet: Arc<Presence>,
+    kubelet: Arc<KubeletMonitor>,
     containers: Arc<Containers>,
     hooks: Hooks,
     journal: Arc<Mutex<Journal>>,
@@ -58,7 +59,7 @@ pub struct Machine {
     saves: bool,
     /// How long the last test took, for each device that was slow to pass it.
     slow_devices: Arc<Mutex<BTreeMap<String, Duration>>>,
-    mount_watch: Watch,
+    mount_watch: MountWatch,
     path_watch: PathWatch,
 }
 
@@ -74,18 +75,18 @@ impl Machine {
         let file = install_file.clone();
         let gather = move || {
             let running = Running::find().map_err(about("cannot list the processes"))?;
-            let clues = Clues {
+            let hints = KubeletHints {
                 configured: kubelet_dir,
                 running: running.as_ref().map(|running| running.flags.clone()),
                 remembered: files::load(&file),
                 mounts: mountinfo::read()?,
             };
-            Ok((clues, running))
+            Ok((hints, running))
         };
-        let (clues, running) = threads.run("clues", KERNEL_LIMIT, gather).await?;
-        let remembered = clues.remembered();
+        let (hints, running) = threads.run("hints", KERNEL_LIMIT, gather).await?;
+        let remembered = hints.remembered();
         let limit = if remembered.is_some() { DISK_LIMIT } else { KERNEL_LIMIT };
-        let mut install = match threads.run("discovery", limit, move || clues.resolve()).await {
+        let mut install = match threads.run("discovery", limit, move || hints.resolve()).await {
             Err(error) if error.kind() != ErrorKind::InvalidInput => {
                 remembered.ok_or(error).map_err(about("cannot find the kubelet's directory"))?
             }
@@ -94,13 +95,13 @@ impl Machine {
         install.runtime_socket = runtime_socket.or(install.runtime_socket);
         Ok(Self {
             directory: install.directory.clone(),
-            kubelet: Arc::new(Presence::new(threads.clone(), install, install_file, running)),
+            kubelet: Arc::new(KubeletMonitor::new(threads.clone(), install, install_file, running)),
             containers: Arc::new(Containers::new(threads.clone(), state_dir.join(CONTAINERS_FILE))),
             hooks: Hooks::default(),
             journal: Arc::new(Mutex::new(Journal::new(state_dir.join(JOURNAL_FILE)))),
             saves: true,
             slow_devices: Arc::default(),
-            mount_watch: Watch::new()?,
+            mount_watch: MountWatch::new()?,
             path_watch: PathWatch::new(threads.clone()),
             threads,
         })
@@ -113,6 +114,14 @@ impl Machine {
     /// The systemd unit that the kubelet was last seen in.
     pub fn kubelet_unit(&self) -> Option<String> {
         self.kubelet.install().unit
+    }
+
+    /// Whether the kubelet has removed this pod's directory.
+    pub(crate) async fn has_forgotten(&self, pod: &PodUid) -> bool {
+        let pods = self.directory.join("pods");
+        let own = pods.join(&pod.0);
+        let look = move || Ok(pods.try_exists()? && !own.try_exists()?);
+        self.threads.run("pod-dir", Duration::from_secs(5), look).await.unwrap_or(false)
     }
 
     pub fn kubelet_hosts_api(&self) -> bool {
@@ -140,7 +149,7 @@ impl Machine {
         .await
     }
 
-    async fn inventory_of(&self, subjects: &[Subject]) -> io::Result<Inventory> {
+    async fn inventory_of(&self, subjects: &[UsedVolume]) -> io::Result<Inventory> {
         self.inventory(subjects.iter().map(|subject| subject.volume.clone()).collect()).await
     }
 
@@ -160,7 +169,7 @@ impl Machine {
         self.threads.run(name, KERNEL_LIMIT, || work(Pods::find(&mountinfo::read()?)?)).await
     }
 
-    async fn look(&self, pods: &[PodUid], volumes: &[Volume]) -> io::Result<Glance> {
+    async fn look(&self, pods: &[PodUid], volumes: &[Volume]) -> io::Result<HostSnapshot> {
         // Read first: what a kubelet that is absent now has started shows in the readings below.
         let kubelet = self.kubelet.last_known().await?;
         let inventory = self.inventory(volumes.to_vec()).await?;
@@ -182,7 +191,7 @@ impl Machine {
         };
         let (pods, telltales) = self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
         self.path_watch.follow(telltales);
-        Ok(Glance { kubelet, kubelet_hosts_api: self.kubelet_hosts_api(), pods, volumes })
+        Ok(HostSnapshot { kubelet, kubelet_hosts_api: self.kubelet_hosts_api(), pods, volumes })
     }
 }
 
@@ -194,11 +203,14 @@ impl Host for Machine {
         }
     }
 
-    async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<Glance, Failure> {
+    async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostSnapshot, Failure> {
         self.look(pods, volumes).await.map_err(Failure::new)
     }
 
-    async fn outsiders(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure> {
+    async fn outsiders(
+        &self,
+        of: &[UsedVolume],
+    ) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure> {
         let alone = |all: Vec<(Holder, _)>| all.into_iter().map(|(holder, _)| holder).collect();
         let found = self.outsiders_with_pods(of).await?;
         Ok(found.into_iter().map(|(id, all)| (id, alone(all))).collect())
@@ -206,18 +218,18 @@ impl Host for Machine {
 
     async fn outsiders_with_pods(
         &self,
-        of: &[Subject],
+        of: &[UsedVolume],
     ) -> Result<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>, Failure> {
         self.holding_pods(of).await.map_err(Failure::new)
     }
 
-    async fn inspect(&self, of: &[Subject]) -> Result<BTreeMap<VolumeId, Evidence>, Failure> {
+    async fn inspect(&self, of: &[UsedVolume]) -> Result<BTreeMap<VolumeId, Evidence>, Failure> {
         let inventory = self.inventory_of(of).await.map_err(Failure::new)?;
         let evidence = self.evidence(inventory, of, Flush::Yes).await.map_err(Failure::new)?;
         Ok(of.iter().map(|subject| subject.volume.id.clone()).zip(evidence.each).collect())
     }
 
-    async fn end_outsiders(&self, of: &Subject, force: Force) -> Result<(), Failure> {
+    async fn end_outsiders(&self, of: &UsedVolume, force: Force) -> Result<(), Failure> {
         self.evict(of, force).await.map_err(Failure::new)
     }
 
@@ -255,7 +267,7 @@ impl Host for Machine {
         self.signal_in_turn(pod, grace, &order.sidecars).await.map_err(Failure::new)
     }
 
-    async fn tear_down(&self, of: &Subject, how: Teardown) -> Result<(), Failure> {
+    async fn tear_down(&self, of: &UsedVolume, how: Teardown) -> Result<(), Failure> {
         match how {
             // An in-tree plugin is part of the kubelet.
             Teardown::Driver if of.volume.id.is_csi() => self.tear_down_by_driver(of).await,

@@ -15,13 +15,13 @@ use crate::host::kubelet::running::Running;
 use crate::host::takeover::cri;
 use crate::host::threads::{Threads, lock};
 use crate::host::{files, system};
-use crate::release::ports::Kubelet;
+use crate::safety::Kubelet;
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
 /// An answer from before the last time that anyone looked says nothing about now.
 const ANSWER_LASTS: Duration = Duration::from_secs(15);
 
-pub struct Presence {
+pub struct KubeletMonitor {
     threads: Threads,
     file: PathBuf,
     known: Mutex<Known>,
@@ -45,7 +45,7 @@ impl Known {
     }
 }
 
-impl Presence {
+impl KubeletMonitor {
     pub fn new(
         threads: Threads,
         install: Install,

@@ -17,20 +17,21 @@ use crate::host::proof::{self, Hold};
 use crate::host::source::Source;
 use crate::host::takeover::csi::Driver;
 use crate::host::takeover::unmount;
-use crate::release::ports::{Force, Subject};
+use crate::release::ports::Force;
+use crate::safety::UsedVolume;
 
 /// The last unmount writes back all that is cached. The caller may give up sooner.
 const UNMOUNT_LIMIT: Duration = Duration::from_secs(120);
 
 impl Machine {
-    async fn local(&self, of: &Subject) -> io::Result<Local> {
+    async fn local(&self, of: &UsedVolume) -> io::Result<Local> {
         let mut inventory = self.inventory_of(from_ref(of)).await?;
         Ok(inventory.volumes.remove(&of.volume.id).unwrap_or_default())
     }
 
     async fn unmounting(
         &self,
-        of: &Subject,
+        of: &UsedVolume,
         work: impl FnOnce() -> io::Result<()> + Send + 'static,
     ) -> io::Result<()> {
         let name = format!("unmount {}", of.volume.id.unique_name());
@@ -39,7 +40,7 @@ impl Machine {
 
     async fn unmount_here(
         &self,
-        of: &Subject,
+        of: &UsedVolume,
         loops: Vec<Loop>,
         mounts: Vec<Mount>,
     ) -> io::Result<()> {
@@ -50,7 +51,7 @@ impl Machine {
         .await
     }
 
-    pub(super) async fn tear_down_by_driver(&self, of: &Subject) -> anyhow::Result<()> {
+    pub(super) async fn tear_down_by_driver(&self, of: &UsedVolume) -> anyhow::Result<()> {
         let Local { slots, mut mounts, loops, .. } = self.local(of).await?;
         if slots.is_empty() {
             return Ok(());
@@ -92,7 +93,7 @@ impl Machine {
         Ok(confirm.await?)
     }
 
-    pub(super) async fn unmount(&self, of: &Subject) -> io::Result<()> {
+    pub(super) async fn unmount(&self, of: &UsedVolume) -> io::Result<()> {
         let local = self.local(of).await?;
         self.unmount_here(of, local.loops.clone(), local.mounts.clone()).await?;
         if !self.is_unclaimed(&local.sources).await {
@@ -101,7 +102,7 @@ impl Machine {
         self.unmap(&local).await
     }
 
-    async fn unmount_copies(&self, of: &Subject) -> io::Result<()> {
+    async fn unmount_copies(&self, of: &UsedVolume) -> io::Result<()> {
         let found =
             self.scan(self.inventory_of(from_ref(of)).await?, from_ref(of), proof::find).await?;
         let copies = found.each.into_iter().flatten().filter(|finding| finding.is_setup);
@@ -123,7 +124,7 @@ impl Machine {
         !sources.is_empty()
     }
 
-    async fn unmount_anywhere(&self, of: &Subject, holds: Vec<Hold>) -> io::Result<()> {
+    async fn unmount_anywhere(&self, of: &UsedVolume, holds: Vec<Hold>) -> io::Result<()> {
         let mut by_namespace = BTreeMap::<u64, (Namespace, Vec<Mount>)>::new();
         for hold in holds {
             if let Hold::Mount { namespace, mount } = hold {
@@ -144,7 +145,7 @@ impl Machine {
 
     /// A process is ended only for having the volume open, never for the namespace that it is in.
     /// A pod is left alone: it stops in its own turn, with its own grace.
-    pub(super) async fn evict(&self, of: &Subject, force: Force) -> io::Result<()> {
+    pub(super) async fn evict(&self, of: &UsedVolume, force: Force) -> io::Result<()> {
         let (mut processes, mut mounts) = (Vec::new(), Vec::new());
         let findings = self.unexpected(from_ref(of)).await?.each.into_iter().flatten();
         for finding in findings.filter(|finding| finding.pod.is_none()) {

@@ -18,7 +18,7 @@ use crate::host::namespace::Namespace;
 use crate::host::process::Process;
 use crate::host::threads::WORKER_NAME;
 use crate::model::PodUid;
-use crate::release::Holder;
+use crate::safety::Holder;
 
 /// Host programs that touch a volume in the course of attaching, mounting or unmounting it.
 const STORAGE_STACK: [&str; 20] = [

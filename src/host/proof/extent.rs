@@ -15,7 +15,7 @@ use crate::host::kubelet::layout::Slot;
 use crate::host::mountinfo::{Dev, Mount};
 use crate::host::source::{Source, Tree};
 use crate::model::{PodUid, VolumeId};
-use crate::release::ports::Subject;
+use crate::safety::UsedVolume;
 
 static NO_TRACE: LazyLock<Local> = LazyLock::new(Local::default);
 
@@ -58,7 +58,7 @@ impl Subtree<'_> {
 }
 
 impl<'a> Extent<'a> {
-    pub fn new(inventory: &'a Inventory, subject: &'a Subject) -> io::Result<Self> {
+    pub fn new(inventory: &'a Inventory, subject: &'a UsedVolume) -> io::Result<Self> {
         let id = &subject.volume.id;
         let local = inventory.volumes.get(id).unwrap_or(&NO_TRACE);
         let (mut own_devices, mut subtrees) = (BTreeSet::new(), Vec::<Subtree>::new());

@@ -3,8 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::host::files;
-use crate::host::mountinfo;
+use crate::host::{files, mountinfo};
 
 const LIO: &str = "/sys/kernel/config/target/core";
 

@@ -19,10 +19,6 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
-pub use claim::{Finding, Hold};
-pub use superblock::lingers;
-pub use unseen::Unseen;
-
 use self::extent::Extent;
 use self::interest::Interest;
 use self::scan::Scan;
@@ -32,8 +28,11 @@ use super::cgroup::Pods;
 use super::inventory::{Inventory, Local};
 use super::mapping;
 use super::source::{Source, Tree};
-use crate::release::ports::Subject;
-use crate::release::{Backing, Evidence};
+use crate::safety::{Backing, Evidence, UsedVolume};
+
+pub use claim::{Finding, Hold};
+pub use superblock::lingers;
+pub use unseen::Unseen;
 
 /// Evidence that stands only if each of `devices` and `shares` then passes the kernel's test.
 pub struct Draft {
@@ -54,14 +53,14 @@ pub struct Scanned<T> {
 }
 
 /// Everything that has a hold on each subject, from one scan.
-pub fn find(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Scanned<Vec<Finding>>> {
+pub fn find(inventory: &Inventory, subjects: &[UsedVolume]) -> io::Result<Scanned<Vec<Finding>>> {
     let (scan, extents) = scan(inventory, subjects)?;
     Ok(Scanned { each: findings(extents, &scan)?, blind_spot: scan.blind_spot })
 }
 
 fn scan<'a>(
     inventory: &'a Inventory,
-    subjects: &'a [Subject],
+    subjects: &'a [UsedVolume],
 ) -> io::Result<(Scan, Vec<Extent<'a>>)> {
     let mut interest = Interest::default();
     for subject in subjects {
@@ -90,7 +89,7 @@ fn findings(extents: Vec<Extent>, scan: &Scan) -> io::Result<Vec<Vec<Finding>>> 
     Ok(each)
 }
 
-pub fn draft(inventory: &Inventory, subjects: &[Subject]) -> io::Result<Scanned<Draft>> {
+pub fn draft(inventory: &Inventory, subjects: &[UsedVolume]) -> io::Result<Scanned<Draft>> {
     // Read before the scan: a pod that is empty now opens nothing while the scan runs.
     let cgroups = Pods::find(&inventory.mounts)?;
     let mut drafts = Vec::new();

@@ -10,7 +10,7 @@ use super::detached::{Detached, Sample};
 use super::interest::{Interest, Located};
 use super::loops::{self, Backed};
 use super::opens::{Context, Found, Open, Part, Task};
-use super::superblock::Census;
+use super::superblock::Superblocks;
 use super::unseen::{self, Unseen};
 use super::views::Views;
 use super::{kernel, stack, watchdog};
@@ -37,7 +37,7 @@ pub struct Scan {
     pub loops: Vec<Backed>,
     /// What else in the kernel holds a file, and as what.
     pub in_kernel: Vec<(&'static str, &'static str, Located)>,
-    pub census: Census,
+    pub census: Superblocks,
     pub unseen: Unseen,
     /// The first process that could not be read, and why.
     pub blind_spot: Option<String>,

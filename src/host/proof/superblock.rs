@@ -25,9 +25,9 @@ pub enum Identity {
 
 /// The most superblocks of each counted type that there were during a scan.
 #[derive(Default)]
-pub struct Census(BTreeMap<&'static str, usize>);
+pub struct Superblocks(BTreeMap<&'static str, usize>);
 
-impl Census {
+impl Superblocks {
     pub fn count(&mut self) -> io::Result<()> {
         self.add(&files::names("/sys/class/bdi")?);
         Ok(())
@@ -127,7 +127,7 @@ mod tests {
         let tree = r#"{"dev": [0, 50], "kind": "ceph", "mount_id": 1, "place": "mon:/a"}"#;
         let tree: Tree = serde_json::from_str(tree).unwrap();
         let rules_out = |entries: &[&str], mounted: &[(u32, &str)]| {
-            let mut census = Census::default();
+            let mut census = Superblocks::default();
             census.add(&entries.iter().map(|it| it.to_string()).collect::<Vec<_>>());
             census.add(&[]);
             let mounted: BTreeMap<_, _> =

@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use crate::host::files;
-use crate::host::mountinfo;
+use crate::host::{files, mountinfo};
 
 #[derive(Default)]
 pub struct Unseen {

@@ -1,11 +1,11 @@
 //! Keeps a reading that hangs, as one on a dead share may, from holding up the others.
 
 use std::fmt::Debug;
-use std::io;
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use nix::errno::Errno;
 use nix::libc;

@@ -17,7 +17,7 @@ pub async fn connect(limit: Duration) -> anyhow::Result<Connection> {
     static OS: LazyLock<OsRelease> = LazyLock::new(|| OsRelease::at("/etc/os-release".into()));
     // Talos imitates logind for one client, and a second would cost the kubelet its lock.
     let is_talos = match OS.is_talos().await {
-        Err(_) if sd_notify::booted().unwrap_or(false) => false,
+        Err(_) if super::runs_systemd() => false,
         known => known.context("cannot tell whether the host runs Talos")?,
     };
     ensure!(

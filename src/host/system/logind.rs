@@ -11,6 +11,8 @@ use zbus::zvariant::{self, OwnedValue};
 use zbus::{Connection, Message, MessageStream};
 
 use super::{bus, remove_file, systemd, write_file};
+#[doc(hidden)]
+pub use crate::compat::logind::*;
 
 const SERVICE: &str = "org.freedesktop.login1";
 const PATH: &str = "/org/freedesktop/login1";
@@ -27,7 +29,7 @@ const CAP_KEY: &str = "InhibitDelayMaxSec=";
 pub struct Logind(Connection);
 
 /// What logind has to say, from the moment of [`Logind::subscribe`].
-pub struct News {
+pub struct Subscription {
     announcements: MessageStream,
     owners: MessageStream,
     /// logind's name on the bus. Any local user can address a signal to us.
@@ -47,7 +49,7 @@ impl Logind {
         bus::connect(LIMIT).await.map(Self)
     }
 
-    pub async fn subscribe(&self) -> anyhow::Result<News> {
+    pub async fn subscribe(&self) -> anyhow::Result<Subscription> {
         let stream = async |rule: String| {
             let stream = MessageStream::for_match_rule(rule.as_str(), &self.0, None);
             tokio::time::timeout(LIMIT, stream).await?.context("cannot listen to logind")
@@ -61,7 +63,7 @@ impl Logind {
         ))
         .await?;
         let owner = sender(&self.get("PreparingForShutdown").await?);
-        Ok(News { announcements, owners, owner })
+        Ok(Subscription { announcements, owners, owner })
     }
 
     /// A shutdown waits until the descriptor is closed, or logind's cap is reached.
@@ -109,7 +111,7 @@ impl Logind {
     }
 }
 
-impl News {
+impl Subscription {
     /// Dropping this future loses nothing.
     pub async fn next(&mut self) -> Item {
         loop {

@@ -13,16 +13,22 @@ mod process;
 mod run_dir;
 pub mod systemd;
 
+use std::os::fd::IntoRawFd;
+use std::path::PathBuf;
 use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
 
 pub(crate) use kubelet::kubelet_shuts_down;
 pub use kubelet::{has_stopped_units, start_stopped_units, stop_kubelet_unit};
 pub(crate) use kubelet_namespace::KubeletNamespace;
-use nix::time::{ClockId, clock_gettime};
-pub(crate) use notify::notify;
+pub(crate) use notify::*;
 pub use process::{enter_host, lock_memory};
 pub(crate) use process::{has_stuck_thread, in_host_namespace};
 pub use run_dir::{FileLock, RunDir, remove_file, write_file};
+pub(crate) use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+pub(crate) use signal_hook::low_level::emulate_default_handler;
+pub(crate) use signal_hook_tokio::Signals;
 pub use systemd::is_stopping;
 
 /// The time since boot, by the clock that logind's timer and every other process here share.
@@ -34,4 +40,19 @@ pub fn uptime() -> Duration {
 pub fn boot_id() -> Option<String> {
     let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     Some(text.trim().to_owned())
+}
+
+/// As the kubelet derives its Node's name.
+pub(crate) fn host_name() -> nix::Result<String> {
+    Ok(nix::unistd::gethostname()?.to_string_lossy().trim().to_lowercase())
+}
+
+/// From this call on, none of the usual signals ends the process.
+pub(crate) fn catch_signals() -> std::io::Result<Signals> {
+    Signals::new([SIGTERM, SIGINT, SIGHUP])
+}
+
+/// A path to a directory that holds for the life of the process, in any mount namespace.
+pub(crate) fn pin_directory(path: &str) -> std::io::Result<PathBuf> {
+    Ok(format!("/proc/self/fd/{}", std::fs::File::open(path)?.into_raw_fd()).into())
 }

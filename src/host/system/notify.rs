@@ -7,15 +7,53 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::Duration;
 
 use sd_notify::NotifyState;
+use tokio::time::{Instant, sleep};
 
 use crate::model::Role;
 
 /// A guard that was upgraded in place may stem from a unit that named no socket.
 const USUAL_SOCKET: &str = "/run/systemd/notify";
 
-pub fn notify(role: Role, state: &NotifyState) {
+/// The first systemd that knows `EXTEND_TIMEOUT_USEC`.
+pub const FIRST_TO_EXTEND: u32 = 236;
+/// How long systemd waits after the last request for time.
+pub const EXTENSION: Duration = Duration::from_secs(15);
+
+pub fn runs_systemd() -> bool {
+    sd_notify::booted().unwrap_or(false)
+}
+
+pub fn notify_status(role: Role, line: &str) {
+    notify(role, &NotifyState::Status(&line.replace('\n', " ")));
+}
+
+/// Says that the agent has started, and feeds the watchdog from the thread that releases.
+pub fn notify_started() {
+    notify(Role::Agent, &NotifyState::Ready);
+    let Some(limit) = sd_notify::watchdog_enabled() else { return };
+    tokio::task::spawn_local(async move {
+        loop {
+            notify(Role::Agent, &NotifyState::Watchdog);
+            sleep(limit / 3).await;
+        }
+    });
+}
+
+/// Asks for more time to stop, for up to `time`, so that the unit's own timeout can be short. A
+/// thread that never returns from a dead volume outlives its process; systemd then waits out that
+/// timeout four times, and the whole shutdown waits behind it.
+pub async fn extend_stop_timeout(role: Role, time: Duration) {
+    let began = Instant::now();
+    while began.elapsed() <= time {
+        notify(role, &NotifyState::ExtendTimeoutUsec(EXTENSION.as_micros() as u32));
+        sleep(Duration::from_secs(2)).await;
+    }
+}
+
+fn notify(role: Role, state: &NotifyState) {
     let usual = (role == Role::Guard).then(|| USUAL_SOCKET.into());
     if let Some(socket) = std::env::var_os("NOTIFY_SOCKET").or(usual)
         && let Err(error) = send(&socket, state)

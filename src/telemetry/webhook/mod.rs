@@ -33,10 +33,10 @@ pub struct Webhook(Option<Outbox>);
 #[derive(Clone)]
 struct Outbox {
     node: Arc<str>,
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<Delivery>,
 }
 
-enum Job {
+enum Delivery {
     Post(String),
     Confirm(oneshot::Sender<()>),
 }
@@ -73,7 +73,7 @@ impl Webhook {
         let Some(outbox) = &self.0 else { return };
         let (confirm, confirmed) = oneshot::channel();
         let _ = tokio::time::timeout(limit, async {
-            let _ = outbox.jobs.send(Job::Confirm(confirm)).await;
+            let _ = outbox.jobs.send(Delivery::Confirm(confirm)).await;
             confirmed.await
         })
         .await;
@@ -81,7 +81,7 @@ impl Webhook {
 
     fn post(&self, body: impl FnOnce(&str) -> String) {
         if let Some(outbox) = &self.0
-            && outbox.jobs.try_send(Job::Post(body(&outbox.node))).is_err()
+            && outbox.jobs.try_send(Delivery::Post(body(&outbox.node))).is_err()
         {
             tracing::warn!("the webhook is {MAX_QUEUED} messages behind, so one is dropped");
         }
@@ -128,7 +128,7 @@ struct Poster {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum SendError {
     #[error("it answered {0}")]
     Status(StatusCode),
     #[error("it did not answer within {ATTEMPT_LIMIT:?}")]
@@ -138,20 +138,20 @@ enum Failure {
 }
 
 impl Poster {
-    async fn run(self, mut jobs: mpsc::Receiver<Job>) {
+    async fn run(self, mut jobs: mpsc::Receiver<Delivery>) {
         while let Some(job) = jobs.recv().await {
             match job {
-                Job::Post(body) => {
+                Delivery::Post(body) => {
                     if let Err(failure) = self.deliver(&body).await {
                         tracing::warn!("the webhook did not take a message: {failure}");
                     }
                 }
-                Job::Confirm(confirm) => drop(confirm.send(())),
+                Delivery::Confirm(confirm) => drop(confirm.send(())),
             }
         }
     }
 
-    async fn deliver(&self, body: &str) -> Result<(), Failure> {
+    async fn deliver(&self, body: &str) -> Result<(), SendError> {
         for attempt in 1..ATTEMPTS {
             match self.attempt(body).await {
                 Err(failure) if failure.may_pass() => tokio::time::sleep(PAUSE * attempt).await,
@@ -162,22 +162,22 @@ impl Poster {
     }
 
     /// Redirects are not followed, and the answer's body is not read.
-    async fn attempt(&self, body: &str) -> Result<(), Failure> {
+    async fn attempt(&self, body: &str) -> Result<(), SendError> {
         let request = Request::post(&self.url)
             .header(header::CONTENT_TYPE, "application/json")
             .header(header::USER_AGENT, concat!("unmoor/", env!("CARGO_PKG_VERSION")))
             .body(body.to_owned())
-            .map_err(|error| Failure::transport(&error))?;
+            .map_err(|error| SendError::transport(&error))?;
         match tokio::time::timeout(ATTEMPT_LIMIT, self.client.request(request)).await {
             Ok(Ok(response)) if response.status().is_success() => Ok(()),
-            Ok(Ok(response)) => Err(Failure::Status(response.status())),
-            Ok(Err(error)) => Err(Failure::transport(&error)),
-            Err(_) => Err(Failure::Silent),
+            Ok(Ok(response)) => Err(SendError::Status(response.status())),
+            Ok(Err(error)) => Err(SendError::transport(&error)),
+            Err(_) => Err(SendError::Silent),
         }
     }
 }
 
-impl Failure {
+impl SendError {
     fn may_pass(&self) -> bool {
         match self {
             Self::Status(code) => code.is_server_error() || *code == StatusCode::TOO_MANY_REQUESTS,

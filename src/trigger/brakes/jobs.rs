@@ -1,42 +1,18 @@
-//! Finds the pods whose Job would fail rather than run them again.
+//! Whether a Job would fail rather than run its pods again.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::batch::v1::{Job, PodFailurePolicyRule};
 use kube::{Api, Client};
 
-use crate::cluster::{ApiError, call, optional};
 use crate::model::{Pod, PodUid};
 
 const DEFAULT_BACKOFF_LIMIT: i32 = 6;
 /// The exit codes of a container that SIGKILL or SIGTERM ended.
 const SIGNALLED: [i32; 2] = [137, 143];
 
-pub async fn not_retried(
-    client: &Client,
-    pods: &[Pod],
-) -> Result<BTreeMap<PodUid, String>, ApiError> {
-    let mut jobs: BTreeMap<(&str, &str, &str), Vec<&Pod>> = BTreeMap::new();
-    for pod in pods.iter().filter(|pod| pod.is_owned_by("Job") && pod.deleting.is_none()) {
-        if let Some(job) = &pod.controller {
-            jobs.entry((&pod.namespace, &job.name, &job.uid)).or_default().push(pod);
-        }
-    }
-    let mut holds = BTreeMap::new();
-    for ((namespace, name, uid), pods) in jobs {
-        let api = Api::<Job>::namespaced(client.clone(), namespace);
-        let job = optional(call(format!("read job {namespace}/{name}"), api.get(name)).await)?;
-        let job = job.filter(|job| job.metadata.uid.as_deref() == Some(uid));
-        if !job.is_some_and(|job| would_retry(&job, pods.len())) {
-            let reason = format!("Job {name} would not run it again");
-            holds.extend(pods.iter().map(|pod| (pod.uid.clone(), reason.clone())));
-        }
-    }
-    Ok(holds)
-}
-
 /// Whether the Job survives the loss of this many pods. The first rule that matches decides.
-fn would_retry(job: &Job, lost: usize) -> bool {
+pub fn would_retry(job: &Job, lost: usize) -> bool {
     let Some(spec) = &job.spec else { return false };
     for rule in spec.pod_failure_policy.iter().flat_map(|policy| &policy.rules) {
         let certain = matches_disruption(rule);

@@ -7,14 +7,14 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
 use super::rules::some_of;
-use crate::cluster::node;
+use crate::objects::node;
 
 /// A large cluster always has nodes that died long ago. They say nothing about a fault now.
 const LATELY: SignedDuration = SignedDuration::from_mins(15);
 /// A joining node's kubelet says that it is not Ready from about the time that it registers.
 const REGISTRATION: SignedDuration = SignedDuration::from_mins(1);
 
-pub struct Census {
+pub struct NodeCount {
     total: usize,
     /// They report a fault or are not Ready.
     troubled: BTreeSet<String>,
@@ -22,7 +22,7 @@ pub struct Census {
     fresh: BTreeSet<String>,
 }
 
-impl Census {
+impl NodeCount {
     pub fn of_reporters(reporters: BTreeSet<String>) -> Self {
         Self { total: 0, troubled: reporters.clone(), fresh: reporters }
     }
@@ -77,7 +77,7 @@ mod tests {
     fn verdict(others: &[(usize, State)]) -> Result<(), String> {
         let now = Timestamp::from_second(1_000_000).unwrap();
         let ago = |minutes| (now - SignedDuration::from_mins(minutes)).to_string();
-        let mut census = Census::of_reporters(["node-0".to_owned()].into());
+        let mut census = NodeCount::of_reporters(["node-0".to_owned()].into());
         let others = others.iter().flat_map(|(count, state)| vec![*state; *count]);
         for (index, (status, created, changed)) in [HEALTHY].into_iter().chain(others).enumerate() {
             let ready =

@@ -1,0 +1,145 @@
+//! Takes unmoor off every node while its permissions still exist. It can be run again.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{DeleteParams, ListParams};
+use kube::{Api, Client, ResourceExt};
+use tokio::time::{Instant, sleep};
+
+use super::operator::cordon;
+use super::{ApiError, call, collect, node, optional};
+use crate::model::marks;
+
+const POLL: Duration = Duration::from_secs(2);
+const AT_ONCE: usize = 16;
+const CONDITIONS: [&str; 2] = [marks::ARMED_CONDITION, marks::FILESYSTEM_CONDITION];
+const ANNOTATIONS: [&str; 5] =
+    [marks::STATUS, marks::LAST_RELEASE, marks::REQUEST, marks::RETIRE, marks::DATA_PODS];
+const LEASE_PREFIXES: [&str; 3] = ["unmoor-fault-", "unmoor-slot-", "unmoor-hour-"];
+
+pub struct Uninstall<'a> {
+    pub client: &'a Client,
+    pub namespace: &'a str,
+    pub daemon_set: &'a str,
+    /// How long to wait for the nodes to clean up after themselves.
+    pub wait: Duration,
+    pub progress: &'a dyn Fn(&str),
+}
+
+impl Uninstall<'_> {
+    /// Gives the nodes that did not confirm. Their guards retire later, on their own evidence.
+    pub async fn run(&self) -> Result<BTreeSet<String>, ApiError> {
+        let sets = Api::<DaemonSet>::namespaced(self.client.clone(), self.namespace);
+        let name = format!("DaemonSet {}/{}", self.namespace, self.daemon_set);
+        let mut silent = BTreeSet::new();
+        if let Some(uid) =
+            optional(daemon_set_uid(self.client, self.namespace, self.daemon_set).await)?
+        {
+            silent = self.retire_nodes(&uid).await?;
+            (self.progress)(&format!("deleting {name}"));
+            let params = DeleteParams::background();
+            optional(call(format!("delete {name}"), sets.delete(self.daemon_set, &params)).await)?;
+        } else {
+            (self.progress)(&format!("there is no {name}"));
+        }
+        self.clear_nodes().await?;
+        self.delete_leases().await?;
+        Ok(silent)
+    }
+
+    async fn retire_nodes(&self, uid: &str) -> Result<BTreeSet<String>, ApiError> {
+        // Every node, since an agent that has just started has no status yet.
+        let all = self.nodes(|_| true).await?;
+        (self.progress)(&format!("telling {} node(s) to remove the guard", all.len()));
+        each(all, async |name| {
+            node::annotate(self.client, &name, marks::RETIRE, Some(uid)).await.map(drop)
+        })
+        .await?;
+
+        let has_status = |node: &Node| node.annotations().contains_key(marks::STATUS);
+        let deadline = Instant::now() + self.wait;
+        while Instant::now() < deadline
+            && !self.nodes(|node| has_status(node) && node::is_ready(node)).await?.is_empty()
+        {
+            sleep(POLL).await;
+        }
+        self.nodes(has_status).await
+    }
+
+    async fn clear_nodes(&self) -> Result<(), ApiError> {
+        let marked = self.nodes(is_marked).await?;
+        (self.progress)(&format!("clearing unmoor's marks from {} node(s)", marked.len()));
+        each(marked, async |name| {
+            // An out-of-service taint stays: it may be all that keeps pods off a dead machine.
+            let node = clear_node(self.client, &name, |marks| {
+                marks.reopen();
+                marks.annotations.retain(|key, _| !ANNOTATIONS.contains(&key.as_str()));
+            })
+            .await?;
+            if node.annotations().contains_key(marks::CORDONED) {
+                cordon::lift(self.client, &name).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn delete_leases(&self) -> Result<(), ApiError> {
+        let leases = Api::<Lease>::namespaced(self.client.clone(), self.namespace);
+        let ours = |name: &String| LEASE_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+        let keep = |lease: Lease| Some(lease.name_any()).filter(ours);
+        let names = collect(&leases, &ListParams::default(), "leases", keep).await?;
+        each(names, async |name| {
+            let params = DeleteParams::default();
+            call(format!("delete lease {name}"), leases.delete(&name, &params)).await.map(drop)
+        })
+        .await
+    }
+
+    async fn nodes(&self, wanted: impl Fn(&Node) -> bool) -> Result<BTreeSet<String>, ApiError> {
+        let keep = |node: Node| wanted(&node).then(|| node.name_any());
+        Ok(node::list(self.client, keep).await?.into_iter().collect())
+    }
+}
+
+pub async fn daemon_set_uid(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+) -> Result<String, ApiError> {
+    let sets = Api::<DaemonSet>::namespaced(client.clone(), namespace);
+    let set = call(format!("read DaemonSet {namespace}/{name}"), sets.get_metadata(name)).await?;
+    Ok(set.uid().unwrap_or_default())
+}
+
+/// Removes unmoor's conditions, and only then its marks: an uninstall waits for the status to go.
+pub async fn clear_node(
+    client: &Client,
+    name: &str,
+    clear: impl Fn(&mut node::Marks),
+) -> Result<Node, ApiError> {
+    for kind in CONDITIONS {
+        node::remove_condition(client, name, kind).await?;
+    }
+    node::edit(client, name, |_, marks| clear(marks)).await
+}
+
+fn is_marked(node: &Node) -> bool {
+    node::closed_for(node).is_some()
+        || ANNOTATIONS.iter().any(|key| node.annotations().contains_key(*key))
+        || CONDITIONS.iter().any(|kind| node::condition(node, kind).is_some())
+}
+
+/// An object that has gone meanwhile needs nothing.
+async fn each(
+    names: impl IntoIterator<Item = String>,
+    act: impl AsyncFn(String) -> Result<(), ApiError>,
+) -> Result<(), ApiError> {
+    let acts = stream::iter(names).map(|name| async { optional(act(name).await).map(drop) });
+    acts.buffer_unordered(AT_ONCE).try_collect().await
+}

@@ -1,0 +1,343 @@
+//! Asks the brakes whether a fault may start a release, and holds the slot that they grant.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+use kube::api::ListParams;
+use kube::{Api, Client};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::warn_of;
+use crate::cluster::leases::Leases;
+use crate::cluster::{ApiError, ErrorKind, budgets, for_each, jobs, landing, node};
+use crate::config::Faults;
+use crate::model::{Pod, PodRules, PodUid, Snapshot, Trigger};
+use crate::trigger::brakes::slots::{LeaseTable, SHORT_LIFE, Slot};
+use crate::trigger::brakes::storm::NodeCount;
+use crate::trigger::brakes::{Answer, Limits, Question, rules};
+
+/// How often to call [`Brakes::ask`] while a fault lasts. Most calls send no request.
+pub const POLL: Duration = Duration::from_secs(1);
+/// Time for other nodes to notice the same fault and report it.
+const SETTLE: Duration = Duration::from_secs(5);
+const RENEW: Duration = Duration::from_secs(20);
+/// A slot is renewed more often than it needs, so that its loss is noticed soon.
+const RENEW_SLOT: Duration = Duration::from_secs(5);
+/// A slot that could not be renewed is given up this long before it lapses: clocks differ.
+const CLOCK_MARGIN: Duration = Duration::from_secs(15);
+const CLOSE_REST: Duration = Duration::from_secs(15);
+/// The longer a wait has lasted, the less often the cluster is read again.
+const MIN_REST: Duration = Duration::from_secs(2);
+const MAX_REST: Duration = Duration::from_secs(30);
+
+impl From<&Faults> for Limits {
+    fn from(
+        &Faults { budget_wait, max_concurrent, max_per_hour, storm_limit, .. }: &Faults,
+    ) -> Self {
+        Self { budget_wait, max_concurrent, max_per_hour, storm_limit }
+    }
+}
+
+/// Any call may be dropped half-way. What a dead process held expires by itself.
+pub struct Brakes {
+    client: Client,
+    node: String,
+    leases: Leases,
+    limits: Limits,
+    dry_run: bool,
+    fault: Fault,
+    /// Set before the write, whose answer may be lost.
+    may_hold_report: bool,
+    may_hold_slot: bool,
+    /// When the last write of the slot that is known to have succeeded began.
+    slot_written: Option<Instant>,
+}
+
+/// What is remembered for as long as one fault lasts.
+#[derive(Default)]
+struct Fault {
+    reported_at: Option<Instant>,
+    /// Since when the report has stood with nothing else in doubt.
+    steady_since: Option<Instant>,
+    budget_blocks_since: Option<Instant>,
+    /// It has had its hourly slot.
+    counted: bool,
+    rest: Option<Rest>,
+    /// When to ask again whether the node may be closed.
+    next_close: Option<Instant>,
+}
+
+struct Rest {
+    reason: String,
+    since: Instant,
+    until: Instant,
+}
+
+/// Why there is no permit.
+enum NoPermit {
+    Held(String),
+    Unknown(ApiError),
+}
+
+impl From<ApiError> for NoPermit {
+    fn from(error: ApiError) -> Self {
+        Self::Unknown(error)
+    }
+}
+
+impl Brakes {
+    /// `namespace` is unmoor's own, which holds the Leases.
+    pub fn new(
+        client: Client,
+        namespace: impl AsRef<str>,
+        node: impl Into<String>,
+        limits: Limits,
+    ) -> Self {
+        let node = node.into();
+        Self {
+            leases: Leases::new(client.clone(), namespace.as_ref(), node.clone()),
+            client,
+            node,
+            limits,
+            dry_run: false,
+            fault: Fault::default(),
+            may_hold_report: false,
+            may_hold_slot: false,
+            slot_written: None,
+        }
+    }
+
+    /// A dry run reports its fault and is judged alike, but takes no slot from other nodes.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    pub async fn ask(&mut self, question: &Question<'_>) -> Answer {
+        if let Some(rest) = self.fault.rest.as_ref().filter(|rest| Instant::now() < rest.until) {
+            return Answer::Wait(rest.reason.clone());
+        }
+        if let Err(error) = self.report().await {
+            return self.rest(error.into());
+        }
+        // What stalls the data volumes may be what stalls the root disk, and both come back at once.
+        if let Some(why) = &question.unresponsive {
+            self.fault.steady_since = None;
+            return Answer::Wait(format!("the data volumes do not respond either: {why}"));
+        }
+        if self.fault.steady_since.get_or_insert_with(Instant::now).elapsed() < SETTLE {
+            return Answer::Wait("other nodes are given time to report the same fault".into());
+        }
+        if let Err(reason) = rules::released(question, &BTreeMap::new()) {
+            return Answer::Wait(reason);
+        }
+        match self.judge(question).await {
+            Ok(holds) => {
+                self.fault.rest = None;
+                Answer::Permit { holds }
+            }
+            Err(refusal) => self.rest(refusal),
+        }
+    }
+
+    /// To be called after [`Self::ask`] has said to wait. `Ok` holds a slot, and permits closing
+    /// the node and nothing else. `None` means that it is too soon to say.
+    pub(crate) async fn ask_to_close(&mut self) -> Option<Result<(), String>> {
+        let is_steady = self.fault.steady_since.is_some_and(|since| since.elapsed() >= SETTLE);
+        if self.dry_run || !is_steady || self.fault.next_close.is_some_and(|at| Instant::now() < at)
+        {
+            return None;
+        }
+        self.fault.next_close = Some(Instant::now() + CLOSE_REST);
+        let judged = async {
+            let table = self.read_table().await?;
+            self.check_for_storm(&table).await?;
+            self.take_slots(&table).await
+        };
+        Some(judged.await.map_err(|refusal| self.reason(refusal)))
+    }
+
+    /// Renews the slot and the report. To be polled beside the release; it never resolves.
+    pub async fn keep_slot(&mut self) {
+        loop {
+            let why = self.slot_lost().await;
+            tracing::warn!("{why}");
+        }
+    }
+
+    /// As [`Self::keep_slot`], but resolves with the reason once another node may have the slot.
+    /// The release must then start nothing more.
+    pub async fn slot_lost(&mut self) -> String {
+        loop {
+            let lapse = self.slot_written.map(|at| at + SHORT_LIFE - CLOCK_MARGIN);
+            let renewal = async {
+                sleep(RENEW_SLOT).await;
+                self.renew().await
+            };
+            let renewed = match lapse {
+                Some(lapse) => timeout_at(lapse, renewal).await.ok(),
+                None => Some(renewal.await),
+            };
+            let why = match renewed {
+                Some(Err(NoPermit::Held(why))) => why,
+                Some(Err(NoPermit::Unknown(error))) => {
+                    tracing::warn!("{error}");
+                    continue;
+                }
+                Some(Ok(())) => continue,
+                None => "its Lease could not be renewed in time".to_owned(),
+            };
+            self.slot_written = None;
+            return format!("the release has lost its slot under faults.maxConcurrent: {why}");
+        }
+    }
+
+    async fn renew(&mut self) -> Result<(), NoPermit> {
+        if self.slot_written.is_some() {
+            let began = Instant::now();
+            if !self.leases.renew_slot().await? {
+                return Err(NoPermit::Held("its Lease is gone, or another node has it".into()));
+            }
+            self.slot_written = Some(began);
+        }
+        Ok(self.report().await?)
+    }
+
+    /// Lets another node release. The fault stays reported.
+    pub async fn give_back(&mut self) {
+        self.slot_written = None;
+        if self.may_hold_slot {
+            match self.leases.give_back().await {
+                Ok(()) => self.may_hold_slot = false,
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+    }
+
+    /// The fault has cleared. It sends nothing if nothing was written.
+    pub async fn withdraw(&mut self) {
+        self.fault = Fault::default();
+        self.give_back().await;
+        if self.may_hold_report {
+            warn_of(self.leases.withdraw_report().await);
+        }
+        // Whatever could not be deleted expires.
+        (self.may_hold_report, self.may_hold_slot) = (false, false);
+    }
+
+    async fn report(&mut self) -> Result<(), ApiError> {
+        let age = self.fault.reported_at.map(|at| at.elapsed());
+        if age.is_some_and(|age| age < RENEW) {
+            return Ok(());
+        }
+        if age.is_some_and(|age| age >= SHORT_LIFE) {
+            self.fault.steady_since = None;
+        }
+        self.may_hold_report = true;
+        self.leases.report().await?;
+        self.fault.reported_at = Some(Instant::now());
+        Ok(())
+    }
+
+    /// The cheap checks come first. The slot is taken last, so that waiting blocks no other node.
+    async fn judge(
+        &mut self,
+        question: &Question<'_>,
+    ) -> Result<BTreeMap<PodUid, String>, NoPermit> {
+        use NoPermit::Held;
+        let table = self.read_table().await?;
+
+        let mut holds = rules::riding_out(question);
+        let pods = rules::released(question, &holds).map_err(Held)?;
+        holds.extend(jobs::not_retried(&self.client, &pods).await?);
+        rules::released(question, &holds).map_err(Held)?;
+
+        self.check_for_storm(&table).await?;
+        let stranded = landing::nowhere_to_go(&self.client, &self.node).await?;
+        holds.extend(rules::still_running(stranded, &pods));
+        let pods = rules::released(question, &holds).map_err(Held)?;
+        self.wait_for_budgets(&pods).await?;
+
+        if !self.dry_run {
+            self.take_slots(&table).await?;
+        }
+        Ok(holds)
+    }
+
+    /// Refuses if no slot is free.
+    async fn read_table(&mut self) -> Result<LeaseTable, NoPermit> {
+        let table = self.leases.read().await?;
+        self.fault.counted |= table.has_counted_this_fault();
+        self.free_slots(&table)?;
+        Ok(table)
+    }
+
+    async fn check_for_storm(&self, table: &LeaseTable) -> Result<(), NoPermit> {
+        let (mut nodes, now) = (NodeCount::of_reporters(table.reporters()), Timestamp::now());
+        node::visit(&self.client, |node| nodes.count(&node, now)).await?;
+        nodes.is_calm(self.limits.storm_limit).map_err(NoPermit::Held)
+    }
+
+    async fn wait_for_budgets(&mut self, pods: &[Pod]) -> Result<(), NoPermit> {
+        let Some(breach) = budgets::breached(&self.client, pods).await?.into_iter().next() else {
+            return Ok(());
+        };
+        let (since, limit) = (&mut self.fault.budget_blocks_since, self.limits.budget_wait);
+        if since.get_or_insert_with(Instant::now).elapsed() >= limit {
+            return Ok(());
+        }
+        let limit = humantime::format_duration(limit);
+        Err(NoPermit::Held(format!("{breach}; waiting up to {limit} (faults.budgetWait)")))
+    }
+
+    /// The Leases to take.
+    fn free_slots(&self, table: &LeaseTable) -> Result<Vec<(Slot, String)>, NoPermit> {
+        let mut wanted = vec![(Slot::Concurrent, self.limits.max_concurrent)];
+        wanted.extend((!self.fault.counted).then_some((Slot::Hourly, self.limits.max_per_hour)));
+        let free = |(slot, limit)| Ok((slot, table.free(slot, limit).map_err(NoPermit::Held)?));
+        wanted.into_iter().map(free).collect()
+    }
+
+    async fn take_slots(&mut self, table: &LeaseTable) -> Result<(), NoPermit> {
+        let began = Instant::now();
+        self.may_hold_slot = true;
+        for (slot, name) in self.free_slots(table)? {
+            if let Err(error) = self.leases.take(table, slot, &name).await {
+                self.give_back().await;
+                return Err(if error.is_conflict() || error.is_not_found() {
+                    NoPermit::Held(format!("another node was first to take {name}"))
+                } else {
+                    error.into()
+                });
+            }
+        }
+        (self.fault.counted, self.slot_written) = (true, Some(began));
+        Ok(())
+    }
+
+    fn reason(&mut self, refusal: NoPermit) -> String {
+        match refusal {
+            NoPermit::Held(reason) => reason,
+            NoPermit::Unknown(error) => {
+                if error.kind() == ErrorKind::Unreachable {
+                    // Other nodes' reports may lapse meanwhile, so they get their time again.
+                    (self.fault.reported_at, self.fault.steady_since) = (None, None);
+                }
+                error.to_string()
+            }
+        }
+    }
+
+    fn rest(&mut self, refusal: NoPermit) -> Answer {
+        let reason = self.reason(refusal);
+        let now = Instant::now();
+        let same = self.fault.rest.take().filter(|rest| rest.reason == reason);
+        let since = same.map_or(now, |rest| rest.since);
+        let budget_left = (self.fault.budget_blocks_since)
+            .and_then(|since| self.limits.budget_wait.checked_sub(since.elapsed()));
+        let pause = (since.elapsed() / 4).min(budget_left.unwrap_or(MAX_REST));
+        let until = now + pause.clamp(MIN_REST, MAX_REST);
+        self.fault.rest = Some(Rest { reason: reason.clone(), since, until });
+        Answer::Wait(reason)
+    }
+}

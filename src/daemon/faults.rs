@@ -1,0 +1,141 @@
+//! Watches for faults, and says when one begins and ends. It releases nothing.
+
+use std::future::pending;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::context::{Changes, Context, LogOnce};
+use super::ports::Daemon;
+use crate::cluster::node;
+use crate::host::Machine;
+use crate::host::system::uptime;
+use crate::host::write_probe::Probe;
+use crate::model::Trigger;
+use crate::release::{Event, Reporter};
+use crate::trigger::FaultState;
+use crate::trigger::kubelet_down::{Reading, Timer};
+
+/// Set by node-problem-detector. It is a hint to look further, never a fault by itself.
+const DETECTOR_CONDITION: &str = "ReadonlyFilesystem";
+/// One directory's good result is not yet the word on all of them.
+const FIRST_ROUND: Duration = Duration::from_secs(3);
+const KUBELET_POLL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FaultStates {
+    pub read_only: FaultState,
+    pub kubelet_down: FaultState,
+}
+
+impl FaultStates {
+    pub fn state(&self, trigger: Trigger) -> Option<&FaultState> {
+        match trigger {
+            Trigger::ReadOnly => Some(&self.read_only),
+            Trigger::KubeletDown => Some(&self.kubelet_down),
+            Trigger::Shutdown | Trigger::Request => None,
+        }
+    }
+
+    pub fn has(&self, trigger: Trigger) -> bool {
+        matches!(self.state(trigger), Some(FaultState::Fault(_)))
+    }
+
+    /// A bad disk comes first: it is what kills the kubelet.
+    pub fn first(&self) -> Option<Trigger> {
+        [Trigger::ReadOnly, Trigger::KubeletDown].into_iter().find(|trigger| self.has(*trigger))
+    }
+}
+
+/// Keeps `context.faults` current, for as long as it is polled.
+pub async fn watch(context: &Context) -> ! {
+    context.faults.take();
+    let mut changes = context.changes();
+    loop {
+        if let Some(machine) = context.machine() {
+            let is_replaced = || context.machine().is_none_or(|now| !Rc::ptr_eq(&now, &machine));
+            tokio::select! {
+                never = read_only(context, &machine) => never,
+                never = kubelet_down(context, &machine) => never,
+                () = context.until(Changes::NO_LIMIT, is_replaced) => continue,
+            }
+        }
+        // An agent that cannot look must not keep the node closed.
+        if context.machine.borrow().is_some() {
+            note(context, Trigger::ReadOnly, FaultState::Clear);
+            note(context, Trigger::KubeletDown, FaultState::Clear);
+        }
+        changes.wait(Changes::NO_LIMIT).await;
+    }
+}
+
+async fn read_only(context: &Context, machine: &Machine) -> ! {
+    let settings = &context.settings.faults;
+    if !settings.read_only {
+        note(context, Trigger::ReadOnly, FaultState::Clear);
+        pending::<()>().await;
+    }
+    let probe = Probe::start(machine.write_targets().await, settings.hung_after);
+    let (mut states, started, mut warning) =
+        (probe.subscribe(), Instant::now(), LogOnce::default());
+    loop {
+        if states.changed().await.is_err() {
+            pending::<()>().await;
+        }
+        let state = states.borrow_and_update().clone();
+        context.metrics.observe_probe(state.latency);
+        warning.note(state.warning.map_or(Ok(()), Err));
+        match state.fault {
+            Some(fault) => note(context, Trigger::ReadOnly, FaultState::Fault(fault)),
+            None if started.elapsed() < FIRST_ROUND => {}
+            None => note(context, Trigger::ReadOnly, FaultState::Clear),
+        }
+        probe.check_logs(context.own_node().is_some_and(|node| {
+            node::condition(&node, DETECTOR_CONDITION).is_some_and(|it| it.status == "True")
+        }));
+    }
+}
+
+async fn kubelet_down(context: &Context, machine: &Machine) -> ! {
+    let Some(after) = context.settings.faults.kubelet_down_after else {
+        note(context, Trigger::KubeletDown, FaultState::Clear);
+        match pending::<std::convert::Infallible>().await {}
+    };
+    let (mut timer, mut changes) = (Timer::new(after), context.changes());
+    loop {
+        let reading = match context.own_node().filter(|_| context.live.is_synced()) {
+            None => Reading::Stale,
+            Some(node) if node::is_ready(&node) => Reading::Ready,
+            Some(_) => Reading::NotReady(machine.kubelet_state().await),
+        };
+        note(context, Trigger::KubeletDown, timer.observe(reading, uptime()));
+        match reading {
+            Reading::NotReady(_) => sleep(KUBELET_POLL).await,
+            Reading::Ready | Reading::Stale => changes.wait(Changes::NO_LIMIT).await,
+        }
+    }
+}
+
+fn note(context: &Context, trigger: Trigger, state: FaultState) {
+    let mut faults = context.faults.borrow_mut();
+    let known = match trigger {
+        Trigger::ReadOnly => &mut faults.read_only,
+        _ => &mut faults.kubelet_down,
+    };
+    match (&*known, &state) {
+        (before, after) if before == after => return,
+        // The first description stands, so that a changing figure in it costs no writes.
+        (FaultState::Fault(_), FaultState::Fault(_)) => return,
+        (_, FaultState::Fault(what)) => {
+            context.report(Event::FaultDetected, format!("{trigger}: {what}"))
+        }
+        (FaultState::Fault(_), _) => {
+            context.report(Event::FaultCleared, format!("{trigger}: it is over"))
+        }
+        _ => {}
+    }
+    context.metrics.set_fault(trigger, matches!(state, FaultState::Fault(_)));
+    *known = state;
+    context.notify();
+}

@@ -1,0 +1,72 @@
+//! One run of the engine, and its record.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use backon::{ExponentialBuilder, Retryable};
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::context::Context;
+use super::warn_of;
+use crate::cluster::{ApiError, node};
+use crate::host::Machine;
+use crate::model::{PodUid, Record, Trigger, marks};
+use crate::release::{self, Order};
+
+/// How long a shutdown waits for the record and the events to be stored.
+pub const RECORD_WAIT: Duration = Duration::from_secs(4);
+const RETRIES: usize = 9;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+
+pub struct ReleasePass {
+    pub trigger: Trigger,
+    pub time: Duration,
+    pub holds: BTreeMap<PodUid, String>,
+}
+
+impl ReleasePass {
+    /// The caller holds the release lock.
+    pub async fn run(
+        self,
+        context: &Context,
+        machine: &Machine,
+        cancel: impl Future<Output = ()>,
+    ) -> Record {
+        let Self { trigger, time, holds } = self;
+        info!(%trigger, seconds = time.as_secs(), held_pods = holds.len(), "releasing");
+        let order = Order {
+            trigger,
+            by: context.role,
+            time,
+            rules: context.settings.pods,
+            holds,
+            dry_run: context.settings.dry_run,
+            started_at: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+        };
+        let _releasing = context.live.releasing();
+        let record = release::run(order, &context.live, machine, context, cancel).await;
+        context.metrics.observe_release(&record);
+        context.webhook.send(&record);
+        record
+    }
+}
+
+/// Returns within [`RECORD_WAIT`]. The attempts go on for as long as the node stays up.
+pub async fn store(context: &Context, record: &Record) {
+    let (client, name, json) =
+        (context.client.clone(), context.node.clone(), record.to_annotation());
+    // The journal has it even when the API server does not.
+    info!(record = %json, "release recorded");
+    let task = spawn_local(async move {
+        let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).without_max_delay();
+        let store = || node::annotate(&client, &name, marks::LAST_RELEASE, Some(&json));
+        let tell = |error: &ApiError, _| warn!("the record is not on the Node yet: {error}");
+        warn_of(store.retry(pauses.with_max_times(RETRIES)).notify(tell).await.map(drop));
+    });
+    if let Some(older) = context.recording.replace(Some(task.abort_handle())) {
+        older.abort();
+    }
+    let _ = tokio::join!(timeout(RECORD_WAIT, task), context.events.flush(RECORD_WAIT));
+}

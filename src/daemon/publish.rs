@@ -1,0 +1,213 @@
+//! Keeps health, metrics and the Node in step with the truth. At rest it makes no request.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Node;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
+
+use super::context::{Changes, Context, LogOnce};
+use super::handover::{self, ALIVE_LOCK};
+use super::pass::RECORD_WAIT;
+use super::ports::Daemon;
+use super::readiness::{Armed, CHECKS, Check, GuardStatus, Readiness};
+use crate::cluster::ApiError;
+use crate::cluster::node::{self, Condition};
+use crate::host::system;
+use crate::model::Role;
+use crate::model::backoff::Backoff;
+use crate::model::marks::{self, Holders};
+use crate::telemetry::Health;
+use crate::trigger::FaultState;
+
+/// For this long after a start, a check that fails may only be unfinished.
+const SETTLE: Duration = Duration::from_secs(5);
+/// The same, while an earlier agent's guard keeps the node armed.
+const SETTLE_GUARDED: Duration = Duration::from_secs(45);
+/// For this long after a start, not being armed is no cause for a warning.
+const STARTING: Duration = Duration::from_secs(20);
+const LAST_PAUSE: Duration = Duration::from_secs(60);
+const PAUSE: Backoff = Backoff::new(Duration::from_millis(500), LAST_PAUSE);
+
+/// All that the status annotation holds.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Annotation {
+    #[serde(flatten)]
+    status: marks::Status,
+    #[serde(flatten)]
+    holders: Holders,
+}
+
+pub fn facts(context: &Context, host: Check, guard_status: GuardStatus) -> Readiness<'_> {
+    let api = match context.live.last_error() {
+        _ if context.live.is_synced() => context.wrong_node().map_or(Ok(()), Err),
+        Some(error) if error.is_not_found() => {
+            Err(format!("{error}; correct NODE_NAME or --node-name"))
+        }
+        Some(error) => Err(error.to_string()),
+        None => Err("waiting for the API server".to_owned()),
+    };
+    let kubelet = match &*context.machine.borrow() {
+        Some(found) => found.clone().map(drop),
+        None => Err("looking for the kubelet".to_owned()),
+    };
+    let lock = context.watch.state().lock;
+    let (role, settings, cgroups) =
+        (context.role, &context.settings, context.cgroups.borrow().check());
+    Readiness { role, settings, host, api, kubelet, cgroups, lock, guard_status }
+}
+
+/// Never waits for the API server, so `/readyz` is true during an outage.
+pub async fn keep_health<'a>(
+    context: &Context,
+    health: &Health,
+    facts: impl Fn() -> Readiness<'a>,
+) -> ! {
+    let (mut changes, mut said) = (context.changes(), None);
+    let mut starting = Some(Instant::now());
+    loop {
+        let facts = facts();
+        let armed = facts.armed();
+        // What is still amiss after the start is said again, as a warning.
+        if starting.take_if(|at| armed.holds || at.elapsed() >= STARTING).is_some() {
+            said = None;
+        }
+        CHECKS.into_iter().zip(facts.checks()).for_each(|(name, check)| health.set(name, check));
+        health.note("uncovered", facts.uncovered());
+        health.note("dry-run", context.settings.dry_run.then(|| "nothing is released".into()));
+        context.metrics.set_armed(armed.holds);
+        context.metrics.set_guarded(matches!(
+            facts.guard_status,
+            GuardStatus::Guarded | GuardStatus::NotNeeded
+        ));
+        context.metrics.set_delay(facts.time());
+        let stored =
+            context.own_node().and_then(|node| node::annotation(&node, marks::LAST_RELEASE));
+        if let Some(record) = stored {
+            context.metrics.restore_last(&record);
+        }
+        if said.as_ref() != Some(&armed) {
+            let line =
+                format!("{}: {}", if armed.holds { "armed" } else { "not armed" }, armed.message);
+            if armed.holds || starting.is_some() {
+                info!("{line}")
+            } else {
+                warn!(reason = %armed.reason, "{line}")
+            }
+            system::notify_status(context.role, &line);
+            said = Some(armed);
+        }
+        changes.wait(if starting.is_some() { SETTLE } else { Changes::NO_LIMIT }).await;
+    }
+}
+
+pub async fn keep_node<'a>(context: &Context, facts: impl Fn() -> Readiness<'a>) -> ! {
+    let guarded = context.role == Role::Agent && handover::is_armed(&context.run);
+    let settled = Instant::now() + if guarded { SETTLE_GUARDED } else { SETTLE };
+    let (mut changes, mut problem_log, mut writes) = (context.changes(), LogOnce::default(), 0);
+    loop {
+        let facts = facts();
+        let settling = Instant::now() < settled && facts.checks().iter().any(Result::is_err);
+        // A watch that is catching up after an outage is no changes for the Node.
+        let current = context.live.is_synced()
+            || context.live.last_error().is_some_and(|error| error.is_forbidden());
+        let speaks = context.watch.phase().pending().is_none()
+            && (context.role == Role::Agent || !context.run.is_locked(ALIVE_LOCK));
+        if let Some(node) = context.own_node().filter(|_| current && speaks && !settling) {
+            let written = write(context, &node, &facts).await;
+            if written != Ok(false) {
+                // The pause grows if the write fails, or if someone keeps undoing it.
+                problem_log.note(written.map(drop));
+                writes += 1;
+                sleep(PAUSE.after(writes)).await;
+                continue;
+            }
+            writes = 0;
+        }
+        changes.wait(if settling { Duration::from_secs(1) } else { LAST_PAUSE }).await;
+    }
+}
+
+/// Says whether anything had to be written.
+async fn write(context: &Context, node: &Node, facts: &Readiness<'_>) -> Result<bool, ApiError> {
+    let (client, name) = (&context.client, &context.node);
+    let mut wrote = false;
+    // The annotation goes first, so that whoever waits for the condition finds it.
+    let status = Annotation { status: facts.status(), holders: context.holders.borrow().clone() };
+    if node::annotation(node, marks::STATUS).as_ref() != Some(&status) {
+        let json = serde_json::to_string(&status).unwrap_or_default();
+        node::annotate(client, name, marks::STATUS, Some(&json)).await?;
+        wrote = true;
+    }
+    let Armed { holds, reason, message } = &facts.armed();
+    let armed = Condition { kind: marks::ARMED_CONDITION, holds: *holds, reason, message };
+    let state = context.faults.borrow().read_only.clone();
+    for condition in [Some(armed), filesystem(node, &state)].into_iter().flatten() {
+        if !condition.is_on(node) {
+            node::set_condition(client, name, condition).await?;
+            wrote = true;
+        }
+    }
+    Ok(wrote)
+}
+
+/// A node that never had the fault is spared the condition.
+fn filesystem<'a>(node: &Node, state: &'a FaultState) -> Option<Condition<'a>> {
+    let kind = marks::FILESYSTEM_CONDITION;
+    match state {
+        FaultState::Fault(message) => {
+            Some(Condition { kind, holds: true, reason: "WritesFail", message })
+        }
+        FaultState::Clear if node::condition(node, kind).is_some() => {
+            Some(Condition { kind, holds: false, reason: "NoFault", message: "no fault is seen" })
+        }
+        FaultState::Clear | FaultState::Unsure => None,
+    }
+}
+
+/// The agent's last word, for when no guard stays behind.
+pub async fn stopped(context: &Context) -> Result<(), ApiError> {
+    if context.own_node().is_none() {
+        return Ok(());
+    }
+    let (client, name) = (&context.client, &context.node);
+    let condition = Condition {
+        kind: marks::ARMED_CONDITION,
+        holds: false,
+        reason: "AgentStopped",
+        message: "the agent was stopped, and there is no guard",
+    };
+    node::set_condition(client, name, condition).await?;
+    node::annotate(client, name, marks::STATUS, None).await.map(drop)
+}
+
+/// Or the Node would look armed after the next boot, before any agent runs.
+pub async fn shut_down(context: &Context) {
+    let condition = Condition {
+        kind: marks::ARMED_CONDITION,
+        holds: false,
+        reason: "ShutDown",
+        message: "the node was shut down, and no agent has started since",
+    };
+    let _ =
+        timeout(RECORD_WAIT, node::set_condition(&context.client, &context.node, condition)).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::marks::HoldingPod;
+
+    /// Or the agent would write it again and again.
+    #[test]
+    fn the_annotation_reads_back_whole_and_as_a_plain_status() {
+        let status = marks::Status { version: 1, delay_seconds: 90, ..marks::Status::default() };
+        let holder = HoldingPod { pod: "ops/monitor".into(), ..HoldingPod::default() };
+        let holders = Holders { holders: vec![holder], holders_unknown: None };
+        let annotation = Annotation { status, holders };
+        let json = serde_json::to_string(&annotation).unwrap();
+        assert!(serde_json::from_str::<Annotation>(&json).unwrap() == annotation);
+        assert_eq!(serde_json::from_str::<marks::Status>(&json).unwrap(), annotation.status);
+    }
+}

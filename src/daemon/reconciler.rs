@@ -1,0 +1,272 @@
+//! All that is done while the node stays up: restore, then faults, then requests.
+//!
+//! One pass runs at a time, under the release lock. Dropping [`Reconciler::reconcile`] abandons the pass,
+//! which is how a shutdown displaces it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use kube::ResourceExt;
+use tokio::time::sleep;
+
+use super::brakes::{self, Brakes};
+use super::context::{Context, LogOnce};
+use super::handover::RELEASE_LOCK;
+use super::marker::Marker;
+use super::pass::{self, ReleasePass};
+use super::ports::Daemon;
+use super::restore::restore;
+use super::retry_schedule::RetrySchedule;
+use super::warn_of;
+use crate::cluster::node;
+use crate::host::Machine;
+use crate::host::system::{self, FileLock, uptime};
+use crate::model::backoff::Backoff;
+use crate::model::record::Outcome;
+use crate::model::{PodUid, Trigger};
+use crate::release::{Cluster, Event, Reporter};
+use crate::trigger::brakes::{Answer, Limits, Question};
+use crate::trigger::request::{self, Standing};
+use crate::trigger::shutdown::Phase;
+
+const AT_REST: Duration = Duration::from_secs(10);
+const BUSY: Duration = Duration::from_secs(1);
+const MARKER_POLL: Duration = Duration::from_millis(250);
+/// Once all that may go has gone, the brakes are asked about the held pods only this often.
+const HELD_POLL: Duration = Duration::from_secs(15);
+/// A reason to wait may change with each count in it.
+const HELD_EVENT_GAP: Duration = Duration::from_secs(20);
+const RETRY: Backoff = Backoff::new(BUSY, Duration::from_secs(30));
+
+pub struct Reconciler<'a> {
+    context: &'a Context,
+    brakes: Brakes,
+    fault: Option<OngoingFault>,
+    requests: RetrySchedule<BTreeSet<String>>,
+}
+
+/// One fault, from its start to its end.
+struct OngoingFault {
+    trigger: Trigger,
+    /// The work of a pass is known by the pods that it must leave.
+    retries: RetrySchedule<BTreeSet<PodUid>>,
+    next_ask: Duration,
+    held: Option<(String, Duration)>,
+    /// Why the node could not be closed either.
+    left_open: Option<String>,
+}
+
+struct Job {
+    pass: ReleasePass,
+    leftovers: BTreeSet<String>,
+    machine: Rc<Machine>,
+    _lock: FileLock,
+}
+
+impl<'a> Reconciler<'a> {
+    pub fn new(context: &'a Context) -> Self {
+        let limits = Limits::from(&context.settings.faults);
+        let brakes = Brakes::new(context.client.clone(), &context.namespace, &context.node, limits);
+        let brakes = brakes.dry_run(context.settings.dry_run);
+        Self { context, brakes, fault: None, requests: RetrySchedule::default() }
+    }
+
+    /// Returns once `stop` holds, but never in the middle of a pass.
+    pub async fn reconcile(&mut self, stop: impl Fn() -> bool) {
+        let context = self.context;
+        loop {
+            let job = tokio::select! {
+                biased;
+                () = context.until(AT_REST, &stop) => return,
+                job = self.next_job() => job,
+            };
+            self.run(job).await;
+        }
+    }
+
+    async fn next_job(&mut self) -> Job {
+        let context = self.context;
+        let (mut changes, mut problem_log, mut failures) =
+            (context.changes(), LogOnce::default(), 0);
+        loop {
+            look_if_marked(context).await;
+            let restored = restore(context).await;
+            let busy = !matches!(restored, Ok(true));
+            failures = if problem_log.note(restored.map(drop)) { failures + 1 } else { 0 };
+            if failures > 0 {
+                sleep(RETRY.after(failures)).await;
+            }
+            self.follow_fault().await;
+            if let Some(job) = self.job().await {
+                return job;
+            }
+            let busy = busy || self.fault.is_some() || is_requested(context);
+            changes.wait(if busy { BUSY } else { AT_REST }).await;
+        }
+    }
+
+    async fn follow_fault(&mut self) {
+        let faults = self.context.faults.borrow().clone();
+        if self.fault.take_if(|ongoing| !faults.has(ongoing.trigger)).is_some() {
+            self.context.blocked(0);
+            self.brakes.withdraw().await;
+        }
+        if self.fault.is_none() {
+            self.fault = faults.first().map(|trigger| OngoingFault {
+                trigger,
+                retries: RetrySchedule::default(),
+                next_ask: Duration::ZERO,
+                held: None,
+                left_open: None,
+            });
+        }
+    }
+
+    async fn job(&mut self) -> Option<Job> {
+        let context = self.context;
+        let requested = is_requested(context);
+        if self.fault.is_none() && !requested {
+            return None;
+        }
+        let is_able =
+            context.own_node().is_some() && context.cgroups.borrow().unmatched().is_none();
+        let machine = context.machine().filter(|_| is_able)?;
+        let lock = context.run.try_lock(RELEASE_LOCK).ok()??;
+        let time = context.settings.shutdown.timeout;
+        let (pass, leftovers) = if let Some((trigger, holds)) = self.permit(&machine).await {
+            (ReleasePass { trigger, time, holds }, BTreeSet::new())
+        } else {
+            let leftovers = request::leftovers(&context.live.snapshot());
+            if !requested || leftovers.is_empty() || !self.requests.is_due(&leftovers, uptime()) {
+                return None;
+            }
+            (ReleasePass { trigger: Trigger::Request, time, holds: BTreeMap::new() }, leftovers)
+        };
+        let running = context.watch.look().await == Phase::Running;
+        running.then_some(Job { pass, leftovers, machine, _lock: lock })
+    }
+
+    async fn permit(&mut self, machine: &Machine) -> Option<(Trigger, BTreeMap<PodUid, String>)> {
+        let (context, ongoing) = (self.context, self.fault.as_mut()?);
+        if uptime() < ongoing.next_ask {
+            return None;
+        }
+        let trigger = ongoing.trigger;
+        let unresponsive = machine.data_volumes_respond().await.err().map(|why| why.0);
+        let snapshot = &context.live.snapshot();
+        let question = Question { trigger, snapshot, rules: context.settings.pods, unresponsive };
+        let answer = self.brakes.ask(&question).await;
+        let completed = ongoing.retries.completed();
+        ongoing.next_ask = uptime() + if completed.is_some() { HELD_POLL } else { brakes::POLL };
+        let has_volumes = |held: &BTreeSet<PodUid>| {
+            snapshot.pods.iter().any(|pod| held.contains(&pod.uid) && !pod.volumes.is_empty())
+        };
+        match answer {
+            Answer::Permit { holds } => {
+                let held = holds.keys().cloned().collect();
+                let done = completed.is_some_and(|before| before.is_subset(&held));
+                if !done && ongoing.retries.is_due(&held, uptime()) {
+                    return Some((trigger, holds));
+                }
+                self.brakes.give_back().await;
+            }
+            // Every volume that could go has gone, so nothing is being held.
+            Answer::Wait(_) if completed.is_some_and(|held| !has_volumes(held)) => {}
+            Answer::Wait(mut reason) => {
+                let is_doubtful = question.unresponsive.is_some();
+                // Kubernetes taints a node whose kubelet is down. A read-only one stays Ready.
+                if trigger != Trigger::ReadOnly || is_doubtful || is_closed(context) {
+                    ongoing.left_open = None;
+                } else if let Some(permit) = self.brakes.ask_to_close().await {
+                    ongoing.left_open = close(context, &mut self.brakes, permit).await.err();
+                }
+                if let Some(why) = ongoing.left_open.as_ref().filter(|why| **why != reason) {
+                    reason = format!("{reason}; the node stays open: {why}");
+                }
+                let is_new = |(said, at): &(String, Duration)| {
+                    *said != reason && uptime() >= *at + HELD_EVENT_GAP
+                };
+                if ongoing.held.as_ref().is_none_or(is_new) {
+                    context.report(Event::FaultHeld, format!("{trigger}: {reason}"));
+                    ongoing.held = Some((reason, uptime()));
+                }
+            }
+        }
+        None
+    }
+
+    async fn run(&mut self, job: Job) {
+        let Job { pass, leftovers, machine, _lock } = job;
+        let (context, trigger, started) = (self.context, pass.trigger, uptime());
+        let held = pass.holds.keys().cloned().collect();
+        let over = context.until(AT_REST, || match trigger {
+            Trigger::Request => !is_requested(context),
+            fault => !context.faults.borrow().has(fault),
+        });
+        let mut lost = None;
+        let cancel = async {
+            tokio::select! {
+                () = over => {}
+                why = self.brakes.slot_lost(), if trigger.is_fault() => {
+                    context.report(Event::FaultHeld, format!("{trigger}: {why}"));
+                    lost = Some(why);
+                }
+            }
+        };
+        let mut record = tokio::select! {
+            record = pass.run(context, &machine, cancel) => record,
+            never = follow_marker(context) => never,
+        };
+        record.notes.extend(lost);
+        // While we keep it stopped, a kubelet cannot recover.
+        warn_of(system::start_stopped_units(&context.run).await);
+        pass::store(context, &record).await;
+        match &mut self.fault {
+            Some(ongoing) if trigger.is_fault() => {
+                ongoing.retries.ran(held, record.outcome, started, uptime());
+                self.brakes.give_back().await;
+            }
+            _ if record.outcome == Outcome::Cancelled => self.requests = RetrySchedule::default(),
+            _ => self.requests.ran(leftovers, record.outcome, started, uptime()),
+        }
+    }
+}
+
+/// Keeps new pods off a node that cannot start them, although no pod may be released from it.
+async fn close(
+    context: &Context,
+    brakes: &mut Brakes,
+    permit: Result<(), String>,
+) -> Result<(), String> {
+    permit?;
+    let closed = context.live.close_node(Trigger::ReadOnly).await;
+    brakes.give_back().await;
+    closed.map_err(|failure| failure.0)?;
+    context.report(Event::NodeClosed, "no new pod is scheduled here".to_owned());
+    Ok(())
+}
+
+fn is_closed(context: &Context) -> bool {
+    context.own_node().is_some_and(|node| node::closed_for(&node).is_some())
+}
+
+fn is_requested(context: &Context) -> bool {
+    context.own_node().is_some_and(|node| {
+        request::standing(node.annotations(), context.boot_id.as_deref()) == Standing::Active
+    })
+}
+
+/// The guard's marker is the only word that a pod gets of a shutdown that bypasses logind.
+async fn look_if_marked(context: &Context) {
+    if Marker::read(&context.run).is_some() {
+        context.watch.look().await;
+    }
+}
+
+async fn follow_marker(context: &Context) -> ! {
+    loop {
+        sleep(MARKER_POLL).await;
+        look_if_marked(context).await;
+    }
+}

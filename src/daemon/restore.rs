@@ -1,0 +1,156 @@
+//! Undoes what a release left once its cause has gone: the taint, and a stopped kubelet.
+//!
+//! It runs even unarmed or in dry run, and never beside a release or during a shutdown.
+
+use k8s_openapi::api::core::v1::Node;
+
+use super::faults::FaultStates;
+use super::handover::RELEASE_LOCK;
+use super::ports::{Daemon, Systemd};
+use crate::host::system;
+use crate::model::{Trigger, marks};
+use crate::objects::node::{self, Marks};
+use crate::release::{Cluster, Event, Reporter};
+use crate::trigger::FaultState;
+use crate::trigger::request::{self, Standing};
+use crate::trigger::shutdown::Phase;
+
+pub struct RestoreInputs {
+    pub boot_id: Option<String>,
+    pub faults: FaultStates,
+    /// The kubelet has cleaned up after every pod that has left.
+    pub clean: bool,
+}
+
+/// Says whether it is done. It makes no request when the cached Node needs no change.
+pub async fn restore(daemon: &impl Daemon) -> anyhow::Result<bool> {
+    let watch = daemon.watch();
+    let cached = daemon.own_node().filter(|node| {
+        let before = Marks::of(node);
+        let mut after = before.clone();
+        decide(&mut after, &daemon.observed(node));
+        after != before
+    });
+    if cached.is_none() && !system::has_stopped_units(&watch.run) {
+        return Ok(true);
+    }
+    let _lock @ (Ok(Some(_)) | Err(_)) = watch.run.try_lock(RELEASE_LOCK) else {
+        return Ok(false);
+    };
+    if watch.look().await != Phase::Running {
+        return Ok(false);
+    }
+    let started = watch.systemd.start_stopped_units(&watch.run).await;
+    if cached.is_some() {
+        // The cache may lag behind our own last write, which must not be reported twice.
+        let mut before = Node::default();
+        let change = |node: &Node, marks: &mut Marks| {
+            before.spec.clone_from(&node.spec);
+            decide(marks, &daemon.observed(node));
+        };
+        let after = daemon.edit_node(change).await?;
+        if let (Some(cause), None) = (node::closed_for(&before), node::closed_for(&after)) {
+            daemon
+                .report(Event::NodeReopened, format!("removed the taint {}={cause}", marks::TAINT));
+        }
+        if node::is_powered_off(&before) && !node::is_powered_off(&after) {
+            let message = format!("removed the taint {}", marks::OUT_OF_SERVICE_TAINT);
+            daemon.report(Event::NodeReopened, message);
+        }
+    }
+    started.map(|()| true)
+}
+
+fn decide(marks: &mut Marks, observed: &RestoreInputs) {
+    if observed.clean {
+        marks.return_to_service();
+    }
+    let standing = request::standing(&marks.annotations, observed.boot_id.as_deref());
+    if standing == Standing::Lapsed {
+        marks.annotations.remove(marks::REQUEST);
+    }
+    let Some(taint) = marks.taints.iter().find(|taint| taint.key == marks::TAINT) else { return };
+    let cause = taint.value.as_deref().and_then(Trigger::parse);
+    // A new agent has yet to see whether the fault that closed the node is over.
+    let unsure = cause.and_then(|cause| observed.faults.state(cause)) == Some(&FaultState::Unsure);
+    if unsure || observed.faults.first().is_some() {
+        return;
+    }
+    match standing {
+        Standing::Active => marks.close(Trigger::Request),
+        Standing::None | Standing::Lapsed => marks.reopen(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HEALTHY: FaultStates =
+        FaultStates { read_only: FaultState::Clear, kubelet_down: FaultState::Clear };
+
+    fn closed(trigger: Trigger, request: Option<&str>) -> Marks {
+        let mut marks = Marks::default();
+        marks.set_taint("node.kubernetes.io/unschedulable", "", "NoSchedule");
+        marks.close(trigger);
+        marks.annotations.extend(request.map(|text| (marks::REQUEST.into(), text.into())));
+        marks
+    }
+
+    fn open() -> Marks {
+        let mut marks = closed(Trigger::Shutdown, None);
+        marks.reopen();
+        marks
+    }
+
+    fn restored(mut marks: Marks, faults: &FaultStates, clean: bool) -> Marks {
+        decide(
+            &mut marks,
+            &RestoreInputs { boot_id: Some("now".into()), faults: faults.clone(), clean },
+        );
+        marks
+    }
+
+    #[test]
+    fn after_a_boot_only_our_taint_goes_and_no_probe_is_waited_for() {
+        assert_eq!(
+            restored(closed(Trigger::Shutdown, None), &FaultStates::default(), false),
+            open()
+        );
+    }
+
+    #[test]
+    fn a_fault_keeps_the_taint_until_it_is_seen_to_be_over() {
+        let marks = closed(Trigger::ReadOnly, None);
+        for state in [FaultState::Unsure, FaultState::Fault("sda1".into())] {
+            let faults = FaultStates { read_only: state, ..HEALTHY };
+            assert_eq!(restored(marks.clone(), &faults, false), marks);
+        }
+        assert_eq!(restored(marks, &HEALTHY, false), open());
+    }
+
+    #[test]
+    fn a_request_outlasts_a_reboot() {
+        let after = restored(closed(Trigger::Shutdown, Some("{}")), &HEALTHY, false);
+        assert_eq!(after, closed(Trigger::Request, Some("{}")));
+    }
+
+    #[test]
+    fn a_request_for_an_earlier_boot_goes_with_its_taint() {
+        let marks = closed(Trigger::Request, Some(r#"{"untilBootEnds":"before"}"#));
+        assert_eq!(restored(marks, &HEALTHY, false), open());
+    }
+
+    #[test]
+    fn only_our_out_of_service_taint_goes_and_only_from_a_clean_node() {
+        let tainted = |value| {
+            let mut marks = open();
+            marks.set_taint(marks::OUT_OF_SERVICE_TAINT, value, "NoExecute");
+            marks
+        };
+        let ours = tainted(marks::OUT_OF_SERVICE_VALUE);
+        assert_eq!(restored(ours.clone(), &HEALTHY, false), ours);
+        assert_eq!(restored(ours, &HEALTHY, true), open());
+        assert_eq!(restored(tainted("nodeshutdown"), &HEALTHY, true), tainted("nodeshutdown"));
+    }
+}

@@ -1,0 +1,77 @@
+//! Leaves a node as it was found, and only on evidence that unmoor was removed.
+
+use std::time::{Duration, SystemTime};
+
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, ResourceExt};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
+
+use super::context::Context;
+use super::credential::Claims;
+use super::handover::{Owner, TOKEN};
+use super::ports::Daemon;
+use crate::cluster::{self, ApiError, ErrorKind, node, uninstall};
+use crate::host::Threads;
+use crate::host::guard::UNIT;
+use crate::host::system::{logind, systemd};
+use crate::model::marks;
+
+const NODE_LIMIT: Duration = Duration::from_secs(20);
+
+/// Why the Node says that unmoor must leave, if it does.
+pub fn ordered(context: &Context, owner: Option<&Owner>) -> Option<&'static str> {
+    order_on(&*context.own_node()?, owner)
+}
+
+fn order_on(node: &Node, owner: Option<&Owner>) -> Option<&'static str> {
+    // An order that was left behind for an earlier installation means nothing to this one.
+    let uid = node.annotations().get(marks::RETIRE);
+    if owner.is_some_and(|owner| uid == Some(&owner.daemon_set_uid)) {
+        return Some("unmoor is being uninstalled");
+    }
+    node::is_excluded(node).then_some("the Node has the label unmoor.io/exclude=true")
+}
+
+pub async fn clear_node(context: &Context) {
+    let clear = uninstall::clear_node(&context.client, &context.node, |marks| {
+        // A request is the operator's own, and needs no agent.
+        if !marks.annotations.contains_key(marks::REQUEST) {
+            marks.reopen();
+        }
+        marks.annotations.remove(marks::STATUS);
+    });
+    match timeout(NODE_LIMIT, clear).await {
+        Ok(Ok(_)) => {}
+        Ok(Err(error)) => warn!("marks remain on the Node, for `unmoor uninstall`: {error}"),
+        Err(_) => warn!("marks remain on the Node, for `unmoor uninstall`: no answer"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::PodUid;
+
+    #[test]
+    fn only_an_order_for_this_installation_or_the_label_retires() {
+        let owner = Owner {
+            daemon_set: "unmoor".into(),
+            daemon_set_uid: "new".into(),
+            pod: PodUid::default(),
+        };
+        let mut node = Node::default();
+        assert_eq!(order_on(&node, None), None);
+        node.labels_mut().insert(marks::EXCLUDE.into(), "false".into());
+        node.annotations_mut().insert(marks::RETIRE.into(), "old".into());
+        assert_eq!(order_on(&node, Some(&owner)), None);
+
+        node.annotations_mut().insert(marks::RETIRE.into(), "new".into());
+        assert!(order_on(&node, Some(&owner)).is_some());
+        assert_eq!(order_on(&node, None), None);
+
+        node.labels_mut().insert(marks::EXCLUDE.into(), "true".into());
+        assert!(order_on(&node, None).is_some());
+    }
+}

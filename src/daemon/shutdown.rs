@@ -1,0 +1,78 @@
+//! Sees one shutdown through. Agent and guard both come here; one releases, the other stands by
+//! until the marker says finished, and takes over if the release lock falls free before that.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tracing::{error, info, warn};
+
+use super::context::Context;
+use super::handover::{self, ALIVE_LOCK, RELEASE_LOCK};
+use super::marker::Marker;
+use super::pass::{self, RECORD_WAIT, ReleasePass};
+use super::ports::{Daemon, Systemd};
+use crate::cluster::node::{self, Condition};
+use crate::model::{Role, Trigger, marks};
+use crate::trigger::shutdown::{MARGIN, Pending, time_granted};
+
+const POLL: Duration = Duration::from_millis(100);
+/// An agent that lives and has not begun by now is stuck, or has lost the bus.
+const AGENT_HEAD_START: Duration = Duration::from_secs(3);
+
+/// Returns with the delay lock dropped, unless the shutdown was called off.
+pub async fn see_through(daemon: &impl Daemon, pending: Pending) {
+    let watch = daemon.watch();
+    let (role, run, uptime) = (watch.role, &watch.run, || watch.systemd.uptime());
+    let marker = Marker::join(run, pending.since);
+    let deadline = marker.started + time_granted(watch.timeout, pending.cap);
+    let is_on = || watch.phase().pending() == Some(pending);
+    let is_finished = || Marker::read(run).is_some_and(|marker| marker.finished);
+
+    while is_on() {
+        if is_finished() {
+            info!("the release is finished");
+            break;
+        }
+        if uptime() > deadline + MARGIN {
+            warn!("the deadline has passed");
+            break;
+        }
+        let Ok(is_able) = daemon.can_release().inspect_err(|why| error!("cannot release: {why}"))
+        else {
+            break;
+        };
+        if role == Role::Agent && daemon.is_misnamed() && handover::is_armed(run) {
+            warn!("leaving the release to the guard, which knows its Node");
+            break;
+        }
+        let waited = uptime().saturating_sub(pending.since);
+        let agent_lives = run.is_locked(ALIVE_LOCK);
+        // A lock that cannot be made is no reason to keep the volumes.
+        if is_able
+            && has_turn(role, agent_lives, pending, waited)
+            && let _lock @ (Ok(Some(_)) | Err(_)) = run.try_lock(RELEASE_LOCK)
+            && !is_finished()
+        {
+            if role == Role::Guard {
+                warn!(agent_lives, bypassed_logind = pending.cap.is_none(), "the guard takes over");
+            }
+            daemon.release(pending, deadline.saturating_sub(uptime())).await;
+            if is_on() {
+                marker.finish(run);
+            }
+            break;
+        }
+        sleep(POLL).await;
+    }
+    if is_on() {
+        drop(watch.take_lock());
+        info!("dropped the delay lock; the shutdown goes on");
+        daemon.flush().await;
+    }
+}
+
+fn has_turn(role: Role, agent_lives: bool, pending: Pending, waited: Duration) -> bool {
+    // Nothing tells a pod of a shutdown that bypasses logind.
+    role == Role::Agent || !agent_lives || pending.cap.is_none() || waited >= AGENT_HEAD_START
+}

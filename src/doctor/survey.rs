@@ -1,0 +1,120 @@
+//! All that the checks judge. `cluster` fills it in.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+
+use super::placement::{CandidateNode, PodConstraints};
+use crate::model::{self, PodRules, PodUid, Scope, Snapshot, Unmanaged, marks, systems};
+use crate::objects::attachment::Attachment;
+use crate::objects::budget::Budget;
+use crate::objects::{longhorn, node};
+
+#[derive(Debug, Default)]
+pub struct Survey {
+    /// The one node that was asked about.
+    pub only: Option<String>,
+    /// That node, or else every node.
+    pub subjects: BTreeMap<String, SurveyedNode>,
+    pub sites: BTreeMap<String, CandidateNode>,
+    pub server_version: String,
+    /// Each node's kubelet version.
+    pub kubelets: BTreeMap<String, String>,
+    /// Those of the subjects, and without `only` those of missing nodes too.
+    pub attachments: Vec<Attachment>,
+    /// The workloads that run a CSI attacher, each with the nodes on which it does.
+    pub attachers: BTreeMap<String, BTreeSet<String>>,
+    pub ephemeral_only_drivers: BTreeSet<String>,
+    /// By namespace.
+    pub budgets: BTreeMap<String, Vec<Budget>>,
+    pub longhorn: longhorn::Layout,
+    /// With `only`: the PersistentVolumes whose data lives on that node, each with its claim.
+    pub local_data: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default)]
+pub struct SurveyedNode {
+    pub snapshot: Snapshot,
+    pub demands: BTreeMap<PodUid, PodConstraints>,
+    pub agent: Option<marks::Status>,
+    pub rules: PodRules,
+}
+
+/// The operator's choices, which come before the agent's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Overrides {
+    pub scope: Option<Scope>,
+    pub unmanaged: Option<Unmanaged>,
+}
+
+impl Overrides {
+    pub fn rules_for(self, node: &Node) -> PodRules {
+        let agent: marks::Status = node::annotation(node, marks::STATUS).unwrap_or_default();
+        PodRules {
+            scope: self.scope.unwrap_or(agent.pods.scope),
+            unmanaged: self.unmanaged.unwrap_or(agent.pods.unmanaged),
+        }
+    }
+}
+
+impl SurveyedNode {
+    pub(crate) fn of(node: &Node, overrides: Overrides) -> Self {
+        let (agent, rules) = (node::annotation(node, marks::STATUS), overrides.rules_for(node));
+        let snapshot =
+            Snapshot { node: node.name_any(), in_use: node::in_use(node), ..Snapshot::default() };
+        Self { snapshot, demands: BTreeMap::new(), agent, rules }
+    }
+}
+
+/// What the checks need beside a [`Survey`], whose fields are fixed.
+#[derive(Debug, Default)]
+pub(crate) struct Details {
+    pub pods: PodStates,
+    /// The attachments whose PersistentVolume is gone.
+    pub lost_volumes: BTreeSet<String>,
+    /// By attachment, the machine that had its node's name when it was made.
+    pub earlier_machines: BTreeMap<String, String>,
+    /// The budgets that refuse even a pod that is not Ready, by namespace and name.
+    pub unmet_budgets: BTreeSet<(String, String)>,
+    pub has_cluster_autoscaler: bool,
+    pub servers: Servers,
+    pub unreadable_marks: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct PodStates {
+    pub pending: BTreeSet<PodUid>,
+    /// By namespace and name, the node of each instance and whether it is Ready.
+    databases: BTreeMap<(String, String), BTreeSet<(String, bool)>>,
+}
+
+impl PodStates {
+    /// Whether it is an instance of a database.
+    pub fn note(&mut self, pod: &Pod) -> bool {
+        let status = pod.status.as_ref();
+        if status.and_then(|status| status.phase.as_deref()) == Some("Pending") {
+            self.pending.extend(pod.uid().map(PodUid));
+        }
+        let Some(instance) = systems::database_instance(pod.labels()) else { return false };
+        let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let is_ready = conditions.any(|one| one.type_ == "Ready" && one.status == "True");
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+        let key = (pod.namespace().unwrap_or_default(), instance.cluster.to_owned());
+        self.databases.entry(key).or_default().insert((node, is_ready));
+        true
+    }
+
+    /// Whether it belongs to a database whose instances are all Ready, and not all on its node.
+    pub fn has_standby(&self, pod: &model::Pod, node: &str) -> bool {
+        let cluster = systems::database_instance(&pod.labels).map(|it| it.cluster.to_owned());
+        let instances = cluster.and_then(|name| self.databases.get(&(pod.namespace.clone(), name)));
+        instances.is_some_and(|instances| {
+            instances.iter().all(|(_, is_ready)| *is_ready)
+                && instances.iter().any(|(other, _)| other != node)
+        })
+    }
+}
+
+/// By host, the volumes with data that name it as their server.
+pub type Servers = BTreeMap<String, BTreeSet<String>>;

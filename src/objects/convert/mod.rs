@@ -1,0 +1,149 @@
+//! Turns API objects into the compact model. Pure, and total: any object gives an answer.
+
+mod host_data;
+mod owner;
+mod storage;
+#[cfg(test)]
+mod tests;
+mod topology;
+mod volume;
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1 as core;
+use kube::ResourceExt;
+use serde::Deserialize;
+
+use super::selector::tolerates;
+use crate::model::{Pod, PodUid, Preference, Trigger, marks};
+
+pub(crate) use host_data::host_data;
+pub use storage::serves_storage;
+pub(crate) use topology::node_affinity;
+pub use volume::volume;
+pub(crate) use volume::{names_a_node, server_addresses};
+
+const MIRROR: &str = "kubernetes.io/config.mirror";
+const DEFAULT_GRACE_SECONDS: i64 = 30;
+/// What admission gives a pod that does not say how long it stays on a node that is not Ready.
+const DEFAULT_TOLERATION: Duration = Duration::from_secs(300);
+const NOT_READY_TAINTS: [&str; 2] =
+    ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
+
+/// A pod whose claims have not been followed yet: `pod.volumes` holds only its inline volumes.
+///
+/// It is read straight from a pod's JSON, so that a list never holds more than one whole pod.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "core::Pod")]
+pub struct Draft {
+    pub pod: Pod,
+    /// The names of its claims, generic ephemeral ones included.
+    pub claims: Vec<String>,
+}
+
+impl From<core::Pod> for Draft {
+    fn from(object: core::Pod) -> Self {
+        Self { pod: pod(&object), claims: claims(&object) }
+    }
+}
+
+/// A pod of the node that this process runs on, and may have to stop.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "core::Pod")]
+pub(crate) struct OwnPod {
+    pub draft: Draft,
+    /// In the order in which they stop.
+    pub sidecars: Vec<String>,
+}
+
+impl From<core::Pod> for OwnPod {
+    fn from(object: core::Pod) -> Self {
+        let inits = object.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
+        let sidecars = inits.filter(|init| init.restart_policy.as_deref() == Some("Always"));
+        let sidecars = sidecars.rev().map(|sidecar| sidecar.name.clone()).collect();
+        Self { draft: object.into(), sidecars }
+    }
+}
+
+/// Everything but the volumes behind its [`claims`].
+pub fn pod(object: &core::Pod) -> Pod {
+    let (meta, spec, status) = (&object.metadata, object.spec.as_ref(), object.status.as_ref());
+    let namespace = object.namespace().unwrap_or_default();
+    // The kubelet runs a static pod under the hash of its file, not under its mirror's UID.
+    let config_hash = object.annotations().get(MIRROR);
+    let uid = PodUid(config_hash.or(meta.uid.as_ref()).cloned().unwrap_or_default());
+    let tolerations = spec.and_then(|spec| spec.tolerations.as_deref()).unwrap_or_default();
+    let conditions = status.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+    let phase = status.and_then(|status| status.phase.as_deref());
+    let finished = matches!(phase, Some("Succeeded" | "Failed"));
+    let grace = spec.and_then(|spec| spec.termination_grace_period_seconds);
+    let mut volumes: Vec<_> = (volumes(object).iter())
+        .filter_map(|source| volume::inline(source, &uid, &namespace))
+        .collect();
+    volumes.sort();
+    volumes.dedup();
+    Pod {
+        name: object.name_any(),
+        labels: object.labels().clone(),
+        controller: owner::controller(object, finished),
+        is_static: config_hash.is_some(),
+        preference: preference(object),
+        serves_storage: serves_storage(object),
+        tolerates_our_taint: Trigger::ALL.iter().any(|trigger| {
+            let value = trigger.as_str();
+            tolerations.iter().any(|one| tolerates(one, marks::TAINT, value, "NoSchedule"))
+        }),
+        rides_out: rides_out(tolerations),
+        grace: seconds(grace.unwrap_or(DEFAULT_GRACE_SECONDS)),
+        deleting: (meta.deletion_timestamp.as_ref())
+            .map(|_| seconds(meta.deletion_grace_period_seconds.unwrap_or(0))),
+        finished,
+        ready: conditions.iter().any(|one| one.type_ == "Ready" && one.status == "True"),
+        volumes,
+        unread_claims: Vec::new(),
+        namespace,
+        uid,
+    }
+}
+
+/// The names of the pod's claims, generic ephemeral ones included.
+pub fn claims(object: &core::Pod) -> Vec<String> {
+    let claims = volumes(object).iter().flat_map(|source| &source.persistent_volume_claim);
+    let mut names: Vec<String> = claims.map(|claim| claim.claim_name.clone()).collect();
+    names.extend(ephemeral_claims(object));
+    names.sort();
+    names.dedup();
+    names
+}
+
+/// The claims that go with the pod. Its successor gets new ones, wherever it lands.
+pub(crate) fn ephemeral_claims(object: &core::Pod) -> Vec<String> {
+    let sources = volumes(object).iter().filter(|source| source.ephemeral.is_some());
+    sources.map(|source| format!("{}-{}", object.name_any(), source.name)).collect()
+}
+
+fn volumes(object: &core::Pod) -> &[core::Volume] {
+    object.spec.as_ref().and_then(|spec| spec.volumes.as_deref()).unwrap_or_default()
+}
+
+fn preference(object: &core::Pod) -> Option<Preference> {
+    match object.annotations().get(marks::POD_PREFERENCE)?.trim().to_ascii_lowercase().as_str() {
+        "never" => Some(Preference::Never),
+        "last" => Some(Preference::Last),
+        _ => None,
+    }
+}
+
+/// Kubernetes goes by the first toleration that matches a taint.
+fn rides_out(tolerations: &[core::Toleration]) -> Option<Duration> {
+    (NOT_READY_TAINTS.iter())
+        .filter_map(|key| tolerations.iter().find(|one| tolerates(one, key, "", "NoExecute")))
+        .map(|one| one.toleration_seconds.map_or(Duration::MAX, seconds))
+        .max()
+        .filter(|time| *time > DEFAULT_TOLERATION)
+}
+
+/// Capped, so that adding it to a clock cannot overflow.
+fn seconds(count: i64) -> Duration {
+    Duration::from_secs(count.clamp(0, u32::MAX.into()).unsigned_abs())
+}

@@ -1,0 +1,14 @@
+//! What unmoor reads out of the API's objects. Pure: `cluster` fetches and writes them.
+
+pub mod attachment;
+pub mod budget;
+pub mod convert;
+pub mod longhorn;
+pub mod node;
+pub mod selector;
+
+/// A name goes into a URL or a field selector, where other characters have a meaning.
+pub fn is_name(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
+    text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(is_allowed)
+}

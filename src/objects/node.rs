@@ -1,0 +1,145 @@
+//! A Node's taints, conditions and annotations.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::model::{Record, Trigger, VolumeId, marks};
+
+/// All that [`edit`] can change.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Marks {
+    pub taints: Vec<Taint>,
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Marks {
+    pub fn of(node: &Node) -> Self {
+        Self { taints: taints(node).to_vec(), annotations: node.annotations().clone() }
+    }
+
+    /// Sets unmoor's taint, with the trigger as its value.
+    pub fn close(&mut self, trigger: Trigger) {
+        self.set_taint(marks::TAINT, trigger.as_str(), "NoSchedule");
+    }
+
+    /// Removes unmoor's taint.
+    pub fn reopen(&mut self) {
+        self.taints.retain(|taint| taint.key != marks::TAINT);
+    }
+
+    /// Removes the out-of-service taint, if unmoor set it.
+    pub fn return_to_service(&mut self) {
+        self.taints.retain(|taint| !is_our_out_of_service(taint));
+    }
+
+    pub fn set_taint(&mut self, key: &str, value: &str, effect: &str) {
+        let value = Some(value.to_owned());
+        match self.taints.iter_mut().find(|taint| taint.key == key && taint.effect == effect) {
+            Some(taint) => taint.value = value,
+            None => self.taints.push(Taint {
+                key: key.to_owned(),
+                value,
+                effect: effect.to_owned(),
+                time_added: None,
+            }),
+        }
+    }
+}
+
+pub fn taints(node: &Node) -> &[Taint] {
+    node.spec.as_ref().and_then(|spec| spec.taints.as_deref()).unwrap_or_default()
+}
+
+/// The value of unmoor's taint, if the Node has it.
+pub fn closed_for(node: &Node) -> Option<&str> {
+    let taint = taints(node).iter().find(|taint| taint.key == marks::TAINT)?;
+    Some(taint.value.as_deref().unwrap_or_default())
+}
+
+/// Whether `release --powered-off` has put it out of service.
+pub fn is_powered_off(node: &Node) -> bool {
+    taints(node).iter().any(is_our_out_of_service)
+}
+
+pub fn is_excluded(node: &Node) -> bool {
+    node.labels().get(marks::EXCLUDE).is_some_and(|value| value == "true")
+}
+
+pub fn is_our_out_of_service(taint: &Taint) -> bool {
+    taint.key == marks::OUT_OF_SERVICE_TAINT
+        && taint.value.as_deref() == Some(marks::OUT_OF_SERVICE_VALUE)
+}
+
+pub fn condition<'a>(node: &'a Node, kind: &str) -> Option<&'a NodeCondition> {
+    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+}
+
+pub fn is_ready(node: &Node) -> bool {
+    condition(node, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
+/// A JSON annotation. None if it is absent or cannot be read.
+pub fn annotation<T: DeserializeOwned>(node: &Node, key: &str) -> Option<T> {
+    serde_json::from_str(node.annotations().get(key)?).ok()
+}
+
+/// A line for each of unmoor's annotations that this version cannot read, or may misread.
+pub(crate) fn unreadable_marks(node: &Node) -> Vec<String> {
+    let versions = [
+        (marks::STATUS, annotation(node, marks::STATUS).map(|it: marks::Status| it.version)),
+        (marks::REQUEST, annotation(node, marks::REQUEST).map(|it: marks::Request| it.version)),
+        (marks::LAST_RELEASE, annotation(node, marks::LAST_RELEASE).map(|it: Record| it.version)),
+    ];
+    let line = |(key, version): (&str, Option<u32>)| {
+        let trouble = match version {
+            None if node.annotations().contains_key(key) => "cannot be read",
+            Some(version) if version > marks::FORMAT => "has a newer format",
+            _ => return None,
+        };
+        let name = node.name_any();
+        Some(format!("{key} of node {name} {trouble}; use the unmoor that its agent runs"))
+    };
+    versions.into_iter().filter_map(line).collect()
+}
+
+/// `status.volumesInUse`, as written.
+pub fn names_in_use(node: &Node) -> &[String] {
+    node.status.as_ref().and_then(|status| status.volumes_in_use.as_deref()).unwrap_or_default()
+}
+
+/// The CSI volumes in `status.volumesInUse`.
+pub fn in_use(node: &Node) -> BTreeSet<VolumeId> {
+    names_in_use(node).iter().filter_map(|name| VolumeId::from_unique_name(name)).collect()
+}
+
+/// `status.volumesAttached`, as written.
+pub(crate) fn names_attached(node: &Node) -> impl Iterator<Item = &String> {
+    let attached = node.status.iter().flat_map(|status| status.volumes_attached.iter().flatten());
+    attached.map(|volume| &volume.name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_taints_are_removed() {
+        let mut marks = Marks::default();
+        marks.set_taint(marks::OUT_OF_SERVICE_TAINT, "nodeshutdown", "NoExecute");
+        let theirs = marks.clone();
+        marks.close(Trigger::ReadOnly);
+        marks.close(Trigger::Shutdown);
+        assert_eq!(marks.taints.len(), 2);
+        assert_eq!(marks.taints[1].value.as_deref(), Some("shutdown"));
+        marks.reopen();
+        marks.return_to_service();
+        assert_eq!(marks, theirs);
+    }
+}
