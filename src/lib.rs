@@ -21,3 +21,10 @@ pub mod safety;
 pub mod sweep;
 pub mod telemetry;
 pub mod trigger;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// The data behind these locks is valid at every step, so poison means nothing.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

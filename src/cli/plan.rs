@@ -1,16 +1,27 @@
 //! `unmoor plan NODE`: prints the very plan that a release would run, and changes nothing.
 
+use std::collections::BTreeMap;
+
+use kube::Client;
+use serde::Serialize;
+
 use super::doctor::RuleArgs;
 use super::output::{Output, table, warn_of};
 use super::{Verdict, with_cluster};
-use crate::cluster::{Target, node, snapshot};
+use crate::cluster::{ApiError, Target, jobs, landing, node, snapshot};
 use crate::doctor::survey::Overrides;
-use crate::plan::{Plan, PodAction, PodPlan, VolumePlan, Wave};
+use crate::model::Trigger;
+use crate::plan::{
+    Observed, Plan, PodAction, PodPlan, Policy, Stage, StagedPlan, VolumePlan, Wave,
+};
+use crate::retire;
+use crate::trigger::brakes::{Question, rules};
 
 const EXAMPLES: &str = "\
 Examples:
   unmoor plan worker-1                   What a shutdown of worker-1 would do
   unmoor plan worker-1 --scope all       The same, if pods.scope were all
+  unmoor plan worker-1 --trigger request What `unmoor release` would do
   unmoor plan worker-1 -o json           For a program";
 
 #[derive(clap::Args)]
@@ -18,6 +29,9 @@ Examples:
 pub struct Args {
     /// The node's name
     node: String,
+    /// What starts the release
+    #[arg(long, value_enum, default_value_t = Trigger::Shutdown)]
+    trigger: Trigger,
     #[command(flatten)]
     rules: RuleArgs,
     #[command(flatten)]
@@ -26,18 +40,83 @@ pub struct Args {
     output: Output,
 }
 
+/// The pods and volumes that go at the same time.
+#[derive(Default, Serialize)]
+struct StageRow {
+    action: &'static str,
+    pods: Vec<String>,
+    volumes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Shown {
+    #[serde(flatten)]
+    plan: Plan,
+    trigger: Trigger,
+    stages: Vec<StageRow>,
+}
+
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let plan = with_cluster(&args.target, None, async |client| {
-        let node = node::get(client, &args.node).await?;
-        warn_of(&node::unreadable_marks(&node));
-        let rules = Overrides::from(args.rules).rules_for(&node);
-        Ok(Plan::new(&snapshot::read_cached(client, &node).await?, rules))
+    let Args { node, trigger, rules, target, output } = args;
+    let staged = with_cluster(&target, None, async |client| {
+        Ok(read(client, &node, trigger, rules.into()).await?)
     })?;
-    args.output.print(&plan, || text(&plan))?;
+    let shown = Shown { stages: stages(&staged, Policy::of(trigger)), trigger, plan: staged.plan };
+    output.print(&shown, || text(&shown))?;
     Ok(Verdict::Fine)
 }
 
-fn text(plan: &Plan) -> String {
+async fn read(
+    client: &Client,
+    name: &str,
+    trigger: Trigger,
+    overrides: Overrides,
+) -> Result<StagedPlan, ApiError> {
+    let node = node::get(client, name).await?;
+    warn_of(&node::unreadable_marks(&node));
+    if trigger == Trigger::Request {
+        return retire::plan(client, name, overrides).await;
+    }
+    let (rules, mut snapshot) =
+        (overrides.rules_for(&node), snapshot::read_cached(client, &node).await?);
+    // A release sees these mounted. The Node lists only those that are attached.
+    let running = snapshot.pods.iter().filter(|pod| !pod.finished);
+    snapshot.in_use.extend(running.flat_map(|pod| pod.volumes.clone()));
+    let mut holds = BTreeMap::new();
+    if trigger.is_fault() {
+        let question = Question { trigger, snapshot: &snapshot, rules, unresponsive: None };
+        holds = rules::riding_out(&question);
+        holds.extend(
+            jobs::not_retried(client, &rules::released(&question, &holds).unwrap_or_default())
+                .await?,
+        );
+        holds.extend(rules::still_running(
+            landing::nowhere_to_go(client, name).await?,
+            &snapshot.pods,
+        ));
+    }
+    Ok(StagedPlan::new(&snapshot, rules, Policy::of(trigger), holds, &Observed::default()))
+}
+
+fn stages(staged: &StagedPlan, policy: Policy) -> Vec<StageRow> {
+    let mut rows = BTreeMap::<Stage, StageRow>::new();
+    for pod in &staged.plan.pods {
+        if let Some(it) = staged.pods.get(&pod.uid) {
+            rows.entry(it.stage).or_default().pods.push(format!("{}/{}", pod.namespace, pod.name));
+        }
+    }
+    for volume in &staged.volumes {
+        rows.entry(volume.stage).or_default().volumes.push(volume.plan.name().to_owned());
+    }
+    let removal = if policy.deletes_pods { "delete" } else { "evict" };
+    let named = |(stage, row): (Stage, _)| StageRow {
+        action: if stage.stays { "stop" } else { removal },
+        ..row
+    };
+    rows.into_iter().map(named).collect()
+}
+
+fn text(Shown { plan, stages, .. }: &Shown) -> String {
     let mut parts = Vec::new();
     if !plan.pods.is_empty() {
         parts.push(table(&["POD", "ACTION", "REASON"], plan.pods.iter().map(pod_row)));
@@ -45,6 +124,18 @@ fn text(plan: &Plan) -> String {
     if !plan.volumes.is_empty() {
         let rows = plan.volumes.iter().map(volume_row);
         parts.push(table(&["VOLUME", "DRIVER", "ACTION", "REASON"], rows));
+    }
+    if !stages.is_empty() {
+        let row = |(stage, number): (&StageRow, u32)| {
+            vec![
+                number.to_string(),
+                stage.action.to_owned(),
+                stage.pods.join(", "),
+                stage.volumes.join(", "),
+            ]
+        };
+        parts
+            .push(table(&["STAGE", "ACTION", "PODS", "UNMOUNTS"], stages.iter().zip(1..).map(row)));
     }
     parts.push(format!(
         "A release of {} would remove {} of {} pods and give back {} of {} volumes.\n",

@@ -8,11 +8,12 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::{ApiError, collect};
-#[doc(hidden)]
-pub use crate::compat::cluster_budgets::*;
 use crate::model::Pod;
 use crate::objects::budget::{Budget, breaches, costs_budget};
 use crate::objects::selector::selects;
+
+#[doc(hidden)]
+pub use crate::compat::cluster_budgets::*;
 
 /// The budgets that cover any of these pods: one list for each of their namespaces.
 pub async fn read(client: &Client, pods: &[Pod]) -> Result<Vec<Budget>, ApiError> {

@@ -35,7 +35,7 @@ struct EventQueue {
     api: Api<core::Event>,
     node: String,
     by: Role,
-    waiting: RefCell<VecDeque<EventSeries>>,
+    waiting: RefCell<VecDeque<QueuedEvent>>,
     latest: Cell<Timestamp>,
     state: watch::Sender<Backlog>,
 }
@@ -48,7 +48,7 @@ enum Backlog {
     Stuck,
 }
 
-struct EventSeries {
+struct QueuedEvent {
     event: Event,
     message: String,
     at: Timestamp,
@@ -79,7 +79,7 @@ impl Events {
         if waiting.len() == BACKLOG {
             waiting.pop_front();
         }
-        waiting.push_back(EventSeries { event, message, at });
+        waiting.push_back(QueuedEvent { event, message, at });
         if *queue.state.borrow() == Backlog::Idle {
             queue.state.send_replace(Backlog::Sending);
             tokio::task::spawn_local(queue.clone().drain());
@@ -96,7 +96,7 @@ impl Events {
 impl EventQueue {
     async fn drain(self: Rc<Self>) {
         loop {
-            let batch: Vec<EventSeries> =
+            let batch: Vec<QueuedEvent> =
                 (0..PARALLEL).map_while(|_| self.waiting.borrow_mut().pop_front()).collect();
             if batch.is_empty() {
                 self.state.send_replace(Backlog::Idle);
@@ -106,7 +106,7 @@ impl EventQueue {
         }
     }
 
-    async fn deliver(&self, entry: EventSeries) {
+    async fn deliver(&self, entry: QueuedEvent) {
         let object = self.object(entry);
         let mut pauses = RETRY_AFTER.into_iter();
         loop {
@@ -123,7 +123,7 @@ impl EventQueue {
         }
     }
 
-    fn object(&self, EventSeries { event, message, at }: EventSeries) -> core::Event {
+    fn object(&self, QueuedEvent { event, message, at }: QueuedEvent) -> core::Event {
         let instance = cut(&self.node, MAX_INSTANCE_BYTES).trim_end_matches(['.', '-']);
         let component = format!("unmoor-{}", self.by);
         core::Event {

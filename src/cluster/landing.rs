@@ -8,11 +8,12 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::{ApiError, collect, for_each, snapshot};
-#[doc(hidden)]
-pub use crate::compat::cluster_landing::*;
 use crate::doctor::placement::{CandidateNode, PodConstraints, VolumeConstraints, stranded};
 use crate::model::PodUid;
 use crate::objects::convert::{self, Draft};
+
+#[doc(hidden)]
+pub use crate::compat::cluster_landing::*;
 
 /// The node's pods that no other node could take, each with the reason. The agent may read all
 /// that this needs.

@@ -14,9 +14,9 @@ const WAIT: Duration = Duration::from_secs(1);
 
 /// Clones share the value.
 #[derive(Clone)]
-pub struct Reread<T>(watch::Sender<FileState<T>>);
+pub struct Reread<T>(watch::Sender<LastReading<T>>);
 
-struct FileState<T> {
+struct LastReading<T> {
     last: Result<T, String>,
     /// When the latest reading began.
     began: Instant,
@@ -26,7 +26,7 @@ struct FileState<T> {
 impl<T: Clone + Send + Sync + 'static> Reread<T> {
     pub fn new(first: Option<T>) -> Self {
         let last = first.ok_or_else(String::new);
-        Self(watch::Sender::new(FileState { last, began: Instant::now(), is_reading: false }))
+        Self(watch::Sender::new(LastReading { last, began: Instant::now(), is_reading: false }))
     }
 
     /// Calls `read` unless the value is younger than `max_age`, and never twice at once.

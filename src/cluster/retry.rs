@@ -27,7 +27,7 @@ const OVERLOAD: Duration = Duration::from_secs(25);
 const STARTUP: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(500);
 
-type Answer = kube::Result<Response<Body>>;
+type HttpResult = kube::Result<Response<Body>>;
 
 struct Retrier {
     client: Client,
@@ -57,7 +57,7 @@ pub(crate) async fn with_retries<T>(
 }
 
 impl Retrier {
-    async fn send(self: Arc<Self>, request: Request<Body>) -> Answer {
+    async fn send(self: Arc<Self>, request: Request<Body>) -> HttpResult {
         let (head, body) = request.into_parts();
         let (body, mut started) = (body.collect_bytes().await?, Instant::now());
         let mut was_away = false;
@@ -72,8 +72,7 @@ impl Retrier {
                 started = Instant::now();
             }
             was_away |= answer.is_err();
-            let retry_window = (self.history.lock().unwrap_or_else(PoisonError::into_inner))
-                .retry_window(&head, &answer);
+            let retry_window = crate::lock(&self.history).retry_window(&head, &answer);
             let pause = answer.as_ref().ok().and_then(retry_after).unwrap_or(PAUSE).max(PAUSE);
             let is_late = self.deadline.is_some_and(|at| Instant::now() + pause > at);
             if is_late || started.elapsed() + pause > retry_window {
@@ -86,7 +85,7 @@ impl Retrier {
 
 impl History {
     /// For how long a request that gets this answer is worth repeating.
-    fn retry_window(&mut self, request: &Parts, answer: &Answer) -> Duration {
+    fn retry_window(&mut self, request: &Parts, answer: &HttpResult) -> Duration {
         let path = request.uri.path();
         let status = match answer {
             Ok(response) => response.status(),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgMatches, Command};
 
-use super::{Draft, KEYS, Settings, environment, file, keys};
+use super::{KEYS, Layers, Settings, environment, file, keys};
 
 const FILE_VARIABLE: &str = "UNMOOR_CONFIG";
 
@@ -25,7 +25,7 @@ impl ConfigArgs {
         &self,
         variables: Vec<(OsString, OsString)>,
     ) -> anyhow::Result<Settings> {
-        let mut draft = Draft::default();
+        let mut draft = Layers::default();
         let named = variables.iter().find(|(name, path)| name == FILE_VARIABLE && !path.is_empty());
         if let Some(path) = self.config.clone().or_else(|| named.map(|(_, path)| path.into())) {
             file::apply(&mut draft, &path.display().to_string(), &file::read(&path)?);

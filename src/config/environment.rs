@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use super::{Draft, KEYS, keys};
+use super::{KEYS, Layers, keys};
 
-pub fn apply(draft: &mut Draft, variables: impl IntoIterator<Item = (OsString, OsString)>) {
+pub fn apply(draft: &mut Layers, variables: impl IntoIterator<Item = (OsString, OsString)>) {
     let paths: Vec<_> = KEYS.iter().map(|key| key.path).collect();
     for (name, text) in BTreeMap::from_iter(variables) {
         let Some(name) = name.to_str() else { continue };

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use serde_json::{Map, Value};
 
-use super::{Draft, KEYS, keys, value};
+use super::{KEYS, Layers, keys, value};
 
 const MAX_BYTES: usize = 1 << 20;
 /// Far more than all the keys need.
@@ -26,22 +26,12 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
 
 /// UTF-8, or the UTF-16 that a redirection in PowerShell writes.
 fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => {
-            char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect()
-        }
-        _ => None,
-    };
-    let text: String = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => str::from_utf8(bytes).ok().map(str::to_owned),
-    }?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     // A YAML parser takes a NUL for the end of the file, and would drop what follows.
-    (!text.contains('\0')).then_some(text)
+    (!is_malformed && !text.contains('\0')).then(|| text.into_owned())
 }
 
-pub fn apply(draft: &mut Draft, origin: &str, text: &str) {
+pub fn apply(draft: &mut Layers, origin: &str, text: &str) {
     match parse(text) {
         Ok(Value::Null) => {}
         Ok(Value::Object(top)) => {
@@ -105,7 +95,7 @@ fn likely_cause(text: &str) -> Option<String> {
 }
 
 struct KeyWalk<'a> {
-    draft: &'a mut Draft,
+    draft: &'a mut Layers,
     origin: &'a str,
     /// `a.b: 1` and `a: {b: 2}` are different keys to YAML.
     seen: BTreeSet<&'static str>,

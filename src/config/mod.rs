@@ -106,7 +106,7 @@ impl Default for Faults {
 impl Settings {
     /// The settings of one file's text, whatever the environment holds.
     pub fn from_yaml(text: &str) -> anyhow::Result<Self> {
-        let mut draft = Draft::default();
+        let mut draft = Layers::default();
         file::apply(&mut draft, "configuration", text);
         draft.finish()
     }
@@ -120,12 +120,12 @@ impl Settings {
 
 /// Settings under construction, and all that is wrong so far, so that one run reports it all.
 #[derive(Default)]
-struct Draft {
+struct Layers {
     settings: Settings,
     problems: Vec<String>,
 }
 
-impl Draft {
+impl Layers {
     const MAX_PROBLEMS_SHOWN: usize = 10;
 
     fn set(&mut self, origin: &str, key: &Key, text: &str) {

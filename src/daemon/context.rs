@@ -1,4 +1,4 @@
-//! What the tasks of one agent or guard share. They run on one thread, and wake on any changes.
+//! What the tasks of one agent or guard share. They run on one thread, and wake on any change.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -136,7 +136,7 @@ impl Context {
         Changes(self.changes.subscribe())
     }
 
-    /// Tests `condition` on any changes, and every `period` for what makes no changes.
+    /// Tests `condition` on any change, and every `period` for what nothing announces.
     pub async fn until(&self, period: Duration, mut condition: impl FnMut() -> bool) {
         let mut changes = self.changes();
         while !condition() {
@@ -217,10 +217,10 @@ impl Daemon for Context {
 pub struct Changes(watch::Receiver<()>);
 
 impl Changes {
-    /// For a wait that only changes can end.
+    /// For a wait that only a change can end.
     pub const NO_LIMIT: Duration = Duration::from_secs(3600);
 
-    /// Returns at once if there was changes since it last returned.
+    /// Returns at once if there was a change since it last returned.
     pub async fn wait(&mut self, limit: Duration) {
         let _ = timeout(limit, self.0.changed()).await;
     }

@@ -109,7 +109,7 @@ pub async fn keep_node<'a>(context: &Context, facts: impl Fn() -> Readiness<'a>)
     loop {
         let facts = facts();
         let settling = Instant::now() < settled && facts.checks().iter().any(Result::is_err);
-        // A watch that is catching up after an outage is no changes for the Node.
+        // A watch that is catching up after an outage is no news for the Node.
         let current = context.live.is_synced()
             || context.live.last_error().is_some_and(|error| error.is_forbidden());
         let speaks = context.watch.phase().pending().is_none()

@@ -12,8 +12,9 @@ pub struct Finding {
     pub remedy: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum Severity {
     /// A release would leave a workload down or could never end, so `release` refuses.
     Error,
@@ -23,13 +24,6 @@ pub enum Severity {
 impl Severity {
     pub const fn error_if(grave: bool) -> Self {
         if grave { Self::Error } else { Self::Warning }
-    }
-
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Error => "error",
-            Self::Warning => "warning",
-        }
     }
 }
 
@@ -80,3 +74,5 @@ impl Finding {
         format!("{}: {object}: {message} [{}]", severity.as_str(), check.name())
     }
 }
+
+crate::model::as_str!(Severity);

@@ -14,8 +14,6 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::cluster::Credentials;
-#[doc(hidden)]
-pub use crate::compat::guard::*;
 use crate::config::Settings;
 use crate::daemon::context::{self, Changes, Context, LogOnce, Parts};
 use crate::daemon::credential::Renewal;
@@ -29,6 +27,9 @@ use crate::host::guard::replace;
 use crate::host::system::{self, FileLock, RunDir};
 use crate::model::Role;
 use crate::telemetry::{Metrics, Webhook, logging};
+
+#[doc(hidden)]
+pub use crate::compat::guard::*;
 
 pub use crate::host::guard::replace::adopt;
 

@@ -29,7 +29,7 @@ pub struct Device {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
+pub enum DeviceState {
     Present,
     Gone,
     /// Its number is another device's now.
@@ -99,17 +99,17 @@ impl Device {
         }))
     }
 
-    pub fn presence(&self) -> io::Result<Presence> {
+    pub fn presence(&self) -> io::Result<DeviceState> {
         Ok(match Self::numbered(self.number)? {
-            Some(now) if now == *self => Presence::Present,
-            Some(_) => Presence::Replaced,
-            None => Presence::Gone,
+            Some(now) if now == *self => DeviceState::Present,
+            Some(_) => DeviceState::Replaced,
+            None => DeviceState::Gone,
         })
     }
 
     /// Whether it is certainly no longer attached.
     pub fn has_left(&self) -> bool {
-        matches!(self.presence(), Ok(Presence::Gone | Presence::Replaced))
+        matches!(self.presence(), Ok(DeviceState::Gone | DeviceState::Replaced))
     }
 
     /// Its number and those of its partitions.
@@ -223,16 +223,15 @@ impl Device {
 
 fn is_cached(file: &File, at: u64) -> io::Result<bool> {
     let (length, at) = (NonZeroUsize::MIN, at.try_into().map_err(io::Error::other)?);
-    let mut scheduled_pod = 0;
+    let mut resident = 0;
     // SAFETY: the mapping is new, one page long and never touched; `mincore` writes one byte for it.
     unsafe {
         let page = mmap(None, length, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, file, at)?;
-        let asked =
-            Errno::result(libc::mincore(page.as_ptr(), length.get(), &raw mut scheduled_pod));
+        let asked = Errno::result(libc::mincore(page.as_ptr(), length.get(), &raw mut resident));
         munmap(page, length.get())?;
         asked?;
     }
-    Ok(scheduled_pod & 1 == 1)
+    Ok(resident & 1 == 1)
 }
 
 /// A device that is made of another.
@@ -306,7 +305,7 @@ impl Loop {
     pub fn detach(&self) -> io::Result<()> {
         let Some(file) = present(self.device.open(0))? else { return Ok(()) };
         // While we have it open, it cannot be given to anyone else.
-        if self.device.presence()? != Presence::Present {
+        if self.device.presence()? != DeviceState::Present {
             return Ok(());
         }
         // SAFETY: the descriptor is open, and the request takes no argument.

@@ -51,9 +51,9 @@ fn pod_named(name: &str) -> Option<PodUid> {
 
 /// Every pod's cgroup at one moment. A pod has several where the kubelet has changed its driver,
 /// or where the runtime uses another and puts each container beside itself.
-pub struct Pods(BTreeMap<PodUid, Vec<PathBuf>>);
+pub struct PodCgroups(BTreeMap<PodUid, Vec<PathBuf>>);
 
-impl Pods {
+impl PodCgroups {
     pub fn find(mounts: &[Mount]) -> io::Result<Self> {
         let v1 = |controller: &str| {
             mounts.iter().find(|mount| mount.kind == "cgroup" && mount.point.ends_with(controller))
@@ -113,7 +113,7 @@ impl Pods {
 
     pub fn kill(&self, pod: &PodUid) -> io::Result<()> {
         let mut groups = self.0.get(pod).into_iter().flatten();
-        if groups.all(|group| set(&group.join("cgroup.kill"), "1").is_ok()) {
+        if groups.all(|group| files::set(&group.join("cgroup.kill"), "1").is_ok()) {
             return Ok(());
         }
         // v1, or before Linux 5.14. Each round catches the children forked during the last.
@@ -209,8 +209,4 @@ fn children(group: &Path) -> io::Result<Vec<PathBuf>> {
         Ok(children)
     };
     Ok(present(list())?.unwrap_or_default())
-}
-
-fn set(file: &Path, value: &str) -> io::Result<()> {
-    OpenOptions::new().write(true).open(file)?.write_all(value.as_bytes())
 }

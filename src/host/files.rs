@@ -1,15 +1,16 @@
 //! Reading `/proc`, `/sys` and `/run`, where an entry may vanish at any moment.
 
 use std::fs::{self, DirBuilder};
-use std::io;
+use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 use nix::{NixPath, libc};
+use rustix::fs::{AtFlags, StatxFlags, statx};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -53,21 +54,39 @@ pub fn text(path: impl AsRef<Path>) -> io::Result<Option<String>> {
     Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).trim_end_matches('\n').to_owned()))
 }
 
+/// Writes to a file of the kernel's, and never creates one.
+pub fn set(file: &Path, value: &str) -> io::Result<()> {
+    fs::OpenOptions::new().write(true).open(file)?.write_all(value.as_bytes())
+}
+
 pub fn load<T: DeserializeOwned>(path: &Path) -> Option<T> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
-/// A reader sees the old content or the new, whenever the writer is killed.
 pub fn store(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    let draft = path.with_extension(format!("{}.new", std::process::id()));
+    replace(path, &serde_json::to_vec(value)?, 0o600)
+}
+
+/// A reader sees the old content or the new, whenever the writer is killed. A directory that has
+/// to be made is as private as the file.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let draft = path.with_added_extension(format!("{}~", std::process::id()));
     let write = || {
-        if let Some(directory) = path.parent() {
-            DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        if let Some(parent) = path.parent() {
+            DirBuilder::new().recursive(true).mode(mode | (mode & 0o444) >> 2).create(parent)?;
         }
-        fs::write(&draft, serde_json::to_vec(value)?)?;
+        let mut options = fs::OpenOptions::new();
+        options
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(mode)
+            .open(&draft)?
+            .write_all(bytes)?;
         fs::rename(&draft, path)
     };
-    write().map_err(about(format!("cannot write {}", path.display())))
+    let written = write().inspect_err(|_| drop(fs::remove_file(&draft)));
+    written.map_err(about(format!("cannot write {}", path.display())))
 }
 
 /// What the kernel already knows of a file.
@@ -89,17 +108,9 @@ pub fn stat_cached(path: &Path) -> io::Result<Cached> {
 }
 
 /// The same, below a directory. An empty path stands for the descriptor itself.
-pub fn stat_cached_at(at: impl AsFd, path: &(impl NixPath + ?Sized)) -> io::Result<Cached> {
-    let mut found = MaybeUninit::<libc::statx>::zeroed();
-    let flags = libc::AT_STATX_DONT_SYNC | libc::AT_NO_AUTOMOUNT | libc::AT_EMPTY_PATH;
-    let mask = libc::STATX_TYPE | libc::STATX_INO | libc::STATX_MNT_ID;
-    let (at, buffer) = (at.as_fd().as_raw_fd(), found.as_mut_ptr());
-    // SAFETY: the path ends in NUL, and the buffer is a whole `statx`.
-    Errno::result(path.with_nix_path(|path| unsafe {
-        libc::syscall(libc::SYS_statx, at, path.as_ptr(), flags, mask, buffer)
-    })?)?;
-    // SAFETY: zeroes are a valid `statx`, and so is what the kernel wrote.
-    let found = unsafe { found.assume_init() };
+pub fn stat_cached_at(at: impl AsFd, path: impl rustix::path::Arg) -> io::Result<Cached> {
+    let flags = AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
+    let found = statx(at, path, flags, StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID)?;
     let device = |kind| {
         (u32::from(found.stx_mode) & libc::S_IFMT == kind)
             .then_some(Dev(found.stx_rdev_major, found.stx_rdev_minor))
@@ -108,7 +119,7 @@ pub fn stat_cached_at(at: impl AsFd, path: &(impl NixPath + ?Sized)) -> io::Resu
         filesystem: Some(Dev(found.stx_dev_major, found.stx_dev_minor)),
         mount_id: u32::try_from(found.stx_mnt_id)
             .ok()
-            .filter(|_| found.stx_mask & libc::STATX_MNT_ID != 0),
+            .filter(|_| found.stx_mask & StatxFlags::MNT_ID.bits() != 0),
         inode: found.stx_ino,
         node: device(libc::S_IFBLK),
         character: device(libc::S_IFCHR),

@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::block::{self, Device, Loop};
-use super::journal::{Journal, Note};
+use super::journal::{Journal, JournalEntry};
 use super::kubelet::directory::{Identity, Listing};
 use super::kubelet::layout::Slot;
 use super::mountinfo::{self, Dev, Mount};
@@ -26,14 +26,14 @@ pub struct Inventory {
     pub mounts: Vec<Mount>,
     /// The filesystems that the node itself lives on.
     pub vital: Vec<Dev>,
-    pub volumes: BTreeMap<VolumeId, Local>,
+    pub volumes: BTreeMap<VolumeId, LocalVolume>,
     /// The kubelet's directory could be read.
     pub listed: bool,
 }
 
 /// One volume's traces on this node.
 #[derive(Clone, Debug, Default)]
-pub struct Local {
+pub struct LocalVolume {
     pub slots: BTreeSet<Slot>,
     /// Slots that the kubelet has removed.
     pub past: BTreeSet<Slot>,
@@ -52,7 +52,7 @@ pub struct Local {
     pub inline: bool,
 }
 
-impl Local {
+impl LocalVolume {
     pub fn pods(&self) -> impl Iterator<Item = &PodUid> {
         self.slots.iter().filter_map(Slot::pod)
     }
@@ -110,7 +110,7 @@ impl Inventory {
         identify(known, journal);
 
         let mut volumes = group(&mounted, journal);
-        let is_raw = |local: &Local| local.slots.iter().any(Slot::is_block);
+        let is_raw = |local: &LocalVolume| local.slots.iter().any(Slot::is_block);
         let loops = if volumes.values().any(is_raw) { Loop::all()? } else { Vec::new() };
         mounted.retain(|slot, _| matches!(slot, Slot::SubPath { .. }));
         for local in volumes.values_mut() {
@@ -132,7 +132,7 @@ impl Inventory {
     }
 
     /// The volumes that are set up here and could move.
-    pub fn present(&self) -> impl Iterator<Item = (&VolumeId, &Local)> {
+    pub fn present(&self) -> impl Iterator<Item = (&VolumeId, &LocalVolume)> {
         self.volumes.iter().filter(|(_, local)| local.is_present() && !local.inline)
     }
 
@@ -266,7 +266,7 @@ fn note_origin(root: &Path, slot: &Slot, first: &HashMap<Dev, &Mount>, journal: 
 
 /// Names the volume of each slot that has no readable record of its own.
 fn identify(known: &[Volume], journal: &mut Journal) {
-    let open = |(slot, note): (&Slot, &Note)| {
+    let open = |(slot, note): (&Slot, &JournalEntry)| {
         (note.identity.is_none() || slot.in_tree_plugin().is_some()).then(|| slot.clone())
     };
     for slot in journal.notes().iter().filter_map(open).collect::<Vec<_>>() {
@@ -314,15 +314,19 @@ fn csi_id(slot: &Slot, known: &[Volume], journal: &Journal) -> Option<VolumeId> 
 }
 
 /// A staging directory has no name in it, but a pod's mount of the same device does.
-fn best_name(slot: &Slot, note: &Note, journal: &Journal) -> String {
-    let same_device = |other: &Note| note.device().is_some() && note.device() == other.device();
+fn best_name(slot: &Slot, note: &JournalEntry, journal: &Journal) -> String {
+    let same_device =
+        |other: &JournalEntry| note.device().is_some() && note.device() == other.device();
     let siblings = journal.notes().iter().filter(|(_, other)| same_device(other));
     let name = [slot].into_iter().chain(siblings.map(|(slot, _)| slot)).find_map(Slot::volume_name);
     name.map_or_else(|| slot.path().display().to_string(), str::to_owned)
 }
 
-fn group(mounted: &BTreeMap<Slot, Vec<Mount>>, journal: &Journal) -> BTreeMap<VolumeId, Local> {
-    let mut volumes = BTreeMap::<VolumeId, Local>::new();
+fn group(
+    mounted: &BTreeMap<Slot, Vec<Mount>>,
+    journal: &Journal,
+) -> BTreeMap<VolumeId, LocalVolume> {
+    let mut volumes = BTreeMap::<VolumeId, LocalVolume>::new();
     for (slot, note) in journal.notes() {
         let own = mounted.get(slot);
         let id = match &note.identity {

@@ -20,7 +20,7 @@ use super::source::Source;
 const KEPT_WITHOUT_DEVICE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Note {
+pub struct JournalEntry {
     pub identity: Option<Identity>,
     /// What was last seen mounted in the slot.
     pub source: Option<Source>,
@@ -42,7 +42,7 @@ pub struct Note {
     changed: Duration,
 }
 
-impl Note {
+impl JournalEntry {
     pub fn device(&self) -> Option<&Device> {
         self.source.as_ref()?.own_device()
     }
@@ -69,7 +69,7 @@ impl Note {
 
 pub struct Journal {
     file: PathBuf,
-    notes: BTreeMap<Slot, Note>,
+    notes: BTreeMap<Slot, JournalEntry>,
     /// The file's inode and time when it was last read.
     read: Option<(u64, i64, i64)>,
     unsaved: bool,
@@ -84,16 +84,16 @@ impl Journal {
         Self { file, notes: BTreeMap::new(), read: None, unsaved: false }
     }
 
-    pub fn notes(&self) -> &BTreeMap<Slot, Note> {
+    pub fn notes(&self) -> &BTreeMap<Slot, JournalEntry> {
         &self.notes
     }
 
-    pub fn edit(&mut self, slot: &Slot, change: impl FnOnce(&mut Note)) {
+    pub fn edit(&mut self, slot: &Slot, change: impl FnOnce(&mut JournalEntry)) {
         let old = self.notes.get(slot);
         let mut note = old.cloned().unwrap_or_default();
         change(&mut note);
         if old != Some(&note) {
-            self.notes.insert(slot.clone(), Note { changed: since_boot(), ..note });
+            self.notes.insert(slot.clone(), JournalEntry { changed: since_boot(), ..note });
             self.unsaved = true;
         }
     }
@@ -104,7 +104,9 @@ impl Journal {
         if std::mem::replace(&mut self.read, version) == version {
             return;
         }
-        for (slot, mut theirs) in files::load::<Vec<(Slot, Note)>>(&self.file).unwrap_or_default() {
+        for (slot, mut theirs) in
+            files::load::<Vec<(Slot, JournalEntry)>>(&self.file).unwrap_or_default()
+        {
             let ours = self.notes.entry(slot).or_default();
             if theirs.changed > ours.changed {
                 std::mem::swap(ours, &mut theirs);

@@ -15,7 +15,7 @@ use nix::errno::Errno;
 
 use super::block::Device;
 use super::files::{self, about, present};
-use super::threads::lock;
+use crate::lock;
 
 /// The kernel removes the device first and the watcher last, which needs the storage server.
 static UNMAPPING: Mutex<BTreeMap<Device, String>> = Mutex::new(BTreeMap::new());
@@ -83,7 +83,7 @@ impl Mapping {
             }
             Self::ForeignRbd => Ok(()),
             Self::DeviceMapper { uuid } => remove_dm(uuid),
-            Self::Path(delete) => write(delete, "1"),
+            Self::Path(delete) => files::set(delete, "1"),
         };
         removed.map_err(about(format!("cannot remove {}", device.path)))
     }
@@ -109,15 +109,11 @@ pub fn excludes_others(device: &Device) -> io::Result<Option<String>> {
     Ok(Some(format!("{what} is still mapped at {path}, and its watcher keeps other nodes out")))
 }
 
-fn write(file: &Path, value: &str) -> io::Result<()> {
-    OpenOptions::new().write(true).open(file)?.write_all(value.as_bytes())
-}
-
 fn unmap_rbd(id: u32) -> io::Result<()> {
     // The first exists only where the module's `single_major` is on, and then only it works.
     let single_major = Path::new("/sys/bus/rbd/remove_single_major");
     let file = if single_major.exists() { single_major } else { Path::new("/sys/bus/rbd/remove") };
-    write(file, &id.to_string())
+    files::set(file, &id.to_string())
 }
 
 /// `struct dm_ioctl`.
@@ -163,7 +159,7 @@ mod tests {
         for (name, text) in files {
             let file = if name.ends_with("comm") { top.path() } else { &device }.join(name);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
-            fs::write(file, format!("{text}\n")).unwrap();
+            fs::files::set(file, format!("{text}\n")).unwrap();
         }
         Mapping::at(&device, top.path()).unwrap()
     }

@@ -15,7 +15,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
-use super::threads::{Threads, lock};
+use super::threads::Threads;
+use crate::lock;
 
 const ADDING_LIMIT: Duration = Duration::from_secs(2);
 const CHANGES: AddWatchFlags = AddWatchFlags::IN_MODIFY

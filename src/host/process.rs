@@ -1,11 +1,13 @@
 //! Processes, told apart by their start time so that a reused id is never mistaken or signalled.
 
 use std::io;
+use std::num::NonZeroI32;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::Signal;
+use rustix::process::{self, Pid, PidfdFlags};
 
 use super::{cgroup, files};
 use crate::model::PodUid;
@@ -79,33 +81,25 @@ impl Process {
 
     /// [`Signal`] lacks the real-time signals, with which systemd in a container is stopped.
     pub fn signal_by_number(&self, signal: i32) -> io::Result<()> {
-        let pid = match i32::try_from(self.pid) {
-            Ok(pid) if pid > 1 && self.pid != std::process::id() => pid,
-            _ => return Err(io::Error::other(format!("{} must not be ended", self.command))),
+        let pid =
+            i32::try_from(self.pid).ok().filter(|pid| *pid > 1 && self.pid != std::process::id());
+        let Some((pid, signal)) = pid.and_then(Pid::from_raw).zip(NonZeroI32::new(signal)) else {
+            return Err(io::Error::other(format!("{} must not be ended", self.command)));
         };
-        // SAFETY: the call takes two numbers and touches no memory.
-        let opened = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) });
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let pidfd = opened.ok().map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) });
+        // SAFETY: it goes to another process, so our libc's use of some real-time signals is safe.
+        let signal = unsafe { process::Signal::from_raw_nonzero_unchecked(signal) };
+        let pidfd = process::pidfd_open(pid, PidfdFlags::empty());
         if !self.is_alive()? {
             return Ok(());
         }
         let sent = match pidfd {
-            Some(pidfd) => {
-                let (fd, no_info) = (pidfd.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
-                // SAFETY: the descriptor is open, and the only pointer may be null.
-                Errno::result(unsafe {
-                    libc::syscall(libc::SYS_pidfd_send_signal, fd, signal, no_info, 0)
-                })
-                .map(drop)
-            }
+            Ok(pidfd) => process::pidfd_send_signal(pidfd, signal),
             // Before Linux 5.3.
-            // SAFETY: the call takes two numbers and touches no memory.
-            None => Errno::result(unsafe { libc::kill(pid, signal) }).map(drop),
+            Err(_) => process::kill_process(pid, signal),
         };
         files::present(sent.map_err(io::Error::from))
             .map(drop)
-            .map_err(files::about(format!("cannot signal {} (pid {pid})", self.command)))
+            .map_err(files::about(format!("cannot signal {} (pid {})", self.command, self.pid)))
     }
 }
 

@@ -11,7 +11,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::cgroup::{self, Pods};
+use super::cgroup::{self, PodCgroups};
 use super::kubelet::directory::Identity;
 use super::kubelet::install::endpoint_in;
 use super::kubelet::layout::{self, Slot};
@@ -156,9 +156,9 @@ proptest! {
         let tree = tempfile::tempdir().unwrap();
         let container = tree.path().join(format!("./{group}/app"));
         fs::create_dir_all(&container).unwrap();
-        prop_assert!(!Pods::under(tree.path()).unwrap().is_running(&pod).unwrap());
+        prop_assert!(!PodCgroups::under(tree.path()).unwrap().is_running(&pod).unwrap());
         fs::write(container.join("cgroup.procs"), "42\n").unwrap();
-        prop_assert!(Pods::under(tree.path()).unwrap().is_running(&pod).unwrap());
+        prop_assert!(PodCgroups::under(tree.path()).unwrap().is_running(&pod).unwrap());
     }
 
     #[test]
@@ -207,7 +207,7 @@ fn a_pods_first_process_is_asked_to_end_and_its_placeholder_is_killed() {
         child
     };
     let (mut sandbox, mut app) = (start("sandbox", &[]), start("app", &["-s"]));
-    let pods = Pods::under(tree.path()).unwrap();
+    let pods = PodCgroups::under(tree.path()).unwrap();
     let (count, _) = pods.count(&pod).unwrap();
     assert_eq!((count.all, count.writers), (2, 1));
 

@@ -16,6 +16,8 @@ use nix::sys::signal::SigSet;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
+use crate::lock;
+
 pub(super) const STACK_BYTES: usize = 256 * 1024;
 pub(super) const WORKER_NAME: &str = "unmoor-syscall";
 const FIRST_PRIVATE_FD: RawFd = 3;
@@ -23,16 +25,16 @@ const FIRST_PRIVATE_FD: RawFd = 3;
 const MOST_IDLE: usize = 2;
 
 #[derive(Clone, Default)]
-pub struct Threads(Arc<RunningCall>);
+pub struct Threads(Arc<Calls>);
 
 #[derive(Default)]
-struct RunningCall {
+struct Calls {
     since: Mutex<HashMap<String, Instant>>,
     finished: Notify,
     idle: Mutex<Vec<Worker>>,
 }
 
-impl RunningCall {
+impl Calls {
     fn keep_idle(&self, worker: Worker) {
         let mut idle = lock(&self.idle);
         if idle.len() < MOST_IDLE {
@@ -43,7 +45,7 @@ impl RunningCall {
 
 /// The right to do the work of one name.
 struct Turn {
-    running: Arc<RunningCall>,
+    running: Arc<Calls>,
     name: String,
 }
 
@@ -134,11 +136,6 @@ impl Threads {
 
 fn overdue(waited: Duration) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, format!("no answer for {} s", waited.as_secs()))
-}
-
-/// The data behind these locks is valid at every step, so poison means nothing.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 type Delivery = Box<dyn FnOnce() + Send>;

@@ -74,7 +74,7 @@ struct ProbeStates {
 
 impl ProbeStates {
     fn post(&self, at: usize, state: State) {
-        let Ok(mut states) = self.states.lock() else { return };
+        let mut states = crate::lock(&self.states);
         if let Some(old) = states.get_mut(at) {
             *old = state;
         }

@@ -16,9 +16,36 @@ pub use pod::{Controller, Pod, PodRules, PodUid, Preference, Scope, Unmanaged};
 pub use record::Record;
 pub use volume::{Attachment, Volume, VolumeId};
 
+/// Gives enums their stored and printed names, as strum derives them.
+macro_rules! as_str {
+    ($($kind:ty),+) => {$(
+        impl $kind {
+            pub const fn as_str(self) -> &'static str {
+                self.into_str()
+            }
+        }
+    )+};
+}
+pub(crate) use as_str;
+
 /// What starts a release.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    strum::Display,
+    clap::ValueEnum,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum Trigger {
     Shutdown,
     ReadOnly,
@@ -28,15 +55,6 @@ pub enum Trigger {
 
 impl Trigger {
     pub const ALL: [Self; 4] = [Self::Shutdown, Self::ReadOnly, Self::KubeletDown, Self::Request];
-
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Shutdown => "shutdown",
-            Self::ReadOnly => "read-only",
-            Self::KubeletDown => "kubelet-down",
-            Self::Request => "request",
-        }
-    }
 
     pub fn parse(text: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|trigger| trigger.as_str() == text)
@@ -48,27 +66,15 @@ impl Trigger {
     }
 }
 
-impl fmt::Display for Trigger {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
-
 /// Which of the two long-running processes is meant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::Display,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum Role {
     Agent,
     Guard,
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Agent => "agent",
-            Self::Guard => "guard",
-        })
-    }
 }
 
 /// One node's pods and volumes at one moment.
@@ -81,3 +87,5 @@ pub struct Snapshot {
     /// The Node's `status.volumesInUse`.
     pub in_use: BTreeSet<VolumeId>,
 }
+
+as_str!(Trigger);

@@ -30,8 +30,19 @@ pub struct Record {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum Outcome {
     /// Every volume that was to move is detached.
     Released,
@@ -41,8 +52,11 @@ pub enum Outcome {
     DryRun,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum Step {
     Close,
     Delete,
@@ -77,8 +91,21 @@ pub struct VolumeRecord {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum VolumeState {
     /// Not proven free, so not offered.
     Blocked,
@@ -88,43 +115,6 @@ pub enum VolumeState {
     /// A dry run would have released it.
     WouldRelease,
     Detached,
-}
-
-impl Outcome {
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Released => "released",
-            Self::Incomplete => "incomplete",
-            Self::Cancelled => "cancelled",
-            Self::DryRun => "dry-run",
-        }
-    }
-}
-
-impl Step {
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Close => "close",
-            Self::Delete => "delete",
-            Self::Stop => "stop",
-            Self::Unmount => "unmount",
-            Self::Prove => "prove",
-            Self::RequestDetach => "request-detach",
-            Self::Detach => "detach",
-        }
-    }
-}
-
-impl VolumeState {
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Blocked => "blocked",
-            Self::Unmounted => "unmounted",
-            Self::Kept => "kept",
-            Self::WouldRelease => "would-release",
-            Self::Detached => "detached",
-        }
-    }
 }
 
 /// A Node's annotations share 256 KiB, and every watcher of Nodes pays for each byte.
@@ -176,6 +166,8 @@ impl Record {
         }
     }
 }
+
+crate::model::as_str!(Outcome, Step, VolumeState);
 
 #[cfg(test)]
 mod tests {

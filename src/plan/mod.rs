@@ -4,6 +4,8 @@
 
 mod policy;
 mod stages;
+crate::model::as_str!(PodAction, VolumeAction);
+
 #[cfg(test)]
 mod tests;
 
@@ -54,8 +56,9 @@ pub struct VolumePlan {
     pub users: BTreeSet<PodUid>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum PodAction {
     Release,
     /// It has a volume that could move, but stays.
@@ -64,8 +67,9 @@ pub enum PodAction {
     Ignore,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum VolumeAction {
     Release,
     Keep,
@@ -159,25 +163,6 @@ impl VolumePlan {
     /// The PersistentVolume's name, or else the handle.
     pub fn name(&self) -> &str {
         self.persistent_volume.as_deref().unwrap_or(&self.id.handle)
-    }
-}
-
-impl PodAction {
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Release => "release",
-            Self::Keep => "keep",
-            Self::Ignore => "ignore",
-        }
-    }
-}
-
-impl VolumeAction {
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Release => "release",
-            Self::Keep => "keep",
-        }
     }
 }
 

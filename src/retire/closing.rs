@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
-use super::run::{Run, Stop};
+use super::run::{Interruption, Run};
 use super::{Mode, powered_off};
 use crate::cluster::node::{self, Marks};
 use crate::cluster::operator::cordon;
@@ -55,7 +55,7 @@ fn taint(node: &Node, edit: &mut Marks) {
 
 impl Run<'_> {
     /// One write sets the request and the taint, so the agent never sees one without the other.
-    pub(super) async fn close(&mut self, plan: &Plan) -> Result<(), Stop> {
+    pub(super) async fn close(&mut self, plan: &Plan) -> Result<(), Interruption> {
         let (name, until_reboot) = (&self.order.node, self.order.mode == Mode::UntilReboot);
         let mut ends_as_asked = true;
         let node = node::edit(self.client, name, |node, edit| {
@@ -80,7 +80,7 @@ impl Run<'_> {
 
     /// The checks counted on nodes that another release may have closed since. Each looks only
     /// after it has closed its own, so at least one of two sees the other. The later name gives way.
-    async fn yield_to_rivals(&mut self) -> Result<(), Stop> {
+    async fn yield_to_rivals(&mut self) -> Result<(), Interruption> {
         let (before, name) = (self.before, &self.order.node);
         let has_left = |site: &&CandidateNode| {
             let was_staying =
@@ -110,11 +110,11 @@ impl Run<'_> {
             })
             .await?;
         }
-        Err(Stop::Refused(refusals))
+        Err(Interruption::Refused(refusals))
     }
 
     /// The Node, as long as the release that this run began still stands.
-    pub(super) async fn node(&mut self) -> Result<Node, Stop> {
+    pub(super) async fn node(&mut self) -> Result<Node, Interruption> {
         let (name, mut was_open) = (&self.order.node, false);
         let stands = |node: &Node| match self.order.mode {
             Mode::PoweredOff => powered_off::is_out_of_service(node),
@@ -128,7 +128,7 @@ impl Run<'_> {
         })
         .await?;
         if !stands(&node) {
-            return Err(Stop::Withdrawn);
+            return Err(Interruption::Withdrawn);
         } else if was_open {
             let remedy = format!("`unmoor restore {name}` ends a release");
             self.progress

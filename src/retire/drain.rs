@@ -7,7 +7,7 @@ use kube::ResourceExt;
 
 use super::Mode;
 use super::pass::{Blockers, Left, volume_key};
-use super::run::{Run, Stop};
+use super::run::{Interruption, Run};
 use crate::cluster::operator::attachment;
 use crate::cluster::operator::eviction::{self, Effect, EvictionAnswer};
 use crate::cluster::{ApiError, ErrorKind, landing, longhorn, node, snapshot};
@@ -18,16 +18,17 @@ use crate::plan::PodPlan;
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// The names of the node's attachments.
-struct Names {
+struct AttachmentNames {
     may_exist: BTreeSet<String>,
     ever_seen: BTreeSet<String>,
 }
 
 impl Run<'_> {
     /// What stays, once all else is gone.
-    pub(super) async fn drain(&mut self) -> Result<Blockers, Stop> {
+    pub(super) async fn drain(&mut self) -> Result<Blockers, Interruption> {
         let known = self.before.survey.attachments.iter().map(|known| known.name.clone());
-        let mut names = Names { may_exist: known.clone().collect(), ever_seen: known.collect() };
+        let mut names =
+            AttachmentNames { may_exist: known.clone().collect(), ever_seen: known.collect() };
         let mut staying = Blockers::new();
         self.wait_for(INTERVAL, async |run| {
             let mut left = run.look(&mut names, &[]).await?;
@@ -46,7 +47,11 @@ impl Run<'_> {
     }
 
     /// `engines` are the Longhorn volumes that run on the node.
-    async fn look(&mut self, names: &mut Names, engines: &[String]) -> Result<Left, Stop> {
+    async fn look(
+        &mut self,
+        names: &mut AttachmentNames,
+        engines: &[String],
+    ) -> Result<Left, Interruption> {
         let node = self.node().await?;
         let mut snapshot = snapshot::read_for(self.client, &node).await?;
         let planned = self.planner.plan(&snapshot).volumes.into_iter();
@@ -82,7 +87,7 @@ impl Run<'_> {
     async fn evict(
         &mut self,
         pods: Vec<(PodPlan, Effect)>,
-    ) -> Result<BTreeMap<PodUid, String>, Stop> {
+    ) -> Result<BTreeMap<PodUid, String>, Interruption> {
         let (mut answers, mut failure) = (Vec::new(), None);
         for (index, (pod, effect)) in pods.into_iter().enumerate() {
             if index > 0 {
@@ -112,8 +117,8 @@ impl Run<'_> {
     async fn rival_of_gates(&self) -> Result<BTreeMap<PodUid, String>, ApiError> {
         let (gates, mut rival) = (&self.planner.gates, None);
         if !gates.is_empty() {
-            landing::read_sites(self.client, |other| {
-                let is_rival = node::closed_for(other).is_some() && node::is_ready(other);
+            node::visit(self.client, |other| {
+                let is_rival = node::closed_for(&other).is_some() && node::is_ready(&other);
                 if is_rival && other.name_any() != self.order.node {
                     rival = Some(other.name_any());
                 }
@@ -133,7 +138,7 @@ impl Run<'_> {
     async fn pass_over_records(
         &self,
         snapshot: &mut Snapshot,
-        names: &Names,
+        names: &AttachmentNames,
     ) -> Result<BTreeMap<PodUid, String>, ApiError> {
         let (node, powered_off) = (&self.order.node, self.order.mode == Mode::PoweredOff);
         let is_among = |names: &BTreeSet<String>, id: &VolumeId| {

@@ -9,10 +9,10 @@ mod data;
 mod drain;
 mod pass;
 mod powered_off;
+mod preflight;
 mod replicas;
 mod restore;
 mod run;
-mod situation;
 
 use std::time::Duration;
 
@@ -21,13 +21,16 @@ use kube::Client;
 use serde::Serialize;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use self::run::{Run, Stop};
-use self::situation::Situation;
-#[doc(hidden)]
-pub use crate::compat::retire::*;
+use self::preflight::Preflight;
+use self::run::{Interruption, Run};
+use crate::cluster::ApiError;
 use crate::doctor::survey::Overrides;
 use crate::doctor::{Check, Finding};
-use crate::plan::Plan;
+use crate::model::Trigger;
+use crate::plan::{Observed, Plan, Policy, StagedPlan};
+
+#[doc(hidden)]
+pub use crate::compat::retire::*;
 
 pub use pass::Blockers;
 pub use restore::{Restored, restore};
@@ -105,6 +108,29 @@ pub enum Outcome {
     Withdrawn,
 }
 
+/// What a release with no further options would do.
+pub(crate) async fn plan(
+    client: &Client,
+    node: &str,
+    overrides: Overrides,
+) -> Result<StagedPlan, ApiError> {
+    let order = Order {
+        node: node.to_owned(),
+        mode: Mode::UntilRestore,
+        dry_run: true,
+        timeout: Duration::ZERO,
+        accept_local_data: false,
+        ignore: Vec::new(),
+        overrides,
+    };
+    let preflight = Preflight::read(client, &order).await?;
+    let planner = preflight.planner(&preflight.data(&order, &Choices::default()));
+    let staged = |snapshot| {
+        planner.plan(snapshot).staged(snapshot, Policy::of(Trigger::Request), &Observed::default())
+    };
+    Ok(preflight.subject().map(|node| staged(&node.snapshot)).unwrap_or_default())
+}
+
 pub async fn release(
     client: &Client,
     order: &Order,
@@ -122,7 +148,7 @@ pub(crate) async fn release_with(
     let started = Instant::now();
     let limit = order.timeout.min(Duration::from_secs(u32::MAX.into()));
     let end = started + if limit.is_zero() { ONLY_PASS } else { limit + LAST_PASS };
-    let before = timeout_at(end, Situation::read(client, order)).await.ok().context(
+    let before = timeout_at(end, Preflight::read(client, order)).await.ok().context(
         "cannot read the cluster within --timeout; raise it, or check that the API server is up",
     )??;
     let (before, data) = (&before, &before.data(order, choices));
@@ -134,10 +160,11 @@ pub(crate) async fn release_with(
     let ended = timeout_at(end, run.go(&findings, &plan)).await.unwrap_or_else(|_| {
         let reason = "the time ran out in the middle of a step".to_owned();
         run.waiting.insert(format!("node/{}", order.node), reason);
-        Err(Stop::TimedOut)
+        Err(Interruption::TimedOut)
     });
     // After a timeout the cordon stays for the handover's sake, unless a reboot is to end it all.
-    let must_uncordon = order.mode == Mode::UntilReboot || matches!(ended, Err(Stop::Withdrawn));
+    let must_uncordon =
+        order.mode == Mode::UntilReboot || matches!(ended, Err(Interruption::Withdrawn));
     if ended.is_err() && must_uncordon && !order.dry_run {
         let lifted = timeout(UNCORDON_LIMIT, run.uncordon()).await;
         if !lifted.is_ok_and(|lifted| lifted.is_ok()) {
@@ -147,10 +174,10 @@ pub(crate) async fn release_with(
     }
     let (outcome, remaining) = match ended {
         Ok(ended) => ended,
-        Err(Stop::Refused(refusals)) => (Outcome::Refused, refusals),
-        Err(Stop::TimedOut) => (Outcome::TimedOut, run.waiting),
-        Err(Stop::Withdrawn) => (Outcome::Withdrawn, Blockers::new()),
-        Err(Stop::Failed(error)) => return Err(error.into()),
+        Err(Interruption::Refused(refusals)) => (Outcome::Refused, refusals),
+        Err(Interruption::TimedOut) => (Outcome::TimedOut, run.waiting),
+        Err(Interruption::Withdrawn) => (Outcome::Withdrawn, Blockers::new()),
+        Err(Interruption::Failed(error)) => return Err(error.into()),
     };
     let remaining = remaining.into_iter().map(|(object, reason)| Remaining { object, reason });
     let (node, dry_run, remaining) = (order.node.clone(), order.dry_run, remaining.collect());

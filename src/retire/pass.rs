@@ -12,7 +12,7 @@ use crate::plan::{Plan, PodAction, PodPlan, VolumeAction, VolumePlan, Wave};
 /// Objects as `kind/name`, each with what holds it.
 pub type Blockers = BTreeMap<String, String>;
 
-pub struct Pass<'a> {
+pub struct DrainRound<'a> {
     pub plan: &'a Plan,
     pub snapshot: &'a Snapshot,
     /// The node's attachments.
@@ -39,7 +39,7 @@ pub fn volume_key(name: &str) -> String {
     format!("volume/{name}")
 }
 
-impl Pass<'_> {
+impl DrainRound<'_> {
     /// The released pods of the current wave that are not being deleted yet.
     pub fn to_evict(&self) -> Vec<&PodPlan> {
         let first_remains = self.plan.released_pods().any(|pod| pod.wave == Wave::First)
@@ -197,7 +197,7 @@ mod tests {
         let in_use = in_use.iter().map(|handle| VolumeId::new("d", *handle)).collect();
         let snapshot = Snapshot { pods, in_use, ..Snapshot::default() };
         let plan = Plan::new(&snapshot, PodRules::default());
-        let pass = Pass {
+        let pass = DrainRound {
             plan: &plan,
             snapshot: &snapshot,
             attachments: &[],
@@ -225,7 +225,7 @@ mod tests {
         let name = plan.volumes[0].attachment.clone().unwrap();
         let attachments = &[Attachment { name, ..Attachment::default() }];
         for (powered_off, expected) in [(false, (0, 1)), (true, (1, 0))] {
-            let pass = Pass {
+            let pass = DrainRound {
                 plan: &plan,
                 snapshot: &snapshot,
                 attachments,

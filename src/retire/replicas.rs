@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Mode;
 use super::pass::Blockers;
-use super::run::{Run, Stop};
+use super::run::{Interruption, Run};
 use crate::cluster::longhorn::{self, Holding, Kind};
 use crate::cluster::{ApiError, node};
 
@@ -24,7 +24,7 @@ impl Run<'_> {
     /// soon as each volume has enough elsewhere.
     ///
     /// The node is closed by now, so of two releases at least one sees the other's taint.
-    pub(super) async fn move_replicas(&mut self) -> Result<(), Stop> {
+    pub(super) async fn move_replicas(&mut self) -> Result<(), Interruption> {
         let (client, name) = (self.client, &self.order.node);
         let permanent = self.order.mode == Mode::Permanent;
         let has_work = !self.to_move().await?.is_empty();
@@ -49,7 +49,7 @@ impl Run<'_> {
         Ok(items)
     }
 
-    async fn rebuilding(&mut self) -> Result<Blockers, Stop> {
+    async fn rebuilding(&mut self) -> Result<Blockers, Interruption> {
         self.node().await?;
         let rebuilds = self.rebuilds().await?;
         let state = |holding: Holding| {

@@ -6,8 +6,8 @@ use kube::Client;
 use tokio::time::{Instant, sleep};
 
 use super::data::Data;
-use super::pass::{Blockers, Pass, pod_key};
-use super::situation::{Planner, Situation};
+use super::pass::{Blockers, DrainRound, pod_key};
+use super::preflight::{Planner, Preflight};
 use super::{Choices, Mode, Order, Outcome, Progress, closing, replicas};
 use crate::cluster::longhorn::{self, Holdings};
 use crate::cluster::operator::access::{self, Write};
@@ -22,7 +22,7 @@ pub struct Run<'a> {
     pub client: &'a Client,
     pub order: &'a Order,
     pub choices: &'a Choices,
-    pub before: &'a Situation,
+    pub before: &'a Preflight,
     pub data: &'a Data<'a>,
     pub planner: &'a Planner,
     pub started: Instant,
@@ -32,14 +32,14 @@ pub struct Run<'a> {
 }
 
 /// Why a step ended before its work was done.
-pub enum Stop {
+pub enum Interruption {
     Refused(Blockers),
     TimedOut,
     Withdrawn,
     Failed(ApiError),
 }
 
-impl From<ApiError> for Stop {
+impl From<ApiError> for Interruption {
     fn from(error: ApiError) -> Self {
         Self::Failed(error)
     }
@@ -50,7 +50,7 @@ impl Run<'_> {
         &mut self,
         findings: &[Finding],
         plan: &Plan,
-    ) -> Result<(Outcome, Blockers), Stop> {
+    ) -> Result<(Outcome, Blockers), Interruption> {
         self.check(findings).await?;
         if self.order.mode == Mode::PoweredOff {
             self.warn_of_the_word_given(plan);
@@ -60,8 +60,8 @@ impl Run<'_> {
         Ok((if remaining.is_empty() { Outcome::Safe } else { Outcome::NotSafe }, remaining))
     }
 
-    async fn check(&mut self, findings: &[Finding]) -> Result<(), Stop> {
-        let Situation { node, details, longhorn, .. } = self.before;
+    async fn check(&mut self, findings: &[Finding]) -> Result<(), Interruption> {
+        let Preflight { node, details, longhorn, .. } = self.before;
         let about_node = |reason: String| (format!("node/{}", self.order.node), reason);
         let mut refusals = self.refusals(findings);
         if self.order.mode == Mode::UntilReboot && closing::boot_id(node).is_none() {
@@ -80,7 +80,7 @@ impl Run<'_> {
             format!("warning: --accept {name} names nothing that is at risk on this node")
         }));
         lines.iter().for_each(|line| self.progress.say(line));
-        if refusals.is_empty() { Ok(()) } else { Err(Stop::Refused(refusals)) }
+        if refusals.is_empty() { Ok(()) } else { Err(Interruption::Refused(refusals)) }
     }
 
     /// The pods of a machine that is off are down already, so no finding makes it worse.
@@ -137,7 +137,7 @@ impl Run<'_> {
     }
 
     /// What remains.
-    async fn act(&mut self, plan: &Plan) -> Result<Blockers, Stop> {
+    async fn act(&mut self, plan: &Plan) -> Result<Blockers, Interruption> {
         if self.order.mode == Mode::PoweredOff {
             self.put_out_of_service().await?;
         } else {
@@ -169,17 +169,23 @@ impl Run<'_> {
         plan: &'a Plan,
         snapshot: &'a Snapshot,
         attachments: &'a [Attachment],
-    ) -> Pass<'a> {
+    ) -> DrainRound<'a> {
         let powered_off = self.order.mode == Mode::PoweredOff;
-        Pass { plan, snapshot, attachments, powered_off, outlasting: &self.planner.outlasting }
+        DrainRound {
+            plan,
+            snapshot,
+            attachments,
+            powered_off,
+            outlasting: &self.planner.outlasting,
+        }
     }
 
     /// Repeats `look` until nothing is left to wait for, through any outage of the API server.
     pub async fn wait_for(
         &mut self,
         interval: Duration,
-        mut look: impl AsyncFnMut(&mut Self) -> Result<Blockers, Stop>,
-    ) -> Result<(), Stop> {
+        mut look: impl AsyncFnMut(&mut Self) -> Result<Blockers, Interruption>,
+    ) -> Result<(), Interruption> {
         loop {
             let seen = look(self).await;
             let time_is_up = self.started.elapsed() >= self.order.timeout;
@@ -190,10 +196,10 @@ impl Run<'_> {
                     if self.waiting.is_empty() {
                         return Ok(());
                     } else if time_is_up {
-                        return Err(Stop::TimedOut);
+                        return Err(Interruption::TimedOut);
                     }
                 }
-                Err(Stop::Failed(error))
+                Err(Interruption::Failed(error))
                     if error.kind() == ErrorKind::Unreachable && !time_is_up =>
                 {
                     self.progress.say(&format!("warning: {error}"));

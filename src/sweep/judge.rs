@@ -4,24 +4,15 @@ use serde::Serialize;
 
 use crate::objects::attachment::Attachment;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum Action {
     /// Ask the attacher to detach it, which nobody has yet.
     Delete,
     /// Let it go although the detach fails.
     StripFinalizer,
     Report,
-}
-
-impl Action {
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Delete => "delete",
-            Self::StripFinalizer => "strip-finalizer",
-            Self::Report => "report",
-        }
-    }
 }
 
 /// `strippable` are the drivers whose finalizers the operator has given up on.
@@ -54,6 +45,8 @@ pub fn foreign_finalizers(attachment: &Attachment) -> Vec<&String> {
     };
     attachment.finalizers.iter().filter(|finalizer| !is_attachers(finalizer)).collect()
 }
+
+crate::model::as_str!(Action);
 
 #[cfg(test)]
 mod tests {

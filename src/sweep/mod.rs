@@ -34,8 +34,9 @@ pub struct Entry {
     attachment: Attachment,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum State {
     Untouched,
     /// The action was taken, and the attachment may still be there.
@@ -45,15 +46,6 @@ pub enum State {
 }
 
 impl State {
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Untouched => "untouched",
-            Self::Applied => "applied",
-            Self::Gone => "gone",
-            Self::NodeIsBack => "node-is-back",
-        }
-    }
-
     pub const fn is_settled(self) -> bool {
         matches!(self, Self::Gone | Self::NodeIsBack)
     }
@@ -163,3 +155,5 @@ impl Sweeper {
         }
     }
 }
+
+crate::model::as_str!(State);

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::lock;
+use crate::lock;
 
 #[derive(Clone, Debug)]
 pub struct Health(Arc<Mutex<HealthChecks>>);

@@ -12,8 +12,8 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::lock;
 use crate::config::LogFormat;
+use crate::lock;
 
 const MAX_QUEUED_BYTES: usize = 256 * 1024;
 const LAST_FLUSH: Duration = Duration::from_secs(1);

@@ -9,8 +9,9 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
+use strum::VariantArray;
 
-use super::lock;
+use crate::lock;
 use crate::model::record::{Outcome, VolumeState};
 use crate::model::{Record, Trigger};
 
@@ -18,15 +19,6 @@ type Seconds = Gauge<f64, AtomicU64>;
 type Labelled<M> = Family<Vec<(&'static str, &'static str)>, M>;
 
 const PROBE_BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 2.0, 5.0, 15.0, 60.0];
-const OUTCOMES: [Outcome; 4] =
-    [Outcome::Released, Outcome::Incomplete, Outcome::Cancelled, Outcome::DryRun];
-const STATES: [VolumeState; 5] = [
-    VolumeState::Blocked,
-    VolumeState::Unmounted,
-    VolumeState::Kept,
-    VolumeState::WouldRelease,
-    VolumeState::Detached,
-];
 
 /// One lock, so that a scrape never sees half of a release.
 #[derive(Clone)]
@@ -87,7 +79,7 @@ impl Metrics {
         };
         // A series that first appears with a value has no increase for Prometheus to see.
         for trigger in Trigger::ALL {
-            for outcome in OUTCOMES {
+            for outcome in Outcome::VARIANTS.iter().copied() {
                 series.releases.get_or_create(&labels(trigger, outcome)).inc_by(0);
             }
         }
@@ -152,8 +144,9 @@ impl Metrics {
             before = time.at_ms;
         }
 
-        let counts = STATES.map(|state| (state.as_str(), record.count(state)));
-        for (state, count) in counts.into_iter().chain([("omitted", record.omitted_volumes)]) {
+        let counts =
+            VolumeState::VARIANTS.iter().map(|&state| (state.as_str(), record.count(state)));
+        for (state, count) in counts.chain([("omitted", record.omitted_volumes)]) {
             series.last_volumes.get_or_create(&vec![("state", state)]).set(gauge_value(count));
         }
     }

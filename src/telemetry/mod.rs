@@ -30,8 +30,3 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
         .thread_stack_size(STACK_BYTES)
         .build()
 }
-
-/// What these locks guard is whole after each statement, so poison means nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

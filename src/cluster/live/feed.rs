@@ -16,6 +16,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::{ApiError, ErrorKind, call};
+use crate::model::backoff::Backoff;
 
 /// A watch that outlives its time by this much is on a dead connection.
 const OVERDUE: Duration = Duration::from_secs(5);
@@ -43,7 +44,8 @@ impl Timing {
 
     /// Doubles with each failure, and is spread so that a cluster's agents do not return at once.
     pub fn retry_after(self, failures: u32) -> Duration {
-        let full = self.first_retry.saturating_mul(1 << failures.min(16)).min(self.last_retry);
+        let full =
+            Backoff::new(self.first_retry, self.last_retry).after(failures.saturating_add(1));
         let spread = (RandomState::new().hash_one(failures) % 500) as f64 / 1000.0;
         full.mul_f64(0.5 + spread)
     }
@@ -68,12 +70,12 @@ pub trait Source: 'static {
 }
 
 /// A round of listing, and how its latest list went.
-type Answer = (u64, Result<(), ApiError>);
+type Listed = (u64, Result<(), ApiError>);
 
 /// Follows a [`Source`] until it is dropped.
 pub struct Feed {
     asked: watch::Sender<u64>,
-    answered: watch::Receiver<Answer>,
+    answered: watch::Receiver<Listed>,
     task: JoinHandle<()>,
 }
 

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use self::feed::Feed;
-use self::sources::{OneAttachment, OwnNode, OwnPods, Part, Shared};
+use self::sources::{OneAttachment, OwnNode, OwnPods, Shared, ViewPart};
 use super::{ApiError, ErrorKind, budgets, longhorn};
 use crate::model::{Attachment, Pod, Snapshot, Trigger, VolumeId};
 use crate::release::{Cluster, Failure};
@@ -85,7 +85,9 @@ impl Live {
     /// Whether the Node, its pods and their claims have been read, and are being followed.
     pub fn is_synced(&self) -> bool {
         let health = self.0.shared.health.borrow();
-        [Part::Node, Part::Pods, Part::Claims].iter().all(|part| health.get(part) == Some(&Ok(())))
+        [ViewPart::Node, ViewPart::Pods, ViewPart::Claims]
+            .iter()
+            .all(|part| health.get(part) == Some(&Ok(())))
     }
 
     /// Why the view is not current. It clears by itself.

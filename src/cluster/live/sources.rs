@@ -18,7 +18,7 @@ use crate::cluster::{ApiError, call};
 use crate::model::Attachment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
+pub enum ViewPart {
     Node,
     Pods,
     Claims,
@@ -30,7 +30,7 @@ pub struct Shared {
     pub node: String,
     pub view: RefCell<View>,
     /// How the latest read of each part went. Absent before the first.
-    pub health: RefCell<BTreeMap<Part, Result<(), ApiError>>>,
+    pub health: RefCell<BTreeMap<ViewPart, Result<(), ApiError>>>,
     pub releases: Cell<usize>,
     pub for_engine: Notify,
     pub for_subscribers: watch::Sender<()>,
@@ -66,7 +66,7 @@ impl Shared {
         while let Some(read) = reads.next().await {
             result = result.and(read);
         }
-        self.note(Part::Claims, result.clone());
+        self.note(ViewPart::Claims, result.clone());
         result
     }
 
@@ -88,7 +88,7 @@ impl Shared {
         if self.releases.get() > 0 { Timing::RELEASE } else { Timing::REST }
     }
 
-    fn note(&self, part: Part, result: Result<(), ApiError>) {
+    fn note(&self, part: ViewPart, result: Result<(), ApiError>) {
         let before = self.health.borrow_mut().insert(part, result.clone());
         if before.as_ref() != Some(&result) {
             if let Err(error) = result {
@@ -106,13 +106,13 @@ impl Shared {
     fn set_node(&self, node: Option<Node>) {
         let found = node.as_ref().map(drop).ok_or_else(|| ApiError::unknown_node(&self.node));
         self.view.borrow_mut().set_node(node);
-        self.note(Part::Node, found);
+        self.note(ViewPart::Node, found);
         self.announce();
     }
 
     fn change_pods(&self, change: impl FnOnce(&mut View)) {
         change(&mut self.view.borrow_mut());
-        self.note(Part::Pods, Ok(()));
+        self.note(ViewPart::Pods, Ok(()));
         self.pods_changed.notify_one();
         self.announce();
     }
@@ -150,7 +150,7 @@ impl Source for OwnNode {
     }
 
     fn failed(&self, error: &ApiError) {
-        self.0.note(Part::Node, Err(error.clone()));
+        self.0.note(ViewPart::Node, Err(error.clone()));
     }
 }
 
@@ -188,7 +188,7 @@ impl Source for OwnPods {
     }
 
     fn failed(&self, error: &ApiError) {
-        self.0.note(Part::Pods, Err(error.clone()));
+        self.0.note(ViewPart::Pods, Err(error.clone()));
     }
 }
 

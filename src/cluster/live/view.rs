@@ -16,13 +16,13 @@ pub type Key = (String, String);
 #[derive(Default)]
 pub struct View {
     node: Option<Rc<Node>>,
-    pods: BTreeMap<Key, Entry>,
+    pods: BTreeMap<Key, CachedPod>,
     /// Volumes that the Node still lists although their pods are gone.
     departed: BTreeMap<VolumeId, Volume>,
 }
 
 /// A claim cannot be replaced while a pod uses it, so what is behind it is kept with the pod.
-struct Entry {
+struct CachedPod {
     draft: Draft,
     sidecars: Vec<String>,
     claims: BTreeMap<String, Claim>,
@@ -63,7 +63,7 @@ impl View {
             .filter(|name| matches!(claims.get(*name), None | Some(Claim::Unbound)))
             .cloned()
             .collect();
-        self.pods.insert(key, Entry { draft, sidecars, claims, unread });
+        self.pods.insert(key, CachedPod { draft, sidecars, claims, unread });
     }
 
     pub fn remove_pod(&mut self, key: &Key) {
@@ -78,7 +78,7 @@ impl View {
     /// Each claim to read, with the pods that wait for it.
     pub fn unread_claims(&self) -> BTreeMap<Key, BTreeSet<PodUid>> {
         let mut wanted: BTreeMap<Key, BTreeSet<PodUid>> = BTreeMap::new();
-        for Entry { draft: Draft { pod, .. }, unread, .. } in self.pods.values() {
+        for CachedPod { draft: Draft { pod, .. }, unread, .. } in self.pods.values() {
             for claim in unread {
                 let key = (pod.namespace.clone(), claim.clone());
                 wanted.entry(key).or_default().insert(pod.uid.clone());

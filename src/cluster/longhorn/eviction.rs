@@ -38,7 +38,7 @@ pub async fn request_eviction(client: &Client, node: &str) -> Result<bool, ApiEr
     .await
 }
 
-/// Whether there was a request of ours. NodeSettings that someone has changed since are left alone.
+/// Whether there was a request of ours. Settings that someone has changed since are left alone.
 pub async fn withdraw_eviction(client: &Client, node: &str) -> Result<bool, ApiError> {
     edit(client, node, |now, saved| {
         let Some(saved) = saved else { return Ok(None) };

@@ -10,10 +10,11 @@ use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use super::{ApiError, ErrorKind, call, for_each, optional};
-#[doc(hidden)]
-pub use crate::compat::cluster_longhorn::*;
 use crate::objects::longhorn::resources::{EngineSpec, EngineStatus, VolumeSpec, VolumeStatus};
 use crate::objects::longhorn::{Layout, Node, Replica, Volume};
+
+#[doc(hidden)]
+pub use crate::compat::cluster_longhorn::*;
 
 pub use eviction::{request_eviction, withdraw_eviction};
 pub(crate) use holdings::{Holding, Holdings, Kind, holdings};

@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::cluster::{ApiError, ErrorKind, call, collect, optional};
+
 #[doc(hidden)]
 pub use crate::compat::cluster_operator::Attachment;
-use crate::objects::attachment::Attachment;
 
 pub(super) const MACHINE: &str = "csi.alpha.kubernetes.io/node-id";
 

@@ -22,9 +22,10 @@ use kube::{Api, Client, ResourceExt};
 
 use self::eviction::EvictionAnswer;
 use super::{ApiError, call, for_each, node, optional};
+use crate::plan::PodPlan;
+
 #[doc(hidden)]
 pub use crate::compat::cluster_operator::*;
-use crate::plan::PodPlan;
 
 /// For lists of the whole cluster, where round trips cost more than one page's memory.
 fn large_pages() -> ListParams {

@@ -25,24 +25,24 @@ pub struct Identity {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Entry {
+pub struct SlotEntry {
     pub identity: Option<Identity>,
     /// The device that an in-tree block volume's link leads to.
     pub node: Option<Dev>,
 }
 
-pub type Listing = BTreeMap<Slot, Entry>;
+pub type Listing = BTreeMap<Slot, SlotEntry>;
 
 impl Identity {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
-        struct Record {
+        struct VolData {
             driver_name: String,
             volume_handle: String,
             volume_lifecycle_mode: Option<String>,
         }
-        let record: Record = serde_json::from_slice(bytes).ok()?;
+        let record: VolData = serde_json::from_slice(bytes).ok()?;
         (!record.driver_name.is_empty() && !record.volume_handle.is_empty()).then(|| Self {
             id: VolumeId::new(record.driver_name, record.volume_handle),
             inline: record.volume_lifecycle_mode.as_deref() == Some("Ephemeral"),
@@ -87,7 +87,7 @@ fn read_pod(root: &Path, pod: &PodUid, listing: &mut Listing) -> io::Result<()> 
     }
     for (path, plugin, name) in volumes("volumeDevices")? {
         let target = (plugin != CSI).then(|| files::stat_cached(&path).ok()).flatten();
-        let entry = Entry { identity: None, node: target.and_then(|target| target.node) };
+        let entry = SlotEntry { identity: None, node: target.and_then(|target| target.node) };
         listing.insert(Slot::BlockLink { pod: pod.clone(), plugin, name }, entry);
     }
     Ok(())
@@ -100,23 +100,23 @@ fn read_block(directory: &Path, listing: &mut Listing) -> io::Result<()> {
         }
     }
     for name in names(directory.join("staging"))? {
-        listing.insert(Slot::BlockStage { name }, Entry::default());
+        listing.insert(Slot::BlockStage { name }, SlotEntry::default());
     }
     for name in names(directory.join("publish"))? {
         for pod in names(directory.join("publish").join(&name))? {
             let slot = Slot::BlockPublish { pod: PodUid(pod), name: name.clone() };
-            listing.insert(slot, Entry::default());
+            listing.insert(slot, SlotEntry::default());
         }
     }
     Ok(())
 }
 
 /// A record that makes no sense still marks its slot as set up.
-fn record(directory: &Path) -> io::Result<Option<Entry>> {
+fn record(directory: &Path) -> io::Result<Option<SlotEntry>> {
     let Some(file) = present(File::open(directory.join("vol_data.json")))? else { return Ok(None) };
     let mut bytes = Vec::new();
     match file.take(LARGEST_RECORD).read_to_end(&mut bytes) {
         Err(error) if error.kind() != io::ErrorKind::IsADirectory => Err(error),
-        _ => Ok(Some(Entry { identity: Identity::parse(&bytes), node: None })),
+        _ => Ok(Some(SlotEntry { identity: Identity::parse(&bytes), node: None })),
     }
 }

@@ -15,7 +15,7 @@ pub const MICROK8S_SOCKET: &str = "/var/snap/microk8s/common/run/containerd.sock
 const HEALTHZ_PORT: u16 = 10248;
 
 #[derive(Clone, Debug)]
-pub struct Running {
+pub struct KubeletProcess {
     pub process: Process,
     pub flags: Flags,
     pub unit: Option<String>,
@@ -25,7 +25,7 @@ pub struct Running {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flags {
     pub directory: PathBuf,
-    /// k3s and MicroK8s keep the kubelet's flags out of state, so their directory is a default.
+    /// k3s and MicroK8s keep the kubelet's flags out of sight, so their directory is a default.
     pub directory_is_certain: bool,
     pub runtime_socket: Option<PathBuf>,
     pub config_file: Option<PathBuf>,
@@ -93,7 +93,7 @@ fn values<'a>(words: &[&'a str], name: &str) -> Vec<&'a str> {
     words.iter().enumerate().filter_map(value).collect()
 }
 
-impl Running {
+impl KubeletProcess {
     pub fn find() -> io::Result<Option<Self>> {
         // Reading a command line can wait on that process's memory, so only likely ones are read.
         for pid in files::numbered("/proc")? {

@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use super::inspection::DEVICES_AT_ONCE;
 use super::{KERNEL_LIMIT, Machine};
 use crate::host::files::about;
-use crate::host::inventory::Local;
+use crate::host::inventory::LocalVolume;
 use crate::host::mountinfo::{self, Mount, MountWatch};
 use crate::host::source::Source;
 use crate::release::Failure;
@@ -73,8 +73,9 @@ impl Machine {
     /// Reads from each mounted volume. The failure names one that does not answer.
     pub async fn data_volumes_respond(&self) -> Result<(), Failure> {
         let inventory = self.inventory(Vec::new()).await.map_err(Failure::new)?;
-        let ask = async |(id, local): (_, &Local)| {
-            let name = Local::footprint(local, id).persistent_volume.unwrap_or(id.handle.clone());
+        let ask = async |(id, local): (_, &LocalVolume)| {
+            let name =
+                LocalVolume::footprint(local, id).persistent_volume.unwrap_or(id.handle.clone());
             self.respond(local).await.map_err(about(format!("volume {name}")))
         };
         let mut answers =
@@ -85,7 +86,7 @@ impl Machine {
         Ok(())
     }
 
-    async fn respond(&self, local: &Local) -> io::Result<()> {
+    async fn respond(&self, local: &LocalVolume) -> io::Result<()> {
         let Some(mount) = local.mounts.first() else { return Ok(()) };
         // A directory of a larger filesystem may be on the very disk that has failed.
         let device = local.sources.iter().filter_map(Source::own_device).next().cloned();

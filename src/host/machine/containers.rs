@@ -15,7 +15,8 @@ use super::KERNEL_LIMIT;
 use crate::host::files;
 use crate::host::takeover::grpc::Client;
 use crate::host::takeover::{cri, image};
-use crate::host::threads::{Threads, lock};
+use crate::host::threads::Threads;
+use crate::lock;
 
 /// A runtime that is busy starting pods may miss a question.
 const TRIES: u32 = 6;

@@ -1,6 +1,7 @@
 //! Runs the proof: one scan for all volumes, then the kernel's test of each device and share, on a
 //! thread of its own.
 
+use crate::safety::PodHolder;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,10 +15,10 @@ use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Device, Flush};
 use crate::host::files::about;
 use crate::host::inventory::Inventory;
-use crate::host::proof::{self, Draft, Finding, Scanned, Unseen};
+use crate::host::proof::{self, FoundHolder, PendingEvidence, Scanned, Unseen};
 use crate::host::source::Tree;
 use crate::host::takeover::csi;
-use crate::host::threads::lock;
+use crate::lock;
 use crate::model::{PodUid, Volume, VolumeId};
 use crate::safety::{Backing, Evidence, Holder, UsedVolume};
 
@@ -113,8 +114,8 @@ impl Machine {
     }
 
     /// Has the kernel confirm what the scan found.
-    async fn finish(&self, draft: Draft, flush: Flush) -> Evidence {
-        let Draft { mut evidence, devices, shares, untestable, unseen } = draft;
+    async fn finish(&self, draft: PendingEvidence, flush: Flush) -> Evidence {
+        let PendingEvidence { mut evidence, devices, shares, untestable, unseen } = draft;
         if evidence.obstacle().is_some() {
             // An exclusive open would fail anyway, and could get in the driver's way.
             if let (Backing::Idle, Some(device)) = (&evidence.backing, devices.first()) {
@@ -214,23 +215,27 @@ impl Machine {
     pub(crate) async fn holding_pods(
         &self,
         of: &[UsedVolume],
-    ) -> io::Result<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>> {
+    ) -> io::Result<BTreeMap<VolumeId, Vec<PodHolder>>> {
         let found = self.unexpected(of).await?;
         if let Some(why) = found.blind_spot {
             return Err(io::Error::other(why));
         }
-        let with_pods = |all: Vec<Finding>| all.into_iter().map(|it| (it.holder, it.pod)).collect();
+        let with_pods =
+            |all: Vec<FoundHolder>| all.into_iter().map(|it| (it.holder, it.pod)).collect();
         let ids = of.iter().map(|subject| subject.volume.id.clone());
         Ok(ids.zip(found.each.into_iter().map(with_pods)).collect())
     }
 
     /// The holds on each volume that neither its pods nor the storage stack account for.
-    pub(super) async fn unexpected(&self, of: &[UsedVolume]) -> io::Result<Scanned<Vec<Finding>>> {
+    pub(super) async fn unexpected(
+        &self,
+        of: &[UsedVolume],
+    ) -> io::Result<Scanned<Vec<FoundHolder>>> {
         let mut found = self.scan(self.inventory_of(of).await?, of, proof::find).await?;
         found.each.iter_mut().for_each(|all| all.retain(|finding| !finding.expected));
         if found.each.iter().flatten().any(|finding| finding.holder.pid.is_some()) {
             let plugins = csi::plugins(&self.threads, &self.directory).await;
-            let is_plugins = |finding: &Finding| {
+            let is_plugins = |finding: &FoundHolder| {
                 plugins.iter().any(|(pid, pod)| {
                     finding.holder.pid == Some(*pid) || (pod.is_some() && *pod == finding.pod)
                 })

@@ -1,12 +1,12 @@
 //! Checks that pods' processes are in the cgroups where a release looks for them. Otherwise it
-//! would take a running pod for a stopped one, and its processes for outsiders.
+//! would take a running pod for a stopped one, and its processes for other holders.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::{fs, io};
 
 use super::Machine;
-use crate::host::cgroup::Pods;
+use crate::host::cgroup::PodCgroups;
 use crate::host::process::Process;
 use crate::host::{files, mountinfo};
 use crate::model::PodUid;
@@ -19,7 +19,7 @@ impl Machine {
         &self,
         pods: BTreeSet<PodUid>,
     ) -> Result<BTreeMap<PodUid, Result<(), String>>, Failure> {
-        let work = move |cgroups: Pods| {
+        let work = move |cgroups: PodCgroups| {
             let (mut matched, mut missing) = (BTreeMap::new(), BTreeSet::new());
             for pod in pods {
                 if cgroups.is_running(&pod)? {
@@ -30,7 +30,7 @@ impl Machine {
             }
             for (pod, place) in containers_of(missing)? {
                 // It may have started in between.
-                let is_found = Pods::find(&mountinfo::read()?)?.is_running(&pod)?;
+                let is_found = PodCgroups::find(&mountinfo::read()?)?.is_running(&pod)?;
                 matched.insert(pod, if is_found { Ok(()) } else { Err(place) });
             }
             Ok(matched)

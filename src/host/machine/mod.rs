@@ -3,12 +3,13 @@
 mod at_rest;
 mod containers;
 mod inspection;
+mod kubelet_monitor;
 mod matching;
-mod presence;
 mod stopping;
 mod teardown;
 mod unmapping;
 
+use crate::safety::PodHolder;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -16,20 +17,21 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use self::containers::Containers;
-use self::presence::KubeletMonitor;
+use self::kubelet_monitor::KubeletMonitor;
 use super::block::Flush;
-use super::cgroup::Pods;
+use super::cgroup::PodCgroups;
 use super::files::{self, about};
 use super::inventory::Inventory;
 use super::journal::Journal;
 use super::kubelet::directory;
 use super::kubelet::install::KubeletHints;
-use super::kubelet::running::Running;
+use super::kubelet::running::KubeletProcess;
 use super::mountinfo::{self, MountWatch};
 use super::path_watch::PathWatch;
 use super::system;
 use super::takeover::cri::Hooks;
-use super::threads::{Threads, lock};
+use super::threads::Threads;
+use crate::lock;
 use crate::model::{PodUid, Volume, VolumeId};
 use crate::release::ports::{Force, Stop, StopOrder, Teardown};
 use crate::release::{Failure, Host};
@@ -74,7 +76,7 @@ impl Machine {
         let install_file = state_dir.join(INSTALL_FILE);
         let file = install_file.clone();
         let gather = move || {
-            let running = Running::find().map_err(about("cannot list the processes"))?;
+            let running = KubeletProcess::find().map_err(about("cannot list the processes"))?;
             let hints = KubeletHints {
                 configured: kubelet_dir,
                 running: running.as_ref().map(|running| running.flags.clone()),
@@ -164,12 +166,12 @@ impl Machine {
     async fn with_cgroups<T: Send + 'static>(
         &self,
         name: &str,
-        work: impl FnOnce(Pods) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(PodCgroups) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        self.threads.run(name, KERNEL_LIMIT, || work(Pods::find(&mountinfo::read()?)?)).await
+        self.threads.run(name, KERNEL_LIMIT, || work(PodCgroups::find(&mountinfo::read()?)?)).await
     }
 
-    async fn look(&self, pods: &[PodUid], volumes: &[Volume]) -> io::Result<HostSnapshot> {
+    async fn snapshot(&self, pods: &[PodUid], volumes: &[Volume]) -> io::Result<HostSnapshot> {
         // Read first: what a kubelet that is absent now has started shows in the readings below.
         let kubelet = self.kubelet.last_known().await?;
         let inventory = self.inventory(volumes.to_vec()).await?;
@@ -178,19 +180,19 @@ impl Machine {
         let users = volumes.values().flat_map(|footprint| &footprint.pods);
         let wanted: BTreeSet<PodUid> = pods.iter().chain(users).cloned().collect();
         let count = move || {
-            let cgroups = Pods::find(&inventory.mounts)?;
+            let cgroups = PodCgroups::find(&inventory.mounts)?;
             let mut pods = BTreeMap::new();
-            let mut telltales: BTreeSet<_> =
+            let mut watched: BTreeSet<_> =
                 inventory.slot_directories().filter(|_| inventory.listed).collect();
             for pod in wanted {
                 let (processes, events) = cgroups.count(&pod)?;
                 pods.insert(pod, processes);
-                telltales.extend(events);
+                watched.extend(events);
             }
-            Ok((pods, telltales))
+            Ok((pods, watched))
         };
-        let (pods, telltales) = self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
-        self.path_watch.follow(telltales);
+        let (pods, watched) = self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
+        self.path_watch.follow(watched);
         Ok(HostSnapshot { kubelet, kubelet_hosts_api: self.kubelet_hosts_api(), pods, volumes })
     }
 }
@@ -204,7 +206,7 @@ impl Host for Machine {
     }
 
     async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostSnapshot, Failure> {
-        self.look(pods, volumes).await.map_err(Failure::new)
+        self.snapshot(pods, volumes).await.map_err(Failure::new)
     }
 
     async fn outsiders(
@@ -219,7 +221,7 @@ impl Host for Machine {
     async fn outsiders_with_pods(
         &self,
         of: &[UsedVolume],
-    ) -> Result<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>, Failure> {
+    ) -> Result<BTreeMap<VolumeId, Vec<PodHolder>>, Failure> {
         self.holding_pods(of).await.map_err(Failure::new)
     }
 
@@ -230,7 +232,7 @@ impl Host for Machine {
     }
 
     async fn end_outsiders(&self, of: &UsedVolume, force: Force) -> Result<(), Failure> {
-        self.evict(of, force).await.map_err(Failure::new)
+        self.end_holders(of, force).await.map_err(Failure::new)
     }
 
     async fn kubelet_shuts_down(&self) -> Result<bool, Failure> {

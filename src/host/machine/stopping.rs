@@ -19,12 +19,12 @@ const SECOND_CHANCES: u32 = 2;
 const ID_DIGITS: usize = 64;
 
 /// A process whose parent is outside its pod.
-struct First {
+struct MainProcess {
     process: Process,
     container: Option<Container>,
 }
 
-impl First {
+impl MainProcess {
     fn is_one_of(&self, names: &[String]) -> bool {
         self.container.as_ref().is_some_and(|container| names.contains(&container.name))
     }
@@ -115,7 +115,7 @@ impl Machine {
         Ok(())
     }
 
-    async fn firsts(&self, pod: &PodUid, known: &Known) -> io::Result<Vec<First>> {
+    async fn firsts(&self, pod: &PodUid, known: &Known) -> io::Result<Vec<MainProcess>> {
         let (name, uid) = (format!("signal pod {pod}"), pod.clone());
         let found = self.with_cgroups(&name, move |pods| {
             let with_cgroups = |process: Process| Ok((process.cgroups()?, process));
@@ -123,13 +123,13 @@ impl Machine {
         });
         let first = |(cgroups, process): (String, Process)| {
             let container = container_ids(&cgroups).find_map(|id| known.get(id)).cloned();
-            First { process, container }
+            MainProcess { process, container }
         };
         Ok(found.await?.into_iter().map(first).collect())
     }
 
-    async fn signal(&self, pod: &PodUid, firsts: Vec<First>) -> io::Result<()> {
-        let send = |first: &First| {
+    async fn signal(&self, pod: &PodUid, firsts: Vec<MainProcess>) -> io::Result<()> {
+        let send = |first: &MainProcess| {
             first.process.signal_by_number(first.stop_signal().unwrap_or(Signal::SIGTERM as i32))
         };
         let send_all = move || firsts.iter().map(send).fold(Ok(()), Result::and);

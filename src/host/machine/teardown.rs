@@ -1,4 +1,4 @@
-//! Takes a volume's mounts down in the kubelet's order, and clears outsiders out of the way.
+//! Takes a volume's mounts down in the kubelet's order, and ends other holders.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 
 use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Flush, Loop};
-use crate::host::inventory::Local;
+use crate::host::inventory::LocalVolume;
 use crate::host::kubelet::layout::Slot;
 use crate::host::mountinfo::Mount;
 use crate::host::namespace::Namespace;
@@ -24,7 +24,7 @@ use crate::safety::UsedVolume;
 const UNMOUNT_LIMIT: Duration = Duration::from_secs(120);
 
 impl Machine {
-    async fn local(&self, of: &UsedVolume) -> io::Result<Local> {
+    async fn local(&self, of: &UsedVolume) -> io::Result<LocalVolume> {
         let mut inventory = self.inventory_of(from_ref(of)).await?;
         Ok(inventory.volumes.remove(&of.volume.id).unwrap_or_default())
     }
@@ -52,7 +52,7 @@ impl Machine {
     }
 
     pub(super) async fn tear_down_by_driver(&self, of: &UsedVolume) -> anyhow::Result<()> {
-        let Local { slots, mut mounts, loops, .. } = self.local(of).await?;
+        let LocalVolume { slots, mut mounts, loops, .. } = self.local(of).await?;
         if slots.is_empty() {
             return Ok(());
         }
@@ -145,7 +145,7 @@ impl Machine {
 
     /// A process is ended only for having the volume open, never for the namespace that it is in.
     /// A pod is left alone: it stops in its own turn, with its own grace.
-    pub(super) async fn evict(&self, of: &UsedVolume, force: Force) -> io::Result<()> {
+    pub(super) async fn end_holders(&self, of: &UsedVolume, force: Force) -> io::Result<()> {
         let (mut processes, mut mounts) = (Vec::new(), Vec::new());
         let findings = self.unexpected(from_ref(of)).await?.each.into_iter().flatten();
         for finding in findings.filter(|finding| finding.pod.is_none()) {
@@ -158,7 +158,7 @@ impl Machine {
             Force::Terminate => Signal::SIGTERM,
             Force::Kill => Signal::SIGKILL,
         };
-        let name = format!("signal outsiders of {}", of.volume.id.unique_name());
+        let name = format!("signal holders of {}", of.volume.id.unique_name());
         let send = move || processes.iter().map(|it| it.signal(signal)).fold(Ok(()), Result::and);
         let signalled = self.threads.run(&name, KERNEL_LIMIT, send).await;
         signalled.and(self.unmount_anywhere(of, mounts).await)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Device, Flush};
-use crate::host::inventory::Local;
+use crate::host::inventory::LocalVolume;
 use crate::host::mapping::Mapping;
 
 /// udev opens a device for a moment after each change, and the kernel then refuses.
@@ -16,7 +16,7 @@ const PATH_LIMIT: Duration = Duration::from_secs(2);
 
 impl Machine {
     /// From the top of the stack down, each after a test that flushes it.
-    pub(super) async fn unmap(&self, volume: &Local) -> io::Result<()> {
+    pub(super) async fn unmap(&self, volume: &LocalVolume) -> io::Result<()> {
         let mut had_multipath = false;
         for device in &volume.stack {
             let (name, read) = (format!("mapping {}", device.path), device.clone());

@@ -10,7 +10,7 @@ use super::scan::{Scan, User};
 use super::stack;
 use super::views::View;
 use crate::host::block::Device;
-use crate::host::inventory::{Inventory, Local};
+use crate::host::inventory::{Inventory, LocalVolume};
 use crate::host::kubelet::layout;
 use crate::host::kubelet::running::is_kubelets_name;
 use crate::host::mountinfo::Mount;
@@ -44,7 +44,7 @@ const STORAGE_STACK: [&str; 20] = [
     WORKER_NAME,
 ];
 
-pub struct Finding {
+pub struct FoundHolder {
     pub holder: Holder,
     pub hold: Hold,
     /// The holder's pod.
@@ -67,7 +67,7 @@ pub enum Hold {
     Kernel,
 }
 
-impl Finding {
+impl FoundHolder {
     fn in_kernel(command: &str, how: String, expected: bool) -> Self {
         let holder = Holder { pid: None, command: command.to_owned(), how };
         let (is_setup, is_mounted_here) = (false, false);
@@ -84,13 +84,13 @@ impl Finding {
 
 struct Claim<'a> {
     inventory: &'a Inventory,
-    local: &'a Local,
+    local: &'a LocalVolume,
     extent: Extent<'a>,
     scan: &'a Scan,
 }
 
 /// Processes come first: they are what an operator can act on.
-pub fn findings<'a>(extent: Extent<'a>, scan: &'a Scan) -> io::Result<Vec<Finding>> {
+pub fn findings<'a>(extent: Extent<'a>, scan: &'a Scan) -> io::Result<Vec<FoundHolder>> {
     let mut claim = Claim { inventory: extent.inventory, local: extent.local, extent, scan };
     let in_kernel = claim.follow_layers()?;
     let mut findings = claim.in_processes();
@@ -106,7 +106,7 @@ const UNCERTAIN: &str = "on a filesystem that cannot be told from this volume's"
 
 impl Claim<'_> {
     /// Whatever is stacked on the volume is another way into it, and may carry more in turn.
-    fn follow_layers(&mut self) -> io::Result<Vec<Finding>> {
+    fn follow_layers(&mut self) -> io::Result<Vec<FoundHolder>> {
         let mut findings = Vec::new();
         for device in self.extent.own_devices.clone() {
             self.add_device(device, &mut findings)?;
@@ -123,7 +123,7 @@ impl Claim<'_> {
                     let how = format!("loop device over {}", file.display());
                     let is_kubelets = self.local.loops.iter().any(|it| it.device == *device)
                         || (is_on_node && layout::is_kubelets(file));
-                    findings.push(Finding::in_kernel(&device.path, how, is_own || is_kubelets));
+                    findings.push(FoundHolder::in_kernel(&device.path, how, is_own || is_kubelets));
                 }
                 if !is_own {
                     self.add_device(device, &mut findings)?;
@@ -142,11 +142,11 @@ impl Claim<'_> {
             let how = format!("loop device over {}, {UNCERTAIN}", backed.device.file.display());
             // A node's own disk has loop devices of all kinds, which must not keep pods here.
             let is_harmless = self.extent.has_device();
-            findings.push(Finding::in_kernel(&backed.device.device.path, how, is_harmless));
+            findings.push(FoundHolder::in_kernel(&backed.device.device.path, how, is_harmless));
         }
         for (who, how, file) in &self.scan.in_kernel {
             if self.extent.has(file, None) == Match::Yes {
-                findings.push(Finding::in_kernel(
+                findings.push(FoundHolder::in_kernel(
                     who,
                     format!("{how} {}", file.path.display()),
                     false,
@@ -156,16 +156,20 @@ impl Claim<'_> {
         Ok(findings)
     }
 
-    fn add_device(&mut self, device: &Device, findings: &mut Vec<Finding>) -> io::Result<()> {
+    fn add_device(&mut self, device: &Device, findings: &mut Vec<FoundHolder>) -> io::Result<()> {
         for (number, name) in stack::with_uppers(device)? {
             if let (true, Some(name)) = (self.extent.above.insert(number), name) {
-                findings.push(Finding::in_kernel(&name, "stacked on its device".to_owned(), true));
+                findings.push(FoundHolder::in_kernel(
+                    &name,
+                    "stacked on its device".to_owned(),
+                    true,
+                ));
             }
         }
         Ok(())
     }
 
-    fn in_processes(&self) -> Vec<Finding> {
+    fn in_processes(&self) -> Vec<FoundHolder> {
         let (mut findings, mut named) = (Vec::new(), BTreeSet::new());
         for wanted in [Match::Yes, Match::Maybe] {
             for open in &self.scan.opens {
@@ -176,9 +180,14 @@ impl Claim<'_> {
                 let (how, expected) =
                     (format!("{} {}", open.how, open.file.path.display()), self.expects(user));
                 findings.push(if wanted == Match::Yes {
-                    Finding::of(Some(user), how, Hold::Process(user.process.clone()), expected)
+                    FoundHolder::of(Some(user), how, Hold::Process(user.process.clone()), expected)
                 } else {
-                    Finding::of(Some(user), format!("{how}, {UNCERTAIN}"), Hold::Kernel, expected)
+                    FoundHolder::of(
+                        Some(user),
+                        format!("{how}, {UNCERTAIN}"),
+                        Hold::Kernel,
+                        expected,
+                    )
                 });
             }
         }
@@ -195,7 +204,7 @@ impl Claim<'_> {
     }
 
     /// `own` are the ids of the volume's mounts under the kubelet's directory.
-    fn in_view(&self, view: &View, own: &BTreeSet<u32>, findings: &mut Vec<Finding>) {
+    fn in_view(&self, view: &View, own: &BTreeSet<u32>, findings: &mut Vec<FoundHolder>) {
         let (namespace, is_here) = (&view.namespace, view.namespace.is_own());
         let keepers = || view.keepers.iter().filter_map(|pid| self.scan.users.get(pid));
         // A shell that has entered a container's namespace does not make it any less the pod's.
@@ -238,8 +247,12 @@ impl Claim<'_> {
                 || keeper.is_some_and(|user| self.expects(user))
                 // A FUSE driver keeps the first mount for itself, and binds it for the kubelet.
                 || (is_direct && self.extent.is_fuse());
-            let finding = Finding::of(keeper, how, hold, expected);
-            findings.push(Finding { is_setup, is_mounted_here: is_direct && is_here, ..finding });
+            let finding = FoundHolder::of(keeper, how, hold, expected);
+            findings.push(FoundHolder {
+                is_setup,
+                is_mounted_here: is_direct && is_here,
+                ..finding
+            });
         }
     }
 

@@ -9,15 +9,15 @@ use super::interest::{Interest, Located};
 use super::scan::Scan;
 use super::stack;
 use super::superblock::{self, Identity};
-use crate::host::block::{Device, Presence};
-use crate::host::inventory::{Inventory, Local};
+use crate::host::block::{Device, DeviceState};
+use crate::host::inventory::{Inventory, LocalVolume};
 use crate::host::kubelet::layout::Slot;
 use crate::host::mountinfo::{Dev, Mount};
 use crate::host::source::{Source, Tree};
 use crate::model::{PodUid, VolumeId};
 use crate::safety::UsedVolume;
 
-static NO_TRACE: LazyLock<Local> = LazyLock::new(Local::default);
+static NO_TRACE: LazyLock<LocalVolume> = LazyLock::new(LocalVolume::default);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Match {
@@ -39,7 +39,7 @@ pub struct Subtree<'a> {
 pub struct Extent<'a> {
     id: &'a VolumeId,
     pub inventory: &'a Inventory,
-    pub local: &'a Local,
+    pub local: &'a LocalVolume,
     pub pods: BTreeSet<&'a PodUid>,
     pub own_devices: BTreeSet<&'a Device>,
     /// The numbers of those and of their partitions.
@@ -63,7 +63,7 @@ impl<'a> Extent<'a> {
         let local = inventory.volumes.get(id).unwrap_or(&NO_TRACE);
         let (mut own_devices, mut subtrees) = (BTreeSet::new(), Vec::<Subtree>::new());
         for source in &local.sources {
-            if source.device().map(Device::presence).transpose()? == Some(Presence::Replaced) {
+            if source.device().map(Device::presence).transpose()? == Some(DeviceState::Replaced) {
                 continue;
             }
             own_devices.extend(source.own_device());

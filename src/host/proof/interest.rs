@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::host::inventory::Local;
+use crate::host::inventory::LocalVolume;
 use crate::host::kubelet::layout::Slot;
 use crate::host::mountinfo::{Dev, Mount};
 use crate::host::source::{Tree, place, place_of};
@@ -44,7 +44,7 @@ impl Interest {
         self.places.entry(tree.files()).or_default();
     }
 
-    pub fn add_slots(&mut self, local: &Local) {
+    pub fn add_slots(&mut self, local: &LocalVolume) {
         self.mount_ids.extend(local.mounts.iter().map(|mount| mount.id));
         for slot in local.slots.iter().chain(&local.past) {
             let sub_path = |(pod, name): (&_, &str)| Slot::SubPath {

@@ -21,14 +21,14 @@ use crate::host::source::place_of;
 /// `struct loop_info64`.
 #[repr(C)]
 #[derive(Default)]
-struct Status {
+struct LoopInfo {
     filesystem: u64,
     inode: u64,
     node: u64,
     rest: [u64; 26],
 }
 
-nix::ioctl_read_bad!(loop_status, 0x4C05, Status);
+nix::ioctl_read_bad!(loop_status, 0x4C05, LoopInfo);
 
 pub struct Backed {
     pub device: Loop,
@@ -38,10 +38,11 @@ pub struct Backed {
 }
 
 /// The kernel asks the file's server for this.
-fn status(device: &Device) -> nix::Result<Status> {
+fn status(device: &Device) -> nix::Result<LoopInfo> {
     let path = CString::new(device.path.as_str()).map_err(|_| Errno::EINVAL)?;
     let ask = || {
-        let (file, mut status) = (open(&*path, OFlag::O_RDONLY, Mode::empty())?, Status::default());
+        let (file, mut status) =
+            (open(&*path, OFlag::O_RDONLY, Mode::empty())?, LoopInfo::default());
         if Dev::from_raw(fstat(&file)?.st_rdev) != device.number {
             return Err(Errno::ENODEV);
         }
@@ -81,7 +82,7 @@ pub fn place(loops: Vec<Loop>, views: &Views, own: u64) -> io::Result<Vec<Backed
 }
 
 /// Adds the mount through which the file was opened, if that is still there.
-fn by_status(device: &Loop, status: &Status, views: &Views) -> Located {
+fn by_status(device: &Loop, status: &LoopInfo, views: &Views) -> Located {
     let (dev, path) = (Dev::from_raw(status.filesystem), &device.file);
     let node = (status.node != 0).then(|| Dev::from_raw(status.node));
     let file = Located { path: path.clone(), filesystem: Some(dev), node, ..Located::default() };

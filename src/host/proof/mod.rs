@@ -24,18 +24,18 @@ use self::interest::Interest;
 use self::scan::Scan;
 use self::superblock::Identity;
 use super::block::Device;
-use super::cgroup::Pods;
-use super::inventory::{Inventory, Local};
+use super::cgroup::PodCgroups;
+use super::inventory::{Inventory, LocalVolume};
 use super::mapping;
 use super::source::{Source, Tree};
 use crate::safety::{Backing, Evidence, UsedVolume};
 
-pub use claim::{Finding, Hold};
+pub use claim::{FoundHolder, Hold};
 pub use superblock::lingers;
 pub use unseen::Unseen;
 
 /// Evidence that stands only if each of `devices` and `shares` then passes the kernel's test.
-pub struct Draft {
+pub struct PendingEvidence {
     pub evidence: Evidence,
     pub devices: BTreeSet<Device>,
     /// Superblocks that no namespace has any more.
@@ -53,7 +53,10 @@ pub struct Scanned<T> {
 }
 
 /// Everything that has a hold on each subject, from one scan.
-pub fn find(inventory: &Inventory, subjects: &[UsedVolume]) -> io::Result<Scanned<Vec<Finding>>> {
+pub fn find(
+    inventory: &Inventory,
+    subjects: &[UsedVolume],
+) -> io::Result<Scanned<Vec<FoundHolder>>> {
     let (scan, extents) = scan(inventory, subjects)?;
     Ok(Scanned { each: findings(extents, &scan)?, blind_spot: scan.blind_spot })
 }
@@ -76,11 +79,11 @@ fn scan<'a>(
     Ok((scan, extents))
 }
 
-fn findings(extents: Vec<Extent>, scan: &Scan) -> io::Result<Vec<Vec<Finding>>> {
+fn findings(extents: Vec<Extent>, scan: &Scan) -> io::Result<Vec<Vec<FoundHolder>>> {
     let each = extents.into_iter().map(|extent| claim::findings(extent, scan));
-    let mut each: Vec<Vec<Finding>> = each.collect::<io::Result<_>>()?;
+    let mut each: Vec<Vec<FoundHolder>> = each.collect::<io::Result<_>>()?;
     let mut names = None;
-    for Finding { holder, pod, .. } in each.iter_mut().flatten() {
+    for FoundHolder { holder, pod, .. } in each.iter_mut().flatten() {
         if let Some(pod) = pod {
             let name = names.get_or_insert_with(pods::names).get(pod).unwrap_or(&pod.0);
             holder.how = format!("{}, in pod {name}", holder.how);
@@ -89,14 +92,17 @@ fn findings(extents: Vec<Extent>, scan: &Scan) -> io::Result<Vec<Vec<Finding>>> 
     Ok(each)
 }
 
-pub fn draft(inventory: &Inventory, subjects: &[UsedVolume]) -> io::Result<Scanned<Draft>> {
+pub fn draft(
+    inventory: &Inventory,
+    subjects: &[UsedVolume],
+) -> io::Result<Scanned<PendingEvidence>> {
     // Read before the scan: a pod that is empty now opens nothing while the scan runs.
-    let cgroups = Pods::find(&inventory.mounts)?;
+    let cgroups = PodCgroups::find(&inventory.mounts)?;
     let mut drafts = Vec::new();
     for subject in subjects {
         let local = inventory.volumes.get(&subject.volume.id);
         let mut draft = backing(inventory, local)?;
-        let pods = subject.pods.iter().chain(local.into_iter().flat_map(Local::pods));
+        let pods = subject.pods.iter().chain(local.into_iter().flat_map(LocalVolume::pods));
         for pod in pods.collect::<BTreeSet<_>>() {
             if cgroups.is_running(pod)? {
                 draft.evidence.running_pods.push(pod.clone());
@@ -119,7 +125,9 @@ pub fn draft(inventory: &Inventory, subjects: &[UsedVolume]) -> io::Result<Scann
             }
         }
     }
-    for (Draft { evidence, .. }, findings) in drafts.iter_mut().zip(findings(extents, &scan)?) {
+    for (PendingEvidence { evidence, .. }, findings) in
+        drafts.iter_mut().zip(findings(extents, &scan)?)
+    {
         if let Some(why) = &scan.blind_spot {
             evidence.backing = Backing::Busy(why.clone());
         }
@@ -135,7 +143,7 @@ pub fn draft(inventory: &Inventory, subjects: &[UsedVolume]) -> io::Result<Scann
     Ok(Scanned { each: drafts, blind_spot: scan.blind_spot })
 }
 
-fn backing(inventory: &Inventory, local: Option<&Local>) -> io::Result<Draft> {
+fn backing(inventory: &Inventory, local: Option<&LocalVolume>) -> io::Result<PendingEvidence> {
     let set_up = local.map_or(!inventory.listed, |local| local.set_up);
     let sources = local.map(|local| local.sources.as_slice()).unwrap_or_default();
     let mut devices: BTreeSet<Device> =
@@ -180,5 +188,5 @@ fn backing(inventory: &Inventory, local: Option<&Local>) -> io::Result<Draft> {
         left_behind: left_behind.into_iter().collect(),
     };
     let (shares, untestable, unseen) = Default::default();
-    Ok(Draft { evidence, devices, shares, untestable, unseen })
+    Ok(PendingEvidence { evidence, devices, shares, untestable, unseen })
 }

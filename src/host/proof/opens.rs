@@ -19,7 +19,7 @@ use super::views::Index;
 use crate::host::files::{self, Cached, present};
 use crate::host::mountinfo::{self, Dev};
 use crate::host::namespace::{Namespace, inode_in};
-use crate::host::threads::lock;
+use crate::lock;
 
 const FUSE_DEVICE: Dev = Dev(10, 229);
 const RING: &str = "anon_inode:[io_uring]";
@@ -33,7 +33,7 @@ pub enum Part {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Task {
+pub struct ScannedTask {
     pub pid: u32,
     pub thread: u32,
     pub part: Part,
@@ -61,7 +61,7 @@ pub struct Found {
 }
 
 /// What all walks of one scan share.
-pub struct Context {
+pub struct ScanContext {
     index: Arc<Index>,
     nsfs: Option<Dev>,
     /// Hashes of the mapped files that do not matter. Most processes map the same ones.
@@ -87,20 +87,20 @@ enum Class {
 type Owners<'a> = (Option<u32>, Option<Dev>, Option<Dev>, bool, Option<&'a Path>);
 
 struct Walk<'a> {
-    context: &'a Context,
-    task: Task,
+    context: &'a ScanContext,
+    task: ScannedTask,
     classes: HashMap<(Option<u32>, Option<Dev>), Class>,
     kept: HashSet<Owners<'a>>,
     found: Found,
 }
 
-impl Context {
+impl ScanContext {
     pub fn new(index: Arc<Index>) -> io::Result<Self> {
         let nsfs = files::stat_cached("/proc/thread-self/ns/mnt".as_ref())?.filesystem;
         Ok(Self { index, nsfs, plain: Mutex::default(), hasher: RandomState::new() })
     }
 
-    pub fn walk(&self, task: Task) -> io::Result<Found> {
+    pub fn walk(&self, task: ScannedTask) -> io::Result<Found> {
         let (classes, kept, found) = Default::default();
         let mut walk = Walk { context: self, task, classes, kept, found };
         present(match task.part {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::detached::{Detached, Sample};
 use super::interest::{Interest, Located};
 use super::loops::{self, Backed};
-use super::opens::{Context, Found, Open, Part, Task};
+use super::opens::{Context, Found, Open, Part, ScannedTask};
 use super::superblock::Superblocks;
 use super::unseen::{self, Unseen};
 use super::views::Views;
@@ -121,12 +121,12 @@ impl Scan {
     }
 
     /// A process that is ending answers with all kinds of errors, so it is asked twice.
-    fn tasks_of(&mut self, pid: u32) -> Vec<Task> {
+    fn tasks_of(&mut self, pid: u32) -> Vec<ScannedTask> {
         let tasks = present(self.add_user(pid)).or_else(|_| present(self.add_user(pid)));
         tasks.inspect_err(|error| self.cannot_see(pid, error)).ok().flatten().unwrap_or_default()
     }
 
-    fn add_user(&mut self, pid: u32) -> io::Result<Vec<Task>> {
+    fn add_user(&mut self, pid: u32) -> io::Result<Vec<ScannedTask>> {
         let Some(process) = Process::read(pid)? else { return Ok(Vec::new()) };
         if process.in_kernel || process.has_ended() {
             return Ok(Vec::new());
@@ -139,7 +139,7 @@ impl Scan {
                     .is_ok_and(|it| it.as_deref() == Some(WORKER_NAME))
         };
         threads.retain(|id| !((process.zombie && *id == pid) || is_worker(id)));
-        let task = |part| move |thread| Task { pid, thread, part };
+        let task = |part| move |thread| ScannedTask { pid, thread, part };
         let mut tasks =
             Vec::from_iter(distinct(&threads, Resource::Descriptors).map(task(Part::Descriptors)));
         let mut namespaces = Vec::new();
@@ -160,9 +160,9 @@ impl Scan {
         Ok(tasks)
     }
 
-    fn add_opens(&mut self, tasks: Vec<Task>) -> io::Result<()> {
+    fn add_opens(&mut self, tasks: Vec<ScannedTask>) -> io::Result<()> {
         let context = Context::new(self.views.index.clone())?;
-        let walk = move |task: &Task| {
+        let walk = move |task: &ScannedTask| {
             // A thread that is ending answers with all kinds of errors, so it is asked twice.
             context.walk(*task).or_else(|_| match Process::read(task.thread)? {
                 Some(thread) if !thread.zombie => context.walk(*task),
@@ -182,7 +182,7 @@ impl Scan {
         Ok(())
     }
 
-    fn add_found(&mut self, task: Task, mut found: Found) -> io::Result<()> {
+    fn add_found(&mut self, task: ScannedTask, mut found: Found) -> io::Result<()> {
         let Some(user) = self.users.get_mut(&task.pid) else { return Ok(()) };
         user.serves_fuse |= found.serves_fuse;
         user.has_ring |= !found.rings.is_empty();

@@ -17,7 +17,7 @@ const COUNTED: [&str; 3] = ["ceph", "cifs", "smb3"];
 
 /// Whose the number of a tree is now. The kernel gives a free one to the very next filesystem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Identity {
+pub enum SuperblockId {
     Same,
     Gone,
     Unknown,
@@ -58,26 +58,26 @@ fn has_bdi(tree: &Tree) -> bool {
 }
 
 /// `is_mounted` says that the kubelet still has a mount with the tree's number.
-pub fn identify(tree: &Tree, is_mounted: bool, scan: &Scan) -> io::Result<Identity> {
+pub fn identify(tree: &Tree, is_mounted: bool, scan: &Scan) -> io::Result<SuperblockId> {
     if is_mounted || !tree.dev.is_anonymous() {
-        return Ok(Identity::Same);
+        return Ok(SuperblockId::Same);
     }
     if has_bdi(tree) {
         match (source::bdi(tree.dev)?, tree.bdi) {
-            (Some(now), Some(noted)) if now == noted => return Ok(Identity::Same),
+            (Some(now), Some(noted)) if now == noted => return Ok(SuperblockId::Same),
             (Some(_), None) => {}
-            _ => return Ok(Identity::Gone),
+            _ => return Ok(SuperblockId::Gone),
         }
     }
     if let Some(is_it) = scan.detached.get(&tree.files()).and_then(|it| it.is(tree)) {
-        return Ok(if is_it { Identity::Same } else { Identity::Gone });
+        return Ok(if is_it { SuperblockId::Same } else { SuperblockId::Gone });
     }
     // Only NFS and FUSE have an entry under their number, so it has passed to one of those.
     let has_none = tree.kind == "tmpfs" || COUNTED.contains(&tree.kind.as_str());
     let is_gone = (has_none && source::bdi(tree.dev)?.is_some())
         || scan.mounts_of(tree.dev).any(|mount| tree.is_displaced_by(mount))
         || scan.census.rules_out(tree, scan.views.kinds.iter());
-    Ok(if is_gone { Identity::Gone } else { Identity::Unknown })
+    Ok(if is_gone { SuperblockId::Gone } else { SuperblockId::Unknown })
 }
 
 /// Whether a superblock that no namespace has is still there. `None` if the kernel cannot tell.

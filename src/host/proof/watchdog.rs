@@ -13,7 +13,8 @@ use nix::sched::{CloneFlags, clone};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 
 use crate::host::process::is_asleep;
-use crate::host::threads::{STACK_BYTES, lock};
+use crate::host::threads::STACK_BYTES;
+use crate::lock;
 
 const TICK: Duration = Duration::from_millis(25);
 /// Only ticks on which a thread is asleep count, so a starved machine gives up on nothing.

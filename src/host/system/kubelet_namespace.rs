@@ -15,7 +15,7 @@ use anyhow::{Context, bail, ensure};
 use super::RunDir;
 use super::process::{enter, inside};
 use crate::host::files::{self, present};
-use crate::host::kubelet::running::{DEFAULT_DIRECTORY, Running};
+use crate::host::kubelet::running::{DEFAULT_DIRECTORY, KubeletProcess};
 use crate::host::process::Process;
 use crate::host::{Threads, mountinfo};
 
@@ -94,7 +94,7 @@ impl KubeletNamespace {
             {
                 return Ok(Some((last, Reach::Here)));
             }
-            let (member, directory) = match Running::find()? {
+            let (member, directory) = match KubeletProcess::find()? {
                 Some(kubelet) => (member(kubelet.process, true)?, kubelet.flags.directory),
                 None => (survivor(&run)?, DEFAULT_DIRECTORY.into()),
             };

@@ -11,6 +11,7 @@ use zbus::zvariant::{self, OwnedValue};
 use zbus::{Connection, Message, MessageStream};
 
 use super::{bus, remove_file, systemd, write_file};
+
 #[doc(hidden)]
 pub use crate::compat::logind::*;
 

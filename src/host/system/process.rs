@@ -63,7 +63,7 @@ pub fn lock_memory() -> anyhow::Result<()> {
     unsafe {
         nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
     }
-    // Without MCL_ONFAULT, each thread's whole stack would become scheduled_pod.
+    // Without MCL_ONFAULT, each thread's whole stack would become resident.
     let on_fault = MlockAllFlags::from_bits_retain(nix::libc::MCL_ONFAULT);
     mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE | on_fault)?;
     for (start, length) in fs::read_to_string("/proc/self/maps")?.lines().filter_map(file_mapping) {

@@ -11,6 +11,8 @@ use anyhow::Context;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::host::files;
+
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
 
@@ -96,20 +98,8 @@ pub fn write_file(path: &Path, text: &str, mode: u32) -> anyhow::Result<bool> {
     if fs::read(path).is_ok_and(|present| present == text.as_bytes()) {
         return Ok(false);
     }
-    let draft = path.with_added_extension(format!("{}~", std::process::id()));
-    let write = || {
-        if let Some(parent) = path.parent() {
-            DirBuilder::new().recursive(true).mode(0o755).create(parent)?;
-        }
-        let mut options = OpenOptions::new();
-        let mut file = options.write(true).create(true).truncate(true).mode(mode).open(&draft)?;
-        file.write_all(text.as_bytes())?;
-        fs::rename(&draft, path)
-    };
-    write().map(|()| true).or_else(|error| {
-        let _ = fs::remove_file(&draft);
-        Err(error).with_context(|| format!("cannot write {}", path.display()))
-    })
+    files::replace(path, text.as_bytes(), mode)?;
+    Ok(true)
 }
 
 /// Says whether there was such a file.

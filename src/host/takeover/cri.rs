@@ -12,7 +12,8 @@ use tonic::Code;
 
 use super::grpc::{Client, Nothing, PROMPT};
 use super::hook;
-use crate::host::threads::{Threads, lock};
+use crate::host::threads::Threads;
+use crate::lock;
 use crate::model::PodUid;
 use crate::release::ports::StopOrder;
 
@@ -51,7 +52,7 @@ impl Hooks {
 /// Those that have not exited: one pod's, or all.
 pub async fn containers(runtime: &Client, pod: Option<&PodUid>) -> anyhow::Result<Vec<Container>> {
     let filter = pod.map(|pod| ContainerFilter { label_selector: selector(pod) });
-    let mut listed: Containers =
+    let mut listed: ContainerList =
         runtime.ask("/runtime.v1.RuntimeService/ListContainers", ListContainers { filter }).await?;
     let is_wanted = |it: &Container| pod.is_none_or(|pod| is_pods(&it.labels, pod));
     listed.containers.retain(|it| is_wanted(it) && it.state != CONTAINER_EXITED);
@@ -142,7 +143,7 @@ struct ContainerFilter {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct Containers {
+struct ContainerList {
     #[prost(message, repeated, tag = "1")]
     containers: Vec<Container>,
 }

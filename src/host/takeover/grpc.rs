@@ -11,6 +11,7 @@ use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
 use nix::errno::Errno;
 use nix::libc;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
@@ -81,25 +82,11 @@ pub fn failure(method: &str, status: &Status) -> anyhow::Error {
 
 /// The socket's path lies on a disk that may hang, so it is looked up on another thread.
 pub async fn connect(threads: &Threads, socket: &Path) -> io::Result<UnixStream> {
-    let kind = libc::SOCK_STREAM | libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
-    // SAFETY: the call takes only numbers, and nothing else owns the descriptor that it makes.
-    let fd = unsafe { OwnedFd::from_raw_fd(Errno::result(libc::socket(libc::AF_UNIX, kind, 0))?) };
-    let (name, path) = (format!("connect {}", socket.display()), socket.to_owned());
-    threads.run_on(&name, PROMPT, fd.try_clone()?, move |fd| connect_to(fd, &path)).await?;
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let fd = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    let (name, address) = (format!("connect {}", socket.display()), SocketAddrUnix::new(socket)?);
+    threads
+        .run_on(&name, PROMPT, fd.try_clone()?, move |fd| Ok(net::connect(fd, &address)?))
+        .await?;
     UnixStream::from_std(fd.into())
-}
-
-fn connect_to(fd: BorrowedFd, socket: &Path) -> io::Result<()> {
-    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
-    let bytes = socket.as_os_str().as_bytes();
-    if bytes.len() >= address.sun_path.len() {
-        return Err(Errno::ENAMETOOLONG.into());
-    }
-    for (to, from) in address.sun_path.iter_mut().zip(bytes) {
-        *to = libc::c_char::from_ne_bytes([*from]);
-    }
-    let length = size_of_val(&address) as libc::socklen_t;
-    // SAFETY: the descriptor is open, and the address is whole and has the given length.
-    Errno::result(unsafe { libc::connect(fd.as_raw_fd(), (&raw const address).cast(), length) })?;
-    Ok(())
 }

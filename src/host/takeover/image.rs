@@ -14,8 +14,10 @@ const SIGRTMAX: i32 = 64;
 
 /// containerd and CRI-O both put the image's configuration in a verbose status.
 pub async fn stop_signal(runtime: &Client, image: &str) -> anyhow::Result<i32> {
-    let request = ImageStatus { image: Some(ImageSpec { image: image.to_owned() }), verbose: true };
-    let status: Status = runtime.ask("/runtime.v1.ImageService/ImageStatus", request).await?;
+    let request =
+        ImageStatusRequest { image: Some(ImageSpec { image: image.to_owned() }), verbose: true };
+    let status: ImageStatusResponse =
+        runtime.ask("/runtime.v1.ImageService/ImageStatus", request).await?;
     let info: Value = serde_json::from_str(status.info.get("info").context("no such image")?)?;
     let config = info["imageSpec"]["config"].as_object().context("it has no configuration")?;
     match config.get("StopSignal").and_then(Value::as_str).unwrap_or_default() {
@@ -42,7 +44,7 @@ fn signal_number(name: &str) -> Option<i32> {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct ImageStatus {
+struct ImageStatusRequest {
     #[prost(message, optional, tag = "1")]
     image: Option<ImageSpec>,
     #[prost(bool, tag = "2")]
@@ -56,7 +58,7 @@ struct ImageSpec {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct Status {
+struct ImageStatusResponse {
     #[prost(btree_map = "string, string", tag = "2")]
     info: BTreeMap<String, String>,
 }

@@ -6,6 +6,8 @@ mod message;
 #[cfg(test)]
 mod tests;
 
+use backon::ExponentialBuilder;
+use backon::Retryable;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +24,7 @@ use crate::model::Record;
 pub const VARIABLE: &str = "UNMOOR_WEBHOOK_URL";
 
 const MAX_QUEUED: usize = 16;
-const ATTEMPTS: u32 = 3;
+const RETRIES: usize = 2;
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(500);
 
@@ -152,13 +154,8 @@ impl Poster {
     }
 
     async fn deliver(&self, body: &str) -> Result<(), SendError> {
-        for attempt in 1..ATTEMPTS {
-            match self.attempt(body).await {
-                Err(failure) if failure.may_pass() => tokio::time::sleep(PAUSE * attempt).await,
-                result => return result,
-            }
-        }
-        self.attempt(body).await
+        let pauses = ExponentialBuilder::new().with_min_delay(PAUSE).with_max_times(RETRIES);
+        (|| self.attempt(body)).retry(pauses).when(SendError::may_pass).await
     }
 
     /// Redirects are not followed, and the answer's body is not read.

@@ -9,9 +9,10 @@ pub(crate) mod storm;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::model::{PodRules, PodUid, Snapshot, Trigger};
+
 #[doc(hidden)]
 pub use crate::compat::trigger_brakes::*;
-use crate::model::{PodRules, PodUid, Snapshot, Trigger};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {

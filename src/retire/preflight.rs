@@ -17,7 +17,7 @@ use crate::doctor::{self, Check, Finding, Intent, Severity};
 use crate::model::{PodRules, PodUid, Snapshot, marks};
 use crate::plan::{Holds, Plan};
 
-pub struct Situation {
+pub struct Preflight {
     pub node: Node,
     pub survey: Survey,
     pub details: Details,
@@ -38,7 +38,7 @@ pub struct Planner {
     pub outlasting: BTreeSet<PodUid>,
 }
 
-impl Situation {
+impl Preflight {
     pub async fn read(client: &Client, order: &Order) -> Result<Self, ApiError> {
         let name = &order.node;
         let (survey, details) = Survey::read_in_detail(client, Some(name), order.overrides).await?;

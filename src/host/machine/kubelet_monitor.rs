@@ -11,10 +11,11 @@ use tokio::time::Instant;
 use super::KERNEL_LIMIT;
 use crate::host::kubelet::health;
 use crate::host::kubelet::install::Install;
-use crate::host::kubelet::running::Running;
+use crate::host::kubelet::running::KubeletProcess;
 use crate::host::takeover::cri;
-use crate::host::threads::{Threads, lock};
+use crate::host::threads::Threads;
 use crate::host::{files, system};
+use crate::lock;
 use crate::safety::Kubelet;
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
@@ -30,13 +31,13 @@ pub struct KubeletMonitor {
 struct Known {
     install: Install,
     saved: Option<Install>,
-    running: Option<Running>,
+    running: Option<KubeletProcess>,
     answer: Option<(Instant, Kubelet)>,
     asking: bool,
 }
 
 impl Known {
-    fn saw(&mut self, running: Option<Running>) {
+    fn saw(&mut self, running: Option<KubeletProcess>) {
         if let Some(running) = &running {
             self.install.unit = running.unit.clone();
             self.install.hosts_api = running.flags.hosts_api;
@@ -50,7 +51,7 @@ impl KubeletMonitor {
         threads: Threads,
         install: Install,
         file: PathBuf,
-        running: Option<Running>,
+        running: Option<KubeletProcess>,
     ) -> Self {
         let mut known = Known { install, saved: None, running: None, answer: None, asking: false };
         known.saw(running);
@@ -61,11 +62,11 @@ impl KubeletMonitor {
         lock(&self.known).install.clone()
     }
 
-    async fn running(&self) -> io::Result<Option<Running>> {
+    async fn running(&self) -> io::Result<Option<KubeletProcess>> {
         let last = lock(&self.known).running.clone();
         let find = move || match last {
             Some(last) if last.process.is_alive()? => Ok(Some(last)),
-            _ => Running::find(),
+            _ => KubeletProcess::find(),
         };
         let running = self.threads.run("kubelet", KERNEL_LIMIT, find).await?;
         lock(&self.known).saw(running.clone());
@@ -107,7 +108,7 @@ impl KubeletMonitor {
         })
     }
 
-    async fn ask(&self, running: &Running) -> Kubelet {
+    async fn ask(&self, running: &KubeletProcess) -> Kubelet {
         let runtime = async {
             match self.install().runtime_socket {
                 Some(socket) => cri::answers(&self.threads, &socket).await,
