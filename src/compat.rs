@@ -1,5 +1,5 @@
 //! The old paths of public items that have moved or been renamed. Each module here is glob-imported,
-//! hidden, by the module that it is named after. Nothing in the crate uses them.
+//! hidden, by the module that it is named after.
 
 pub mod release {
     pub use crate::safety::{Backing, Blocked, Evidence, Holder, PodReleased, Released};

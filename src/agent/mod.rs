@@ -12,7 +12,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tracing::info;
 
 use self::start::{RunMode, Started};
 use crate::daemon::context::{Changes, Context};

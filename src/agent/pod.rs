@@ -1,19 +1,15 @@
 //! The agent's own pod, as it remains known after the agent has left the pod's mount namespace.
 
 use std::env;
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use anyhow::Context as _;
-use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Credentials, SERVICE_ACCOUNT_DIR};
 use crate::daemon::context::Context;
 use crate::daemon::handover::Owner;
 use crate::host::system;
-use crate::model::PodUid;
 use crate::release::Cluster;
 
 pub struct AgentPod {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use kube::Client;
 use tokio::runtime::Handle;
-use tokio::task::{spawn_blocking, spawn_local};
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{info, warn};
 

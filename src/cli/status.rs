@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Node;
-use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, printable, table, warn_of};
 use super::{Verdict, with_cluster};
 use crate::cluster::operator::attachment;
-use crate::cluster::{ApiError, Target, collect, node};
+use crate::cluster::{ApiError, Target, node};
 use crate::model::marks::{self, Holders, HoldingPod};
 use crate::model::record::VolumeState;
 use crate::model::{Record, Role};

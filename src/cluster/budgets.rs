@@ -3,14 +3,12 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 
 use super::{ApiError, collect};
 use crate::model::Pod;
-use crate::objects::budget::{Budget, breaches, costs_budget};
-use crate::objects::selector::selects;
+use crate::objects::budget::costs_budget;
 
 #[doc(hidden)]
 pub use crate::compat::cluster_budgets::*;

@@ -8,7 +8,7 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::{ApiError, collect, for_each, snapshot};
-use crate::doctor::placement::{CandidateNode, PodConstraints, VolumeConstraints, stranded};
+use crate::doctor::placement::{self, CandidateNode, PodConstraints, VolumeConstraints};
 use crate::model::PodUid;
 use crate::objects::convert::{self, Draft};
 
@@ -42,7 +42,7 @@ pub async fn nowhere_to_go(
     }
     let sites = read_sites(client, |_| ()).await?;
     let pods = pods.iter().map(|(demands, _, draft)| (&draft.pod, demands));
-    let reasons = stranded(node, pods, &sites).into_iter();
+    let reasons = placement::stranded(node, pods, &sites).into_iter();
     Ok(reasons.map(|(pod, why)| (pod.uid.clone(), format!("nowhere to go: {why}"))).collect())
 }
 

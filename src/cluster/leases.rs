@@ -2,7 +2,7 @@
 //!
 //! Every write names the version that was read, so two nodes can never both take a slot.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
@@ -12,7 +12,6 @@ use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
 
 use super::{ApiError, call, collect, node, optional};
-use crate::trigger::brakes::rules::some_of;
 use crate::trigger::brakes::slots::{LeaseState, LeaseTable, REPORT, SHORT_LIFE, Slot};
 
 pub struct Leases {

@@ -1,17 +1,14 @@
 //! Reads and marks a Node. No write here can undo someone else's, or touch `spec.unschedulable`.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
+use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::{ApiError, call, collect, for_each, optional};
-use crate::model::{Record, Trigger, VolumeId, marks};
+use crate::model::Trigger;
 
 pub use crate::objects::node::*;
 

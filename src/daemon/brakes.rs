@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
-use kube::api::ListParams;
-use kube::{Api, Client};
+use kube::Client;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::warn_of;
 use crate::cluster::leases::Leases;
-use crate::cluster::{ApiError, ErrorKind, budgets, for_each, jobs, landing, node};
+use crate::cluster::{ApiError, ErrorKind, budgets, jobs, landing, node};
 use crate::config::Faults;
-use crate::model::{Pod, PodRules, PodUid, Snapshot, Trigger};
+use crate::model::{Pod, PodUid};
 use crate::trigger::brakes::slots::{LeaseTable, SHORT_LIFE, Slot};
 use crate::trigger::brakes::storm::NodeCount;
 use crate::trigger::brakes::{Answer, Limits, Question, rules};

@@ -26,7 +26,7 @@ use crate::cluster::live::Live;
 use crate::cluster::node::{self, Marks};
 use crate::config::Settings;
 use crate::host::Machine;
-use crate::host::system::{self, RunDir, SIGHUP, SIGINT, SIGTERM, Signals};
+use crate::host::system::{self, RunDir, SIGHUP, Signals};
 use crate::model::marks::Holders;
 use crate::model::{Role, Trigger};
 use crate::release::{Cluster, Event, Reporter};

@@ -6,8 +6,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::context::{Changes, Context};
 use super::handover::RELEASE_LOCK;
 use crate::host::system::uptime;

@@ -34,7 +34,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use self::context::{Changes, Context, LogOnce};
+use self::context::{Context, LogOnce};
 use self::handover::RELEASE_LOCK;
 use self::ports::{Daemon, Systemd};
 use crate::host::Machine;

@@ -10,7 +10,7 @@ use super::ports::{Daemon, Systemd};
 use crate::host::system;
 use crate::model::{Trigger, marks};
 use crate::objects::node::{self, Marks};
-use crate::release::{Cluster, Event, Reporter};
+use crate::release::Event;
 use crate::trigger::FaultState;
 use crate::trigger::request::{self, Standing};
 use crate::trigger::shutdown::Phase;

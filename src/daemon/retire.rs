@@ -1,21 +1,16 @@
 //! Leaves a node as it was found, and only on evidence that unmoor was removed.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt};
-use tokio::time::{Instant, sleep, timeout};
-use tracing::{info, warn};
+use kube::ResourceExt;
+use tokio::time::timeout;
+use tracing::warn;
 
 use super::context::Context;
-use super::credential::Claims;
-use super::handover::{Owner, TOKEN};
+use super::handover::Owner;
 use super::ports::Daemon;
-use crate::cluster::{self, ApiError, ErrorKind, node, uninstall};
-use crate::host::Threads;
-use crate::host::guard::UNIT;
-use crate::host::system::{logind, systemd};
+use crate::cluster::{node, uninstall};
 use crate::model::marks;
 
 const NODE_LIMIT: Duration = Duration::from_secs(20);

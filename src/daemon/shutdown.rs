@@ -1,19 +1,15 @@
 //! Sees one shutdown through. Agent and guard both come here; one releases, the other stands by
 //! until the marker says finished, and takes over if the release lock falls free before that.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::context::Context;
 use super::handover::{self, ALIVE_LOCK, RELEASE_LOCK};
 use super::marker::Marker;
-use super::pass::{self, RECORD_WAIT, ReleasePass};
 use super::ports::{Daemon, Systemd};
-use crate::cluster::node::{self, Condition};
-use crate::model::{Role, Trigger, marks};
+use crate::model::Role;
 use crate::trigger::shutdown::{MARGIN, Pending, time_granted};
 
 const POLL: Duration = Duration::from_millis(100);

@@ -17,8 +17,8 @@ use tracing::{info, warn};
 
 use super::marker::Marker;
 use super::ports::{HostSystemd, Logind, Systemd};
-use crate::host::system::logind::{self, Item};
-use crate::host::system::{self, RunDir};
+use crate::host::system::RunDir;
+use crate::host::system::logind::Item;
 use crate::model::Role;
 use crate::model::backoff::Backoff;
 use crate::trigger::shutdown::{Answers, DEFAULT_CAP, MARGIN, Pending, Phase};

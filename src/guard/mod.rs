@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use crate::cluster::Credentials;
 use crate::config::Settings;
-use crate::daemon::context::{self, Changes, Context, LogOnce, Parts};
+use crate::daemon::context::{Changes, Context, LogOnce, Parts};
 use crate::daemon::credential::Renewal;
 use crate::daemon::handover::{
     ALIVE_LOCK, AUTHORITY, GuardReport, GuardSpec, LOCK, REPORT, SPEC, TOKEN,

@@ -4,22 +4,17 @@
 
 use std::time::{Duration, SystemTime};
 
-use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt};
-use tokio::time::{Instant, sleep, timeout};
-use tracing::{info, warn};
+use tokio::time::{Instant, sleep};
+use tracing::info;
 
-use crate::cluster::{self, ApiError, ErrorKind, node, uninstall};
+use crate::cluster::{ErrorKind, uninstall};
 use crate::daemon::context::Context;
 use crate::daemon::credential::Claims;
 use crate::daemon::handover::{Owner, TOKEN};
 use crate::daemon::retire::clear_node;
 use crate::daemon::warn_of;
-use crate::host::Threads;
 use crate::host::guard::{self, UNIT};
 use crate::host::system::{logind, systemd};
-use crate::model::marks;
 
 const POLL: Duration = Duration::from_secs(20);
 /// An API server that is starting may refuse a good token for a moment.

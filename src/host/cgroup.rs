@@ -1,10 +1,9 @@
 //! Pods' cgroups, v2 or v1, named by systemd or by cgroupfs. They need no kubelet and no runtime.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use nix::libc;
 use nix::sys::signal::Signal;
@@ -131,7 +130,7 @@ impl PodCgroups {
         }
         // A process that v1 has frozen cannot die.
         for group in self.groups(pod)? {
-            present(set(&group.join("freezer.state"), "THAWED"))?;
+            present(files::set(&group.join("freezer.state"), "THAWED"))?;
         }
         Ok(())
     }

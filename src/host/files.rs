@@ -2,14 +2,13 @@
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
-use nix::{NixPath, libc};
+use nix::libc;
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -5,7 +5,7 @@
 //! remains is what a driver finds after a reboot, and so its own teardown still succeeds later.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};

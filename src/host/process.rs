@@ -2,9 +2,7 @@
 
 use std::io;
 use std::num::NonZeroI32;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
-use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::Signal;
 use rustix::process::{self, Pid, PidfdFlags};

@@ -8,7 +8,6 @@ pub(crate) mod systems;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 
 use serde::{Deserialize, Serialize};
 

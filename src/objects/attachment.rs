@@ -2,10 +2,6 @@
 
 use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
-use kube::{Api, Client, Resource, ResourceExt};
-use serde::Deserialize;
-use serde_json::{Value, json};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attachment {

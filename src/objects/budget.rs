@@ -1,11 +1,8 @@
 //! Says which disruption budgets the loss of some pods would breach, as an eviction would judge.
 
-use std::collections::BTreeSet;
-
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
+use kube::ResourceExt;
 
 use super::selector::selects;
 use crate::model::Pod;

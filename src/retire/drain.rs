@@ -10,7 +10,7 @@ use super::pass::{Blockers, Left, volume_key};
 use super::run::{Interruption, Run};
 use crate::cluster::operator::attachment;
 use crate::cluster::operator::eviction::{self, Effect, EvictionAnswer};
-use crate::cluster::{ApiError, ErrorKind, landing, longhorn, node, snapshot};
+use crate::cluster::{ApiError, ErrorKind, longhorn, node, snapshot};
 use crate::model::record::VolumeState;
 use crate::model::{Pod, PodUid, Record, Snapshot, VolumeId, marks};
 use crate::plan::PodPlan;

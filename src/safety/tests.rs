@@ -1,1 +1,362 @@
+//! Each condition of a witness, as the one reading that is missing or speaks against it.
 
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Kubelet::{Absent, Answering, Silent};
+use super::*;
+use crate::model::{Controller, Pod, PodRules, PodUid, Snapshot, Trigger, Volume, VolumeId};
+use crate::plan::{Plan, Policy};
+
+fn uid() -> PodUid {
+    PodUid("db".into())
+}
+
+fn id() -> VolumeId {
+    VolumeId::new("driver", "disk")
+}
+
+fn running() -> Pod {
+    let controller = Controller { kind: "StatefulSet".into(), name: "db".into(), uid: "db".into() };
+    Pod { uid: uid(), controller: Some(controller), volumes: vec![id()], ..Pod::default() }
+}
+
+fn deleted() -> Pod {
+    Pod { deleting: Some(Duration::from_secs(30)), ..running() }
+}
+
+fn finished() -> Pod {
+    Pod { finished: true, ..deleted() }
+}
+
+fn free() -> Evidence {
+    let (running_pods, mounts, holders, left_behind) = Default::default();
+    Evidence { running_pods, mounts, holders, backing: Backing::Idle, left_behind }
+}
+
+fn holder() -> Holder {
+    Holder { pid: Some(7), command: "backup".into(), how: "open file".into() }
+}
+
+/// A ledger that has seen these pods, and a refresh.
+fn refreshed(trigger: Trigger, pods: &[Pod]) -> Ledger {
+    let mut ledger = Ledger::new(Policy::of(trigger));
+    ledger.see_refresh(0);
+    ledger.cluster(pods);
+    ledger
+}
+
+/// The pod was deleted, and then it and the kubelet were seen gone.
+fn idle() -> Ledger {
+    let mut ledger = refreshed(Trigger::KubeletDown, &[deleted()]);
+    ledger.host(Absent, 0, 0);
+    ledger
+}
+
+fn released() -> Ledger {
+    let mut ledger = idle();
+    assert_eq!(ledger.scan(&free()), ScanVerdict::Free { is_for_good: true });
+    assert_eq!(ledger.released(&id()).unwrap().volume(), &id());
+    ledger
+}
+
+/// A shutdown that has stopped the kubelet, and has seen it gone. The pod was never deleted.
+fn held(mut ledger: Ledger) -> Ledger {
+    ledger.see_kubelet_stopped();
+    ledger.cluster(&[running()]);
+    ledger.host(Absent, 0, 0);
+    ledger
+}
+
+impl Ledger {
+    fn cluster(&mut self, pods: &[Pod]) {
+        self.see_cluster(Snapshot { pods: pods.to_vec(), ..Snapshot::default() });
+    }
+
+    fn host(&mut self, kubelet: Kubelet, processes: usize, mounts: usize) {
+        self.host_as_of(self.round(), kubelet, processes, mounts);
+    }
+
+    fn host_as_of(&mut self, round: Round, kubelet: Kubelet, all: usize, mounts: usize) {
+        let pods = [(uid(), Processes { all, writers: 0 })].into();
+        let volumes = [(id(), Footprint { pods: [uid()].into(), mounts, ..Footprint::default() })];
+        let host = HostSnapshot { kubelet, pods, volumes: volumes.into(), ..Default::default() };
+        self.see_host(host, &[uid()], round);
+    }
+
+    fn scan(&mut self, evidence: &Evidence) -> ScanVerdict {
+        self.see_scan(&self.idle(&id()).unwrap(), Ok(evidence))
+    }
+
+    fn plan(&self) -> Plan {
+        Plan::new(&self.snapshot(), PodRules::default())
+    }
+
+    fn may_stop(&self) -> bool {
+        self.stoppable(&uid()).is_some()
+    }
+
+    fn is_released(&self) -> bool {
+        self.released(&id()).is_some()
+    }
+
+    fn may_force_delete(&self) -> bool {
+        self.pod_released(&uid(), &self.plan()).is_some()
+    }
+}
+
+#[test]
+fn a_deletion_needs_a_fresh_search_that_found_no_holder() {
+    let (mut ledger, now) = (refreshed(Trigger::Shutdown, &[running()]), Instant::now());
+    let may_delete = |ledger: &Ledger, at| ledger.deletable(&uid(), &ledger.plan(), at).is_some();
+    assert!(!may_delete(&ledger, now));
+    ledger.see_holders(&id(), vec![(holder(), None)], now);
+    assert!(!may_delete(&ledger, now));
+    assert_eq!(ledger.volumes()[&id()].first_holder(), Some(&(holder(), None)));
+    ledger.see_holders(&id(), Vec::new(), now);
+    assert!(may_delete(&ledger, now + SEARCH_IS_FRESH / 2));
+    assert!(!may_delete(&ledger, now + SEARCH_IS_FRESH));
+    ledger.cluster(&[deleted()]);
+    assert!(may_delete(&ledger, now + SEARCH_IS_FRESH), "it is under way already");
+}
+
+#[test]
+fn a_volume_that_stays_for_another_pod_holds_up_no_deletion() {
+    let bare = Pod { uid: PodUid("bare".into()), controller: None, ..running() };
+    let ledger = refreshed(Trigger::Shutdown, &[running(), bare]);
+    assert!(ledger.deletable(&uid(), &ledger.plan(), Instant::now()).is_some());
+}
+
+#[test]
+fn a_deleted_pod_settles_only_when_the_kubelet_is_seen_absent_after_the_deletion() {
+    for (pod, kubelet) in [(running(), Absent), (deleted(), Answering), (deleted(), Silent)] {
+        let mut ledger = refreshed(Trigger::KubeletDown, &[pod]);
+        ledger.host(kubelet, 0, 0);
+        assert!(!ledger.may_stop(), "{kubelet:?}");
+        assert_eq!(ledger.pods()[&uid()].is_kubelets_to_stop, kubelet == Answering);
+    }
+    let mut ledger = refreshed(Trigger::KubeletDown, &[running()]);
+    ledger.cluster(&[deleted()]);
+    ledger.host_as_of(ledger.round() - 1, Absent, 0, 0);
+    assert!(!ledger.may_stop(), "that reading was asked for before the deletion");
+    ledger.host(Absent, 1, 1);
+    assert!(ledger.may_stop());
+}
+
+#[test]
+fn a_finished_pod_is_settled_and_a_deleted_mirror_is_not() {
+    assert!(refreshed(Trigger::KubeletDown, &[finished()]).may_stop());
+    let mut ledger = refreshed(Trigger::KubeletDown, &[Pod { is_static: true, ..deleted() }]);
+    ledger.host(Absent, 0, 0);
+    ledger.cluster(&[]);
+    ledger.host(Absent, 0, 0);
+    assert!(!ledger.may_stop());
+}
+
+#[test]
+fn under_a_live_kubelet_a_pod_that_is_gone_settles_once_nothing_of_it_is_left() {
+    let mut ledger = refreshed(Trigger::Request, &[deleted()]);
+    ledger.cluster(&[]);
+    for (age, processes, mounts) in [(1, 0, 0), (0, 1, 0), (0, 0, 1)] {
+        ledger.host_as_of(ledger.round() - age, Answering, processes, mounts);
+        assert!(!ledger.may_stop(), "{age} {processes} {mounts}");
+    }
+    ledger.host(Answering, 0, 0);
+    assert!(ledger.may_stop());
+}
+
+#[test]
+fn a_pod_that_only_the_host_knows_is_gone_after_a_later_refresh_and_not_before() {
+    let mut ledger = refreshed(Trigger::KubeletDown, &[]);
+    ledger.host(Absent, 1, 1);
+    ledger.see_refresh(ledger.round());
+    ledger.cluster(&[]);
+    assert!(ledger.has_unexplained_pod() && !ledger.pods()[&uid()].is_gone());
+    ledger.see_refresh(ledger.round());
+    ledger.cluster(&[]);
+    assert!(!ledger.has_unexplained_pod() && ledger.pods()[&uid()].is_gone());
+    assert_eq!(ledger.snapshot().pods[0].volumes, [id()]);
+}
+
+#[test]
+fn a_directory_that_a_kubelet_left_behind_makes_no_user() {
+    let mut ledger = refreshed(Trigger::Shutdown, &[]);
+    ledger.host(Answering, 0, 0);
+    assert!(ledger.pods().is_empty() && ledger.snapshot().in_use.is_empty());
+}
+
+#[test]
+fn a_volume_keeps_the_best_name_that_it_was_given() {
+    let mut ledger = refreshed(Trigger::Shutdown, &[]);
+    for (given, known) in
+        [(None, None), (Some("a"), Some("a")), (None, Some("a")), (Some("b"), Some("b"))]
+    {
+        let volume =
+            Volume { persistent_volume: given.map(Into::into), node_bound: true, id: id() };
+        ledger.see_cluster(Snapshot { volumes: [(id(), volume)].into(), ..Snapshot::default() });
+        let volume = &ledger.volumes()[&id()].volume;
+        assert_eq!((volume.persistent_volume.as_deref(), volume.node_bound), (known, true));
+    }
+}
+
+#[test]
+fn a_held_kubelet_lets_a_pod_be_stopped_only_on_a_node_that_goes_down() {
+    assert!(held(refreshed(Trigger::Shutdown, &[])).may_stop());
+    assert!(!held(refreshed(Trigger::ReadOnly, &[])).may_stop());
+}
+
+#[test]
+fn the_kubelet_is_held_only_from_a_later_reading_until_it_is_seen_again() {
+    let mut ledger = refreshed(Trigger::Shutdown, &[running()]);
+    ledger.host(Absent, 0, 0);
+    assert!(!ledger.may_stop(), "systemd may start it again");
+    ledger.see_kubelet_stopped();
+    ledger.host(Answering, 0, 0);
+    assert!(!ledger.may_stop() && ledger.has_stopped_kubelet(), "that reading is the older");
+    ledger.cluster(&[running()]);
+    ledger.host(Absent, 0, 0);
+    assert!(ledger.may_stop());
+    ledger.host(Silent, 0, 0);
+    assert!(!ledger.may_stop() && !ledger.has_stopped_kubelet());
+}
+
+#[test]
+fn a_volume_is_idle_only_when_every_user_is_known_stoppable_and_empty() {
+    assert!(idle().idle(&id()).is_some());
+    let mut busy = idle();
+    busy.host(Absent, 1, 0);
+    let mut shared = idle();
+    shared.cluster(&[deleted(), Pod { uid: PodUid("other".into()), ..running() }]);
+    let mut unsettled = refreshed(Trigger::KubeletDown, &[running()]);
+    unsettled.host(Absent, 0, 0);
+    let mut unrefreshed = Ledger::new(Policy::of(Trigger::KubeletDown));
+    unrefreshed.cluster(&[deleted()]);
+    unrefreshed.host(Absent, 0, 0);
+    let mut host_unread = refreshed(Trigger::KubeletDown, &[]);
+    host_unread.see_cluster(Snapshot { in_use: [id()].into(), ..Snapshot::default() });
+    for (index, ledger) in [busy, shared, unsettled, unrefreshed, host_unread].iter().enumerate() {
+        assert!(ledger.idle(&id()).is_none(), "{index}");
+    }
+}
+
+#[test]
+fn each_finding_of_a_scan_blocks_the_volume_and_withdraws_an_earlier_scan() {
+    let backed = |backing| Evidence { backing, ..free() };
+    for (evidence, blocked) in [
+        (Evidence { running_pods: vec![uid()], ..free() }, Blocked::Running(uid())),
+        (Evidence { holders: vec![holder()], ..free() }, Blocked::Held(holder())),
+        (Evidence { mounts: vec!["/a".into()], ..free() }, Blocked::Mounted("/a".into())),
+        (backed(Backing::Busy("sda".into())), Blocked::Busy("sda".into())),
+        (backed(Backing::NeverSeen { set_up: true }), Blocked::Unseen),
+    ] {
+        let mut ledger = released();
+        assert_eq!(ledger.scan(&evidence), ScanVerdict::Blocked(blocked));
+        assert!(!ledger.is_released());
+    }
+    for backing in [Backing::Share, Backing::NeverSeen { set_up: false }] {
+        assert_eq!(backed(backing).obstacle(), None);
+    }
+    assert_eq!(Blocked::Held(holder()).to_string(), "held by backup (pid 7, open file)");
+}
+
+#[test]
+fn a_scan_that_failed_or_missed_a_new_user_releases_nothing() {
+    let mut ledger = idle();
+    let witness = ledger.idle(&id()).unwrap();
+    assert_eq!(
+        ledger.see_scan(&witness, Err(Blocked::Unseen)),
+        ScanVerdict::Blocked(Blocked::Unseen)
+    );
+    ledger.cluster(&[deleted(), Pod { uid: PodUid("late".into()), ..finished() }]);
+    assert_eq!(ledger.see_scan(&witness, Ok(&free())), ScanVerdict::Outdated);
+    assert!(!ledger.is_released());
+}
+
+#[test]
+fn a_scan_that_began_before_the_pod_settled_has_to_be_made_again() {
+    let mut ledger = held(refreshed(Trigger::Shutdown, &[]));
+    let early = ledger.idle(&id()).unwrap();
+    assert_eq!(ledger.scan(&free()), ScanVerdict::Free { is_for_good: false });
+    assert!(ledger.volumes()[&id()].is_free() && !ledger.is_released());
+
+    ledger.cluster(&[deleted()]);
+    ledger.host(Absent, 0, 0);
+    assert!(!ledger.volumes()[&id()].is_free());
+    ledger.see_scan(&early, Ok(&free()));
+    assert!(!ledger.is_released());
+    ledger.scan(&free());
+    assert!(ledger.is_released());
+}
+
+#[test]
+fn with_no_word_from_the_cluster_a_volume_is_unmounted_but_nothing_is_released() {
+    let mut ledger = held(Ledger::new(Policy::of(Trigger::Shutdown)));
+    ledger.cluster(&[finished()]);
+    ledger.host(Absent, 0, 0);
+    assert_eq!(ledger.scan(&free()), ScanVerdict::Free { is_for_good: true });
+    assert!(!ledger.is_released());
+    assert!(ledger.pod_released(&uid(), &ledger.plan()).is_none());
+
+    let mut ledger = Ledger::new(Policy::of(Trigger::Shutdown));
+    ledger.cluster(&[Pod { volumes: Vec::new(), ..finished() }]);
+    ledger.host(Absent, 0, 0);
+    assert!(!ledger.may_force_delete(), "the view may lack its volumes");
+}
+
+#[test]
+fn a_later_mount_process_user_or_listing_withdraws_a_release() {
+    let against: [fn(&mut Ledger); 4] = [
+        |ledger| ledger.host(Absent, 0, 1),
+        |ledger| ledger.host(Absent, 1, 0),
+        |ledger| ledger.cluster(&[deleted(), Pod { uid: PodUid("late".into()), ..finished() }]),
+        |ledger| {
+            ledger.cluster(&[]);
+            ledger.cluster(&[running()]);
+        },
+    ];
+    for (index, reading) in against.into_iter().enumerate() {
+        let mut ledger = released();
+        ledger.cluster(&[deleted()]);
+        ledger.host(Answering, 0, 0);
+        assert!(ledger.is_released());
+        reading(&mut ledger);
+        ledger.host(Absent, 0, 0);
+        assert!(!ledger.is_released(), "{index}");
+    }
+}
+
+#[test]
+fn a_reading_from_before_the_scan_withdraws_nothing() {
+    let mut ledger = released();
+    ledger.host(Absent, 1, 1);
+    assert!(ledger.is_released());
+}
+
+#[test]
+fn a_kubelet_that_comes_back_withdraws_a_scan_that_rested_on_its_being_held() {
+    let mut ledger = held(refreshed(Trigger::Shutdown, &[]));
+    ledger.scan(&free());
+    ledger.host(Answering, 0, 0);
+    assert!(!ledger.volumes()[&id()].is_free());
+}
+
+#[test]
+fn a_forced_deletion_needs_a_pod_seen_empty_after_it_settled_and_its_volumes_released() {
+    assert!(!idle().may_force_delete());
+    let mut ledger = released();
+    assert_eq!(ledger.pod_released(&uid(), &ledger.plan()).unwrap().pod().uid, uid());
+    ledger.cluster(&[]);
+    assert!(!ledger.may_force_delete(), "its name may be another pod's by now");
+
+    let stateless = |pod| Pod { volumes: Vec::new(), ..pod };
+    let mut ledger = refreshed(Trigger::Shutdown, &[stateless(deleted())]);
+    ledger.host(Answering, 0, 0);
+    assert!(!ledger.may_force_delete(), "it is not settled");
+    ledger.cluster(&[stateless(finished())]);
+    assert!(!ledger.may_force_delete(), "it was seen empty only before");
+    ledger.host(Answering, 1, 0);
+    assert!(!ledger.may_force_delete(), "it has a process");
+    ledger.host(Answering, 0, 0);
+    assert!(ledger.may_force_delete());
+}

@@ -9,8 +9,6 @@ pub mod logging;
 mod metrics;
 pub mod webhook;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use health::Health;
 pub use metrics::Metrics;
 pub use webhook::Webhook;

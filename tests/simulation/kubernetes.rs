@@ -35,7 +35,10 @@ impl World {
     /// Fails, as `umount` does, under a process in the host's namespace.
     pub fn unstage(&mut self, volume: usize) -> bool {
         let volume = &mut self.volumes[volume];
-        volume.staged &= volume.outsider.is_some_and(|outsider| !outsider.hidden);
+        if volume.staged && volume.outsider.is_none_or(|outsider| outsider.hidden) {
+            volume.staged = false;
+            volume.writes_back_until = Some(Instant::now() + self.broken.write_back_takes);
+        }
         !volume.staged
     }
 
@@ -74,7 +77,7 @@ impl World {
                 Attachment::Attached if !is_held && !volume.in_use => {
                     volume.attachment = Attachment::Detaching { error: None };
                 }
-                Attachment::Detaching { .. } if !self.broken.backend => {
+                Attachment::Detaching { .. } if !self.broken.backend && !self.broken.attacher => {
                     volume.attachment = Attachment::Gone;
                     let is_safe = !volume.offered || !self.can_write(index);
                     self.say(format!("v{index} detached"));

@@ -110,7 +110,7 @@ pub fn run_schedule(seed: u64, skips_proof: bool) -> Rc<RefCell<World>> {
     simulate(seed, trigger, skips_proof, story).1
 }
 
-const MISHAPS: u8 = 14;
+const MISHAPS: u8 = 19;
 
 async fn keep_breaking(sim: Sim, mut rng: Rng) {
     for _ in 0..rng.u8(..6) {
@@ -160,6 +160,14 @@ fn mishap(world: &mut World, kind: u8, from_the_start: bool) {
                     .for_each(|it| it.from_the_start = from_the_start);
             }
         }
+        14 => broken.attacher ^= true,
+        15 => broken.scan_takes = seconds(world.rng.u64(..15)),
+        16 => broken.write_back_takes = seconds(world.rng.u64(..15)),
+        17 => world.budget = Some(world.rng.usize(..2)),
+        18 => {
+            let mounted: Vec<_> = world.volumes.iter_mut().filter(|volume| volume.staged).collect();
+            world.rng.choice(mounted).into_iter().for_each(|volume| volume.is_claimed = true);
+        }
         _ => {}
     }
     let (state, cut_off) = (world.kubelet.state, world.kubelet.cut_off);
@@ -170,7 +178,10 @@ fn mishap(world: &mut World, kind: u8, from_the_start: bool) {
 fn mend(world: &mut World) {
     world.say("mended");
     world.broken = Broken::default();
-    world.volumes.iter_mut().for_each(|volume| volume.outsider = None);
+    world
+        .volumes
+        .iter_mut()
+        .for_each(|volume| (volume.outsider, volume.is_claimed) = (None, false));
 }
 
 pub fn require_finished(world: &mut World, record: &Record) {

@@ -10,11 +10,11 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use unmoor::model::{Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
-use unmoor::release::ports::{
-    Footprint, Force, Glance, Kubelet, Processes, Stop, StopOrder, Subject, Teardown,
-};
-use unmoor::release::{
-    Backing, Cluster, Event, Evidence, Failure, Holder, Host, PodReleased, Released, Reporter,
+use unmoor::release::ports::{Force, Stop, StopOrder, Teardown};
+use unmoor::release::{Cluster, Event, Failure, Host, Reporter};
+use unmoor::safety::{
+    Backing, Evidence, Footprint, Holder, HostSnapshot, Kubelet, PodReleased, Processes, Released,
+    UsedVolume,
 };
 
 use crate::world::{Kind, KubeletState, OwnShutdown, World, seconds};
@@ -161,11 +161,19 @@ impl Cluster for Sim {
     }
 
     async fn missing_attacher(&self, _driver: &str) -> Answer<Option<String>> {
-        self.api(|_| None).await
+        self.api(|world| world.broken.attacher.then(|| "its attacher has stopped".to_owned())).await
     }
 
-    async fn breached_budgets(&self, _pods: &[Pod]) -> Answer<Vec<String>> {
-        self.api(|_| Vec::new()).await
+    async fn breached_budgets(&self, pods: &[Pod]) -> Answer<Vec<String>> {
+        let uids: Vec<PodUid> = pods.iter().map(|pod| pod.uid.clone()).collect();
+        self.api(move |world| {
+            // As in Kubernetes, a pod that is being deleted has been counted as lost.
+            let costs = |uid: &&PodUid| world.pods[world.pod(uid)].object.deleting.is_none();
+            let lost = uids.iter().filter(costs).count();
+            let breached = world.budget.filter(|allowed| lost > *allowed);
+            Vec::from_iter(breached.map(|allowed| format!("a budget allows {allowed} of {lost}")))
+        })
+        .await
     }
 
     async fn data_at_risk(&self) -> Answer<Vec<String>> {
@@ -178,11 +186,11 @@ impl Host for Sim {
         pending().await
     }
 
-    async fn glance(&self, _pods: &[PodUid], _volumes: &[Volume]) -> Answer<Glance> {
-        self.call(|world| Ok(world.glance())).await
+    async fn glance(&self, _pods: &[PodUid], _volumes: &[Volume]) -> Answer<HostSnapshot> {
+        self.call(|world| Ok(world.host_snapshot())).await
     }
 
-    async fn outsiders(&self, of: &[Subject]) -> Answer<BTreeMap<VolumeId, Vec<Holder>>> {
+    async fn outsiders(&self, of: &[UsedVolume]) -> Answer<BTreeMap<VolumeId, Vec<Holder>>> {
         let ids: Vec<VolumeId> = of.iter().map(|subject| subject.volume.id.clone()).collect();
         self.call(|world| Ok(ids.into_iter().map(|id| (id.clone(), world.holders(&id))).collect()))
             .await
@@ -190,7 +198,7 @@ impl Host for Sim {
 
     async fn outsiders_with_pods(
         &self,
-        of: &[Subject],
+        of: &[UsedVolume],
     ) -> Answer<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>> {
         let ids: Vec<VolumeId> = of.iter().map(|subject| subject.volume.id.clone()).collect();
         self.call(|world| {
@@ -209,22 +217,26 @@ impl Host for Sim {
         self.call(|world| Ok(world.kubelet_shuts_down())).await
     }
 
-    async fn inspect(&self, of: &[Subject]) -> Answer<BTreeMap<VolumeId, Evidence>> {
+    async fn inspect(&self, of: &[UsedVolume]) -> Answer<BTreeMap<VolumeId, Evidence>> {
         let (of, skips_proof) = (of.to_vec(), self.skips_proof);
-        self.call(move |world| {
-            let read = |subject: &Subject| {
+        let takes = self.world.borrow().broken.scan_takes;
+        let answer = self.call(move |world| {
+            let read = |subject: &UsedVolume| {
                 let mut evidence = world.evidence(subject);
                 if skips_proof {
                     (evidence.running_pods, evidence.mounts, evidence.holders) = Default::default();
+                    evidence.backing = Backing::Idle;
                 }
                 (subject.volume.id.clone(), evidence)
             };
             Ok(of.iter().map(read).collect())
-        })
-        .await
+        });
+        let answer = answer.await;
+        sleep(takes).await;
+        answer
     }
 
-    async fn end_outsiders(&self, of: &Subject, force: Force) -> Answer<()> {
+    async fn end_outsiders(&self, of: &UsedVolume, force: Force) -> Answer<()> {
         let id = of.volume.id.clone();
         self.call(move |world| {
             let volume = world.volume(&id);
@@ -296,7 +308,7 @@ impl Host for Sim {
         .await
     }
 
-    async fn tear_down(&self, of: &Subject, how: Teardown) -> Answer<()> {
+    async fn tear_down(&self, of: &UsedVolume, how: Teardown) -> Answer<()> {
         let volume = self.world.borrow().volume(&of.volume.id);
         if how == Teardown::Driver {
             if self.world.borrow().broken.driver {
@@ -324,7 +336,7 @@ impl World {
             && self.kubelet.state != KubeletState::Dead
     }
 
-    fn glance(&self) -> Glance {
+    fn host_snapshot(&self) -> HostSnapshot {
         let kubelet = match self.kubelet.state {
             KubeletState::Dead => Kubelet::Absent,
             KubeletState::Running if !self.broken.runtime => Kubelet::Answering,
@@ -342,7 +354,7 @@ impl World {
                 Footprint { persistent_volume: None, pods: pods.collect(), mounts, staged };
             (volume.id.clone(), footprint)
         });
-        Glance {
+        HostSnapshot {
             kubelet,
             kubelet_hosts_api: false,
             pods: pods.collect(),
@@ -355,14 +367,19 @@ impl World {
         self.volumes[self.volume(id)].outsider.map(holder).into_iter().collect()
     }
 
-    fn evidence(&self, subject: &Subject) -> Evidence {
+    fn evidence(&self, subject: &UsedVolume) -> Evidence {
         let runs =
             |uid: &&PodUid| self.pods[self.pod(uid)].writes || self.pods[self.pod(uid)].sandbox;
+        let volume = &self.volumes[self.volume(&subject.volume.id)];
         Evidence {
             running_pods: subject.pods.iter().filter(runs).cloned().collect(),
-            mounts: vec!["/mount".into(); self.volumes[self.volume(&subject.volume.id)].mounts()],
+            mounts: vec!["/mount".into(); volume.mounts()],
             holders: self.holders(&subject.volume.id),
-            backing: Backing::Idle,
+            backing: if volume.is_busy() {
+                Backing::Busy("it is busy".into())
+            } else {
+                Backing::Idle
+            },
             left_behind: Vec::new(),
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use unmoor::model::record::{Outcome, Step, VolumeState};
-use unmoor::model::{Record, Trigger};
+use unmoor::model::{Attachment, Record, Trigger};
 use unmoor::release;
 
 use crate::schedule::{order, release, release_until, require_finished, simulate};
@@ -134,7 +134,7 @@ fn on_a_read_only_disk_the_kubelet_stays_for_a_pod_that_is_deleted_late() {
 }
 
 #[test]
-fn a_hung_runtime_and_a_dead_driver_cost_little_more_than_one_patience() {
+fn a_hung_runtime_and_a_dead_driver_cost_little_more_than_one_stall_timeout() {
     let story = async |sim: &Sim| {
         {
             let broken = &mut sim.world.borrow_mut().broken;
@@ -278,4 +278,82 @@ fn a_dry_run_changes_nothing_and_records_the_plan() {
             && world.tainted.is_none()
             && world.pods.iter().all(|pod| pod.object.deleting.is_none() && pod.writes)
     });
+}
+
+/// A release on a node that `prepare` has changed.
+fn after(prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
+    async move |sim| {
+        prepare(&mut sim.world.borrow_mut());
+        release(sim, TIME).await
+    }
+}
+
+fn reasons_are(record: &Record, text: &str) -> bool {
+    record.volumes.iter().all(|volume| volume.reason.as_deref() == Some(text))
+}
+
+#[test]
+fn write_back_after_the_unmount_is_waited_for() {
+    let story = after(|world| {
+        world.kill_kubelet();
+        world.broken.write_back_takes = seconds(20);
+    });
+    on_nodes(Trigger::KubeletDown, all_move, story, |world, record| {
+        finished_within(30)(world, record) && record.duration_ms > 20_000
+    });
+}
+
+#[test]
+fn a_device_that_stays_busy_is_blocked_and_holds_up_no_other() {
+    let story = after(|world| {
+        world.kill_kubelet();
+        world.volumes[0].is_claimed = true;
+    });
+    on_nodes(Trigger::KubeletDown, all_move, story, |world, record| {
+        let shares_a_pod = |index| world.users(index).any(|(_, pod)| pod.volumes.contains(&0));
+        let blocked = record.volumes.iter().find(|volume| volume.name == "v0").unwrap();
+        (blocked.state, blocked.reason.as_deref()) == (VolumeState::Blocked, Some("it is busy"))
+            && !world.volumes[0].offered
+            && (1..world.volumes.len())
+                .all(|it| shares_a_pod(it) || world.volumes[it].attachment == Attachment::Gone)
+    });
+}
+
+#[test]
+fn a_scan_that_is_slower_than_its_first_limit_gets_more_time() {
+    let story = after(|world| world.broken.scan_takes = seconds(15));
+    on_nodes(Trigger::Shutdown, all_move, story, finished_within(70));
+}
+
+#[test]
+fn a_lost_attacher_is_named_and_not_waited_for() {
+    on_nodes(
+        Trigger::Shutdown,
+        all_move,
+        after(|world| world.broken.attacher = true),
+        |_, record| {
+            record.outcome == Outcome::Incomplete
+                && reasons_are(record, "its attacher has stopped")
+                && (8_000..25_000).contains(&record.duration_ms)
+        },
+    );
+}
+
+#[test]
+fn a_shutdown_reads_a_budget_before_it_breaches_it() {
+    on_nodes(
+        Trigger::Shutdown,
+        all_move,
+        after(|world| world.budget = Some(0)),
+        |world, record| {
+            let note = format!("a budget allows 0 of {}", world.pods.len());
+            finished_within(15)(world, record) && record.notes == [note]
+        },
+    );
+}
+
+#[test]
+fn a_full_node_takes_no_longer_than_a_small_one() {
+    let is_full = |world: &World| world.pods.len() > 15;
+    on_nodes(Trigger::KubeletDown, is_full, after(World::kill_kubelet), finished_within(15));
 }

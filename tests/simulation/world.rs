@@ -22,6 +22,8 @@ pub struct World {
     pub kubelet: SimKubelet,
     pub broken: Broken,
     pub tainted: Option<Instant>,
+    /// How many pods a disruption budget over all of them lets go.
+    pub budget: Option<usize>,
     /// The agent's cache, which may lag.
     pub view: Snapshot,
     pub attachments: BTreeMap<VolumeId, Attachment>,
@@ -37,7 +39,13 @@ pub struct Broken {
     pub driver: bool,
     pub controller: bool,
     pub backend: bool,
+    /// It ran on this node and has stopped, so that no detach ends.
+    pub attacher: bool,
     pub unstage_takes: Duration,
+    /// A scan reads the host at its start, and answers this much later.
+    pub scan_takes: Duration,
+    /// How long a device still writes after its last unmount.
+    pub write_back_takes: Duration,
     /// The share of calls that fail, hang or lose their reply.
     pub flakiness: f32,
 }
@@ -117,6 +125,9 @@ pub struct SimVolume {
     /// Each pod's directory, and whether it is mounted.
     pub published: BTreeMap<usize, bool>,
     pub outsider: Option<Outsider>,
+    pub writes_back_until: Option<Instant>,
+    /// Something that no scan sees has the device open, so only its own test tells.
+    pub is_claimed: bool,
     /// unmoor has let it move.
     pub offered: bool,
 }
@@ -132,6 +143,10 @@ pub struct Outsider {
 }
 
 impl SimVolume {
+    pub fn is_busy(&self) -> bool {
+        self.is_claimed || self.writes_back_until.is_some_and(|until| Instant::now() < until)
+    }
+
     pub fn mounts(&self) -> usize {
         usize::from(self.staged) + self.published.values().filter(|mounted| **mounted).count()
     }
@@ -159,12 +174,14 @@ impl World {
             kubelet: SimKubelet { next_status: seconds(rng.u64(..10)), ..SimKubelet::default() },
             broken: Broken::default(),
             tainted: None,
+            budget: None,
             view: Snapshot::default(),
             attachments: BTreeMap::new(),
             violations: Vec::new(),
             log: Vec::new(),
         };
-        for _ in 0..rng.usize(..5) {
+        let most_pods = if rng.u8(..16) == 0 { 24 } else { 4 };
+        for _ in 0..rng.usize(..=most_pods) {
             world.add_pod(&mut rng);
         }
         if rng.u8(..8) == 0 {
@@ -285,6 +302,7 @@ impl World {
     pub fn can_write(&self, volume: usize) -> bool {
         self.volumes[volume].mounts() > 0
             || self.volumes[volume].outsider.is_some()
+            || self.volumes[volume].is_busy()
             || self.users(volume).any(|(index, _)| self.can_run(index))
     }
 

@@ -3,8 +3,6 @@
 //! The node's earlier settings are saved on it by the same write that changes them, so no
 //! interruption can lose them.
 
-use std::time::Duration;
-
 use backon::{ConstantBuilder, Retryable};
 use kube::api::{DynamicObject, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::{ApiError, ErrorKind, call, for_each, optional};
 use crate::objects::longhorn::resources::{EngineSpec, EngineStatus, VolumeSpec, VolumeStatus};
-use crate::objects::longhorn::{Layout, Node, Replica, Volume};
+use crate::objects::longhorn::{Node, Replica};
 
 #[doc(hidden)]
 pub use crate::compat::cluster_longhorn::*;

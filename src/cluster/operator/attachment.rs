@@ -1,7 +1,6 @@
 //! VolumeAttachments. A write applies only to the very object that was judged.
 
-use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::Deserialize;

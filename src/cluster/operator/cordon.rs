@@ -1,11 +1,11 @@
 //! Cordons a Node, and lifts only that cordon.
 
 use k8s_openapi::api::core::v1::Node;
-use kube::api::{Patch, PatchParams};
+use kube::api::PatchParams;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
-use crate::cluster::{ApiError, call, node};
+use crate::cluster::{ApiError, node};
 use crate::model::marks::CORDONED;
 
 /// The name under which the API server notes who set `spec.unschedulable`.

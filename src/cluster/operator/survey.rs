@@ -18,7 +18,7 @@ use crate::cluster::snapshot::{self, Claim};
 use crate::cluster::{ApiError, call, collect, for_each, landing, longhorn, node};
 use crate::doctor::placement::{CandidateNode, PodConstraints};
 use crate::doctor::survey::{Details, Overrides, PodStates, Survey, SurveyedNode};
-use crate::model::{PodRules, PodUid, Scope, Snapshot, Unmanaged, marks};
+use crate::model::Scope;
 use crate::objects::attachment::Attachment;
 use crate::objects::budget::{Budget, holds_unready_pods};
 use crate::objects::convert::{self, Draft};

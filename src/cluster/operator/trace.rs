@@ -1,6 +1,6 @@
 //! Follows a pod or a claim to its volumes, their attachments, and the nodes and pods that hold them.
 
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::storage::v1::{CSINode, VolumeAttachment};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
@@ -9,7 +9,6 @@ use super::attachment::{self, MACHINE};
 use super::lean_pod::LeanPod;
 use crate::cluster::{ApiError, ErrorKind, call, collect, node, optional, snapshot};
 use crate::doctor::trace::{ClaimTrace, Trace, TracedAttachment};
-use crate::model::VolumeId;
 use crate::objects::attachment::Attachment;
 use crate::objects::convert;
 

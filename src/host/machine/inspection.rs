@@ -1,7 +1,6 @@
 //! Runs the proof: one scan for all volumes, then the kernel's test of each device and share, on a
 //! thread of its own.
 
-use crate::safety::PodHolder;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -20,7 +19,7 @@ use crate::host::source::Tree;
 use crate::host::takeover::csi;
 use crate::lock;
 use crate::model::{PodUid, Volume, VolumeId};
-use crate::safety::{Backing, Evidence, Holder, UsedVolume};
+use crate::safety::{Backing, Evidence, Holder, PodHolder, UsedVolume};
 
 /// A test that takes longer goes on. If it passes, the device gets more time at the next call.
 const DEVICE_LIMIT: Duration = Duration::from_secs(2);

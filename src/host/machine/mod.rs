@@ -9,7 +9,6 @@ mod stopping;
 mod teardown;
 mod unmapping;
 
-use crate::safety::PodHolder;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -35,7 +34,7 @@ use crate::lock;
 use crate::model::{PodUid, Volume, VolumeId};
 use crate::release::ports::{Force, Stop, StopOrder, Teardown};
 use crate::release::{Failure, Host};
-use crate::safety::{Evidence, Holder, HostSnapshot, UsedVolume};
+use crate::safety::{Evidence, Holder, HostSnapshot, PodHolder, UsedVolume};
 
 pub use inspection::{Report, VolumeReport};
 

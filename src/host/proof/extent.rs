@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use super::interest::{Interest, Located};
 use super::scan::Scan;
 use super::stack;
-use super::superblock::{self, Identity};
+use super::superblock::{self, SuperblockId};
 use crate::host::block::{Device, DeviceState};
 use crate::host::inventory::{Inventory, LocalVolume};
 use crate::host::kubelet::layout::Slot;
@@ -31,7 +31,7 @@ pub enum Match {
 pub struct Subtree<'a> {
     pub tree: &'a Tree,
     pub source: &'a Source,
-    pub identity: Identity,
+    pub identity: SuperblockId,
     /// No other volume is known on its superblock.
     is_alone: bool,
 }
@@ -73,7 +73,7 @@ impl<'a> Extent<'a> {
                 subtrees.push(Subtree {
                     tree,
                     source,
-                    identity: Identity::Unknown,
+                    identity: SuperblockId::Unknown,
                     is_alone: false,
                 });
             }
@@ -130,7 +130,7 @@ impl<'a> Extent<'a> {
         // Its mount is gone, and with it the word on which part of which filesystem that was.
         let unplaced = |it: &Subtree| {
             let is_its_mount = file.mount_id == Some(it.tree.mount_id);
-            let is_certain = it.identity == Identity::Same && file.filesystem.is_some();
+            let is_certain = it.identity == SuperblockId::Same && file.filesystem.is_some();
             match it.source {
                 _ if !file
                     .filesystem
@@ -138,7 +138,7 @@ impl<'a> Extent<'a> {
                 {
                     Match::No
                 }
-                _ if it.identity == Identity::Gone || file.node.is_some() => Match::No,
+                _ if it.identity == SuperblockId::Gone || file.node.is_some() => Match::No,
                 Source::Filesystem(..) if is_certain => Match::Yes,
                 Source::Share(_) if is_certain && it.is_alone => Match::Yes,
                 Source::Share(_) => Match::Maybe,
@@ -159,10 +159,10 @@ impl<'a> Extent<'a> {
             }
             match it.identity {
                 _ if it.may_overlap() && self.is_neighbours(mount, path, pod) => Match::No,
-                Identity::Same => Match::Yes,
+                SuperblockId::Same => Match::Yes,
                 _ if it.tree.is_distinct() || it.source.device().is_some() => Match::Yes,
-                Identity::Unknown if mount.is_remote() => Match::Maybe,
-                Identity::Unknown | Identity::Gone => Match::No,
+                SuperblockId::Unknown if mount.is_remote() => Match::Maybe,
+                SuperblockId::Unknown | SuperblockId::Gone => Match::No,
             }
         };
         let covering = self.subtrees.iter().filter(|it| it.tree.covers(mount, path));

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use self::extent::Extent;
 use self::interest::Interest;
 use self::scan::Scan;
-use self::superblock::Identity;
+use self::superblock::SuperblockId;
 use super::block::Device;
 use super::cgroup::PodCgroups;
 use super::inventory::{Inventory, LocalVolume};
@@ -114,7 +114,7 @@ pub fn draft(
     let unseen = Arc::new(std::mem::take(&mut scan.unseen));
     for (draft, extent) in drafts.iter_mut().zip(&extents) {
         draft.unseen = unseen.clone();
-        for it in extent.subtrees.iter().filter(|it| it.identity != Identity::Gone) {
+        for it in extent.subtrees.iter().filter(|it| it.identity != SuperblockId::Gone) {
             let tests = match it.source.device() {
                 Some(device) if draft.devices.contains(device) || device.has_left() => continue,
                 None if scan.mounts_of(it.tree.dev).next().is_none() => &mut draft.shares,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::detached::{Detached, Sample};
 use super::interest::{Interest, Located};
 use super::loops::{self, Backed};
-use super::opens::{Context, Found, Open, Part, ScannedTask};
+use super::opens::{Found, Open, Part, ScanContext, ScannedTask};
 use super::superblock::Superblocks;
 use super::unseen::{self, Unseen};
 use super::views::Views;
@@ -161,7 +161,7 @@ impl Scan {
     }
 
     fn add_opens(&mut self, tasks: Vec<ScannedTask>) -> io::Result<()> {
-        let context = Context::new(self.views.index.clone())?;
+        let context = ScanContext::new(self.views.index.clone())?;
         let walk = move |task: &ScannedTask| {
             // A thread that is ending answers with all kinds of errors, so it is asked twice.
             context.walk(*task).or_else(|_| match Process::read(task.thread)? {

@@ -1,16 +1,12 @@
 //! Unary gRPC calls over a unix socket.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
 use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
-use nix::errno::Errno;
-use nix::libc;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};

@@ -6,12 +6,11 @@ mod message;
 #[cfg(test)]
 mod tests;
 
-use backon::ExponentialBuilder;
-use backon::Retryable;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use backon::{ExponentialBuilder, Retryable};
 use http::{Request, StatusCode, Uri, header};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;

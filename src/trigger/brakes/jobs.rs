@@ -1,11 +1,6 @@
 //! Whether a Job would fail rather than run its pods again.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::api::batch::v1::{Job, PodFailurePolicyRule};
-use kube::{Api, Client};
-
-use crate::model::{Pod, PodUid};
 
 const DEFAULT_BACKOFF_LIMIT: i32 = 6;
 /// The exit codes of a container that SIGKILL or SIGTERM ended.

@@ -1,9 +1,9 @@
 //! The real engine and brakes against a real API server and attach/detach controller, with the
 //! chart's own service account and policies. Only the machine is a stand-in.
 
-mod benchmark;
 mod brakes;
 mod finalizers;
+mod heap;
 mod live;
 mod lost;
 mod machine;

@@ -59,6 +59,34 @@ fn plan_shows_each_pod_and_volume_under_the_agents_rules() {
         assert_eq!(plan["pods"][1]["namespace"], "default");
         assert_eq!(plan["volumes"][1]["attachment"], objects::attachment_name("plan-db", "plan"));
 
+        let deletion = |action| json!({"action": action, "pods": ["default/plan-db"], "volumes": ["pv-plan-db", "pv-plan-unused"]});
+        let stop =
+            json!({"action": "stop", "pods": ["default/plan-bare"], "volumes": ["pv-plan-bare"]});
+        assert_eq!(
+            (&plan["trigger"], &plan["stages"]),
+            (&json!("shutdown"), &json!([deletion("delete"), stop]))
+        );
+        unmoor(admin, "plan plan")
+            .await
+            .exits(0)
+            .prints("2       stop     default/plan-bare   pv-plan-bare");
+        let request = unmoor(admin, "plan plan --trigger request -o json").await.exits(0).json();
+        assert_eq!(request["stages"], json!([deletion("evict")]));
+        // No other node can take it, and a fault stops no pod that has nowhere to go.
+        let pinned = json!({"spec": {"nodeSelector": {"plan": "here"}}});
+        stage.api.create(&objects::node("plan-alone")).await;
+        stage.add_pod("plan-pinned", "plan-alone", pinned).await;
+        eventually(async || {
+            let fault =
+                unmoor(admin, "plan plan-alone --trigger read-only -o json").await.exits(0).json();
+            ensure(
+                text(&fault["pods"][0]["reason"]).contains("nowhere to go")
+                    && fault["stages"] == json!([]),
+                &fault,
+            )
+        })
+        .await;
+
         let status = json!({"version": 1, "pods": {"scope": "all", "unmanaged": "delete"}});
         stage
             .api
