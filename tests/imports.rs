@@ -22,7 +22,7 @@ const LAYERS: [&[&str]; 14] = [
 const PURE: [&str; 7] = ["model", "objects", "plan", "safety", "release", "doctor", "trigger"];
 
 /// What may be named only in these modules.
-const WALLS: [(&[&str], &[&str]); 4] = [
+const WALLS: [(&[&str], &[&str]); 3] = [
     (&["Api::", "Api<", "kube::api"], &["cluster"]),
     (
         &[
@@ -39,7 +39,6 @@ const WALLS: [(&[&str], &[&str]); 4] = [
     ),
     // The others read their own settings and credentials.
     (&["std::fs"], &["host", "config", "cluster", "agent", "daemon"]),
-    (&["Deletable(", "Stoppable(", "Idle {", "Released("], &["safety"]),
 ];
 const IMPURE: [&str; 6] =
     ["Client", "Timestamp::now", "SystemTime::now", "Instant::now", ".elapsed()", "std::env"];

@@ -159,7 +159,7 @@ mod tests {
         for (name, text) in files {
             let file = if name.ends_with("comm") { top.path() } else { &device }.join(name);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
-            fs::files::set(file, format!("{text}\n")).unwrap();
+            fs::write(file, format!("{text}\n")).unwrap();
         }
         Mapping::at(&device, top.path()).unwrap()
     }

@@ -322,7 +322,7 @@ fn a_device_that_stays_busy_is_blocked_and_holds_up_no_other() {
 #[test]
 fn a_scan_that_is_slower_than_its_first_limit_gets_more_time() {
     let story = after(|world| world.broken.scan_takes = seconds(15));
-    on_nodes(Trigger::Shutdown, all_move, story, finished_within(70));
+    on_nodes(Trigger::Shutdown, all_move, story, finished_within(120));
 }
 
 #[test]

@@ -111,6 +111,9 @@ impl LeaseTable {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::coordination::v1::LeaseSpec;
+    use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+
     use super::*;
 
     /// Node `me`'s view at second 5,000 of Leases given as name, holder and second of writing.
