@@ -214,6 +214,8 @@ async fn a_release_outlasts_a_restart_of_the_api_server_under_the_charts_role() 
     for words in [
         "status",
         "plan a",
+        "plan a --trigger kubelet-down",
+        "plan a --trigger request",
         "doctor",
         "why db",
         "release a --permanent --dry-run",
