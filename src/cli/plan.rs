@@ -19,10 +19,10 @@ use crate::trigger::brakes::{Question, rules};
 
 const EXAMPLES: &str = "\
 Examples:
-  unmoor plan worker-1                   What a shutdown of worker-1 would do
-  unmoor plan worker-1 --scope all       The same, if pods.scope were all
-  unmoor plan worker-1 --trigger request What `unmoor release` would do
-  unmoor plan worker-1 -o json           For a program";
+  unmoor plan worker-1                    What a shutdown of worker-1 would do
+  unmoor plan worker-1 --scope all        The same, if pods.scope were all
+  unmoor plan worker-1 --trigger request  What an operator's release would do
+  unmoor plan worker-1 -o json            For a program";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]

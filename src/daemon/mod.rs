@@ -18,12 +18,6 @@ mod restore;
 pub mod retire;
 mod retry_schedule;
 mod shutdown;
-pub fn warn_of(result: Result<(), impl std::fmt::Display>) {
-    if let Err(error) = result {
-        warn!("{error:#}");
-    }
-}
-
 #[cfg(test)]
 mod tests;
 pub mod watch;
@@ -131,6 +125,12 @@ async fn kubelet_moved(context: &Context, namespace: &mut KubeletNamespace) {
         {
             return;
         }
+    }
+}
+
+pub fn warn_of(result: Result<(), impl std::fmt::Display>) {
+    if let Err(error) = result {
+        warn!("{error:#}");
     }
 }
 

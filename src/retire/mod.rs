@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use self::preflight::Preflight;
 use self::run::{Interruption, Run};
-use crate::cluster::ApiError;
+use crate::cluster::{ApiError, snapshot};
 use crate::doctor::survey::Overrides;
 use crate::doctor::{Check, Finding};
 use crate::model::Trigger;
@@ -125,10 +125,9 @@ pub(crate) async fn plan(
     };
     let preflight = Preflight::read(client, &order).await?;
     let planner = preflight.planner(&preflight.data(&order, &Choices::default()));
-    let staged = |snapshot| {
-        planner.plan(snapshot).staged(snapshot, Policy::of(Trigger::Request), &Observed::default())
-    };
-    Ok(preflight.subject().map(|node| staged(&node.snapshot)).unwrap_or_default())
+    let snapshot = snapshot::read_for(client, &preflight.node).await?;
+    let policy = Policy::of(Trigger::Request);
+    Ok(planner.plan(&snapshot).staged(&snapshot, policy, &Observed::default()))
 }
 
 pub async fn release(
