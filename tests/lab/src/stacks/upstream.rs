@@ -92,6 +92,7 @@ pub(super) fn controller() -> Result<Command> {
     program(&[
         "cephcsi",
         "--type=rbd",
+        &format!("--drivername={DRIVER}"),
         "--controllerserver",
         "--nodeid=lab",
         "--endpoint=unix:///lab/cephcsi.sock",
@@ -114,8 +115,8 @@ fn node_plugin() -> Value {
         "mkdir -p {sockets} /tmp/csi/keys
         mountpoint -q /tmp/csi/keys || mount -t tmpfs keys /tmp/csi/keys
         unset KUBERNETES_SERVICE_HOST
-        exec cephcsi --type=rbd --nodeserver --nodeid=$NODE_NAME --endpoint=unix://{sockets}/csi.sock \
-            --csi-addons-endpoint=unix://{sockets}/csi-addons.sock"
+        exec cephcsi --type=rbd --drivername={DRIVER} --nodeserver --nodeid=$NODE_NAME \
+            --endpoint=unix://{sockets}/csi.sock --csi-addons-endpoint=unix://{sockets}/csi-addons.sock"
     );
     let registrar = format!(
         "exec csi-node-driver-registrar --csi-address={sockets}/csi.sock --timeout=30s \
