@@ -125,7 +125,8 @@ fn a_deletion_needs_a_fresh_search_that_found_no_holder() {
 fn a_volume_that_stays_for_another_pod_holds_up_no_deletion() {
     let bare = Pod { uid: PodUid("bare".into()), controller: None, ..running() };
     let ledger = refreshed(Trigger::Shutdown, &[running(), bare]);
-    assert!(ledger.deletable(&uid(), &ledger.plan(), Instant::now()).is_some());
+    let witness = ledger.deletable(&uid(), &ledger.plan(), Instant::now()).unwrap();
+    assert_eq!(witness.pod().uid, uid());
 }
 
 #[test]
@@ -359,4 +360,53 @@ fn a_forced_deletion_needs_a_pod_seen_empty_after_it_settled_and_its_volumes_rel
     assert!(!ledger.may_force_delete(), "it has a process");
     ledger.host(Answering, 0, 0);
     assert!(ledger.may_force_delete());
+}
+
+#[test]
+fn a_pod_that_is_listed_again_as_deleted_or_finished_stays_settled() {
+    for pod in [deleted(), Pod { finished: true, ..running() }] {
+        let mut ledger = released();
+        ledger.cluster(&[]);
+        ledger.cluster(&[pod]);
+        assert!(ledger.is_released());
+    }
+}
+
+#[test]
+fn a_pod_ends_with_its_deletion_or_its_last_container_and_may_write_until_it_is_seen_not_to() {
+    let completed = Pod { finished: true, ..running() };
+    for (pod, is_ending) in [(running(), false), (deleted(), true), (completed, true)] {
+        assert_eq!(refreshed(Trigger::Shutdown, &[pod]).pods()[&uid()].is_ending(), is_ending);
+    }
+    let mut ledger = refreshed(Trigger::Shutdown, &[running()]);
+    assert!(ledger.pods()[&uid()].may_write() && !ledger.has_read_host());
+    for writers in [1, 0] {
+        let pods = [(uid(), Processes { all: 2, writers })].into();
+        ledger.see_host(HostSnapshot { pods, ..Default::default() }, &[uid()], ledger.round());
+        assert_eq!(ledger.pods()[&uid()].may_write(), writers == 1);
+    }
+    assert!(ledger.has_read_host());
+}
+
+#[test]
+fn an_unlisted_holder_has_the_default_grace_and_is_explained_by_the_next_refresh() {
+    let mut ledger = refreshed(Trigger::Shutdown, &[]);
+    ledger.follow_pod(&uid());
+    let pod = &ledger.pods()[&uid()].pod;
+    assert_eq!((&*pod.namespace, &*pod.name, &pod.uid), ("(unlisted)", "db", &uid()));
+    assert_eq!(pod.grace, Duration::from_secs(30));
+    assert!(ledger.has_unexplained_pod());
+    ledger.see_refresh(ledger.round());
+    ledger.cluster(&[]);
+    assert_eq!(ledger.cluster_read(), Some(1));
+    assert!(!ledger.has_unexplained_pod() && !ledger.pods()[&uid()].is_gone(), "it may be static");
+}
+
+#[test]
+fn a_volume_that_leaves_volumes_in_use_is_still_followed() {
+    let mut ledger = refreshed(Trigger::Shutdown, &[]);
+    ledger.see_cluster(Snapshot { in_use: [id()].into(), ..Snapshot::default() });
+    assert!(ledger.is_in_volumes_in_use(&id()));
+    ledger.cluster(&[]);
+    assert!(!ledger.is_in_volumes_in_use(&id()) && ledger.snapshot().in_use.contains(&id()));
 }
