@@ -4,9 +4,12 @@
 //! `SCHEDULES=1000000` runs more schedules, and `SEED=7` replays one.
 
 mod kubernetes;
+mod patience;
+mod reports;
 mod schedule;
 mod seams;
 mod stories;
+mod story;
 mod workloads;
 mod world;
 

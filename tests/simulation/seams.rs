@@ -17,7 +17,7 @@ use unmoor::safety::{
     UsedVolume,
 };
 
-use crate::world::{Kind, KubeletState, OwnShutdown, World, seconds};
+use crate::world::{Call, Kind, KubeletState, OwnShutdown, World, seconds};
 
 #[derive(Clone)]
 pub struct Sim {
@@ -34,6 +34,10 @@ fn fail<T>(why: &str) -> Answer<T> {
 }
 
 impl Sim {
+    fn permit(&self, call: Call) -> Answer<()> {
+        if self.world.borrow().broken.denied == Some(call) { fail("denied") } else { Ok(()) }
+    }
+
     async fn call<T: 'static>(
         &self,
         effect: impl FnOnce(&mut World) -> Answer<T> + 'static,
@@ -78,7 +82,9 @@ impl Reporter for Sim {
         self.world.borrow_mut().say(format!("{event:?}: {message}"));
     }
 
-    fn blocked(&self, _volumes: usize) {}
+    fn blocked(&self, volumes: usize) {
+        self.world.borrow_mut().blocked = volumes;
+    }
 }
 
 impl Cluster for Sim {
@@ -104,10 +110,12 @@ impl Cluster for Sim {
     }
 
     async fn close_node(&self, _trigger: Trigger) -> Answer<()> {
+        self.permit(Call::Taint)?;
         self.api(|world| world.tainted = Some(Instant::now())).await
     }
 
     async fn delete_pod(&self, pod: &Pod, grace: NonZeroU32, _why: Trigger) -> Answer<()> {
+        self.permit(Call::Delete)?;
         let (uid, grace) = (pod.uid.clone(), seconds(grace.get().into()));
         self.api(move |world| {
             let pod = world.pod(&uid);
@@ -133,6 +141,7 @@ impl Cluster for Sim {
     }
 
     async fn finish_pod(&self, proof: &PodReleased) -> Answer<()> {
+        self.permit(Call::ForceDelete)?;
         let uid = proof.pod().uid.clone();
         self.api(move |world| {
             let pod = world.pod(&uid);
@@ -148,6 +157,7 @@ impl Cluster for Sim {
     }
 
     async fn offer(&self, proofs: &[Released]) -> Answer<()> {
+        self.permit(Call::RemoveFromVolumesInUse)?;
         let ids: Vec<VolumeId> = proofs.iter().map(|proof| proof.volume().clone()).collect();
         self.api(move |world| {
             for volume in ids.iter().map(|id| world.volume(id)).collect::<Vec<_>>() {
@@ -177,7 +187,7 @@ impl Cluster for Sim {
     }
 
     async fn data_at_risk(&self) -> Answer<Vec<String>> {
-        self.api(|_| Vec::new()).await
+        self.api(|world| world.data_at_risk.clone()).await
     }
 }
 
@@ -187,6 +197,7 @@ impl Host for Sim {
     }
 
     async fn glance(&self, _pods: &[PodUid], _volumes: &[Volume]) -> Answer<HostSnapshot> {
+        self.permit(Call::ReadHost)?;
         self.call(|world| Ok(world.host_snapshot())).await
     }
 
@@ -200,6 +211,7 @@ impl Host for Sim {
         &self,
         of: &[UsedVolume],
     ) -> Answer<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>> {
+        self.permit(Call::FindHolders)?;
         let ids: Vec<VolumeId> = of.iter().map(|subject| subject.volume.id.clone()).collect();
         self.call(|world| {
             let with_pods = |id: VolumeId| {
@@ -218,6 +230,7 @@ impl Host for Sim {
     }
 
     async fn inspect(&self, of: &[UsedVolume]) -> Answer<BTreeMap<VolumeId, Evidence>> {
+        self.permit(Call::Scan)?;
         let (of, skips_proof) = (of.to_vec(), self.skips_proof);
         let takes = self.world.borrow().broken.scan_takes;
         let answer = self.call(move |world| {
@@ -250,6 +263,7 @@ impl Host for Sim {
     }
 
     async fn stop_kubelet(&self) -> Answer<()> {
+        self.permit(Call::StopKubelet)?;
         self.call(|world| {
             world.say("stop the kubelet");
             let is_at_work =
@@ -257,12 +271,14 @@ impl Host for Sim {
             world.require(!is_at_work, 8, || "the kubelet was stopped in its own shutdown".into());
             world.kill_kubelet();
             world.kubelet.unit_stopped = true;
+            world.broken.api |= world.kubelet.hosts_api;
             Ok(())
         })
         .await
     }
 
     async fn stop_pod(&self, uid: &PodUid, how: Stop) -> Answer<()> {
+        self.permit(Call::StopPod)?;
         let pod = self.world.borrow().pod(uid);
         self.call(move |world| world.begin_stop(pod, how)).await?;
         if let Stop::Runtime(grace) = how {
@@ -309,6 +325,7 @@ impl Host for Sim {
     }
 
     async fn tear_down(&self, of: &UsedVolume, how: Teardown) -> Answer<()> {
+        self.permit(Call::TearDown)?;
         let volume = self.world.borrow().volume(&of.volume.id);
         if how == Teardown::Driver {
             if self.world.borrow().broken.driver {
@@ -356,7 +373,7 @@ impl World {
         });
         HostSnapshot {
             kubelet,
-            kubelet_hosts_api: false,
+            kubelet_hosts_api: self.kubelet.hosts_api,
             pods: pods.collect(),
             volumes: volumes.collect(),
         }

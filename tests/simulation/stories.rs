@@ -4,63 +4,13 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use unmoor::model::record::{Outcome, Step, VolumeState};
-use unmoor::model::{Attachment, Record, Trigger};
+use unmoor::model::{Attachment, Trigger};
 use unmoor::release;
 
-use crate::schedule::{order, release, release_until, require_finished, simulate};
+use crate::schedule::{order, release, release_until};
 use crate::seams::Sim;
-use crate::world::{Kind, KubeletState, Outsider, World, seconds};
-
-pub const TIME: Duration = Duration::from_secs(180);
-
-/// Tells the story on the first nodes that `fits` accepts, whose pods all stop on SIGTERM.
-pub fn on_nodes(
-    trigger: Trigger,
-    fits: impl Fn(&World) -> bool,
-    story: impl AsyncFn(&Sim) -> Record,
-    check: impl Fn(&mut World, &Record) -> bool,
-) {
-    let mut told = 0;
-    for seed in 0..5_000 {
-        let (record, world) = simulate(seed, trigger, false, async |sim| {
-            for pod in &mut sim.world.borrow_mut().pods {
-                (pod.exits_after, pod.arrives) = (Some(seconds(1)), None);
-            }
-            let fits = fits(&sim.world.borrow());
-            if fits { Some(story(sim).await) } else { None }
-        });
-        let (Some(record), world) = (record, &mut *world.borrow_mut()) else { continue };
-        let holds = check(world, &record) && world.violations.is_empty();
-        assert!(holds, "seed {seed}\n{}\n{record:?}", world.log.join("\n"));
-        told += 1;
-        if told == 20 {
-            return;
-        }
-    }
-    panic!("only {told} nodes fit");
-}
-
-pub fn all_move(world: &World) -> bool {
-    world.pods.iter().all(|pod| pod.kind == Kind::Managed && pod.in_api)
-        && world.volumes.len() > 1
-        && world.volumes.iter().all(|volume| volume.attaches && !volume.published.is_empty())
-}
-
-pub fn said(world: &World, text: &str) -> bool {
-    world.log.iter().any(|line| line.contains(text))
-}
-
-pub fn finished_within(limit: u64) -> impl Fn(&mut World, &Record) -> bool {
-    move |world, record| {
-        require_finished(world, record);
-        record.duration_ms <= limit * 1000
-    }
-}
-
-fn hold(world: &mut World, killable: bool) {
-    world.volumes[0].outsider =
-        Some(Outsider { hidden: true, killable, from_the_start: true, pod: None });
-}
+use crate::story::{TIME, after, all_move, finished_within, hold, on_nodes, reasons_are, said};
+use crate::world::{Kind, KubeletState, World, seconds};
 
 #[test]
 fn a_healthy_kubelet_is_left_to_do_its_work() {
@@ -278,18 +228,6 @@ fn a_dry_run_changes_nothing_and_records_the_plan() {
             && world.tainted.is_none()
             && world.pods.iter().all(|pod| pod.object.deleting.is_none() && pod.writes)
     });
-}
-
-/// A release on a node that `prepare` has changed.
-fn after(prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
-    async move |sim| {
-        prepare(&mut sim.world.borrow_mut());
-        release(sim, TIME).await
-    }
-}
-
-fn reasons_are(record: &Record, text: &str) -> bool {
-    record.volumes.iter().all(|volume| volume.reason.as_deref() == Some(text))
 }
 
 #[test]

@@ -8,28 +8,11 @@ use unmoor::model::{Record, Trigger};
 
 use crate::schedule::{release, release_until};
 use crate::seams::Sim;
-use crate::stories::{TIME, all_move, finished_within, on_nodes, said};
+use crate::story::{TIME, after, all_move, finished_within, first_of, on_nodes, said, within};
 use crate::world::{Kind, KubeletState, OwnShutdown, World, seconds};
 
 /// Longer than an outsider gets.
 const SLOW_EXIT: Duration = Duration::from_secs(20);
-
-/// A release on a node that `prepare` has changed.
-fn after(prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
-    within(TIME, prepare)
-}
-
-fn within(time: Duration, prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
-    async move |sim| {
-        prepare(&mut sim.world.borrow_mut());
-        sim.world.borrow_mut().update_view();
-        release(sim, time).await
-    }
-}
-
-fn first_of(world: &World, kind: Kind) -> Option<usize> {
-    world.pods.iter().position(|pod| pod.kind == kind && pod.in_api)
-}
 
 /// One pod has no volume, and all the others can move.
 fn has_neighbour(world: &World) -> bool {

@@ -24,6 +24,10 @@ pub struct World {
     pub tainted: Option<Instant>,
     /// How many pods a disruption budget over all of them lets go.
     pub budget: Option<usize>,
+    /// What the storage system says would be lost with this node.
+    pub data_at_risk: Vec<String>,
+    /// The gauge of blocked volumes, as last set.
+    pub blocked: usize,
     /// The agent's cache, which may lag.
     pub view: Snapshot,
     pub attachments: BTreeMap<VolumeId, Attachment>,
@@ -48,6 +52,22 @@ pub struct Broken {
     pub write_back_takes: Duration,
     /// The share of calls that fail, hang or lose their reply.
     pub flakiness: f32,
+    /// This call always fails, while the others work.
+    pub denied: Option<Call>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    Taint,
+    Delete,
+    ForceDelete,
+    RemoveFromVolumesInUse,
+    ReadHost,
+    FindHolders,
+    Scan,
+    StopKubelet,
+    StopPod,
+    TearDown,
 }
 
 #[derive(Debug, Default)]
@@ -56,6 +76,8 @@ pub struct SimKubelet {
     /// It runs on what it last heard from the API server.
     pub cut_off: bool,
     pub unit_stopped: bool,
+    /// The API server runs in its process, as on a k3s server.
+    pub hosts_api: bool,
     pub own_shutdown: OwnShutdown,
     /// The pods that it means to run. None until it has first heard from the API server.
     pub wanted: Option<BTreeSet<usize>>,
@@ -175,6 +197,8 @@ impl World {
             broken: Broken::default(),
             tainted: None,
             budget: None,
+            data_at_risk: Vec::new(),
+            blocked: 0,
             view: Snapshot::default(),
             attachments: BTreeMap::new(),
             violations: Vec::new(),

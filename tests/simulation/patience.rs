@@ -1,0 +1,107 @@
+//! When a release stops the kubelet, and when it leaves the rest to its next pass.
+
+use unmoor::model::record::{Outcome, Step, VolumeState};
+use unmoor::model::{Attachment, Trigger};
+
+use crate::story::{
+    after, all_move, finished_within, first_of, is_single, on_nodes, time_of, within,
+};
+use crate::world::{Kind, KubeletState, World, seconds};
+
+/// One pod moves, and one stays with volumes of its own.
+fn one_moves_one_stays(world: &World) -> bool {
+    let pods = first_of(world, Kind::Managed).zip(first_of(world, Kind::Bare));
+    pods.is_some()
+        && world.pods.len() == 2
+        && (0..world.volumes.len())
+            .all(|it| world.volumes[it].attaches && world.users(it).count() == 1)
+}
+
+fn is_all_unmounted(world: &World) -> bool {
+    world.volumes.iter().all(|volume| volume.mounts() == 0)
+}
+
+#[test]
+fn a_fault_never_stops_a_kubelet_that_hosts_the_api_server() {
+    let story = within(seconds(40), |world| {
+        (world.kubelet.hosts_api, world.kubelet.state) = (true, KubeletState::Hung);
+    });
+    on_nodes(Trigger::KubeletDown, all_move, story, |world, record| {
+        !world.kubelet.unit_stopped && record.count(VolumeState::Blocked) == world.volumes.len()
+    });
+}
+
+#[test]
+fn a_shutdown_stops_such_a_kubelet_only_after_the_detaches() {
+    let story = after(|world| world.kubelet.hosts_api = true);
+    on_nodes(Trigger::Shutdown, one_moves_one_stays, story, |world, record| {
+        let line_of = |text| world.log.iter().rposition(|line| line.contains(text));
+        line_of("VolumeDetached") < line_of("stopping the kubelet")
+            && finished_within(10)(world, record)
+    });
+}
+
+#[test]
+fn a_detach_that_hangs_keeps_such_a_kubelet_only_while_there_is_time_to_unmount() {
+    let story = within(seconds(60), |world| {
+        (world.kubelet.hosts_api, world.broken.backend) = (true, true);
+    });
+    on_nodes(Trigger::Shutdown, one_moves_one_stays, story, |world, record| {
+        is_all_unmounted(world) && record.duration_ms >= 40_000
+    });
+}
+
+#[test]
+fn such_a_kubelet_is_stopped_once_its_api_server_is_lost() {
+    let story = after(|world| (world.kubelet.hosts_api, world.broken.api) = (true, true));
+    on_nodes(Trigger::Shutdown, one_moves_one_stays, story, |world, record| {
+        is_all_unmounted(world) && record.duration_ms <= 16_000
+    });
+}
+
+#[test]
+fn a_fault_with_no_api_server_ends_its_pass_and_stops_nothing() {
+    let story = after(|world| world.broken.api = true);
+    on_nodes(Trigger::ReadOnly, all_move, story, |world, record| {
+        (8_000..9_000).contains(&record.duration_ms)
+            && !world.kubelet.unit_stopped
+            && world.pods.iter().all(|pod| pod.signalled.is_none())
+    });
+}
+
+/// The one volume stays busy, and unmoor has to stop the kubelet to learn it.
+fn is_busy_behind_a_hung_kubelet(world: &mut World) {
+    (world.volumes[0].is_claimed, world.kubelet.state) = (true, KubeletState::Hung);
+}
+
+#[test]
+fn a_blocked_volume_does_not_keep_a_kubelet_stopped_that_other_pods_need() {
+    on_nodes(
+        Trigger::ReadOnly,
+        is_single,
+        after(is_busy_behind_a_hung_kubelet),
+        |world, record| {
+            world.kubelet.unit_stopped
+                && record.outcome == Outcome::Incomplete
+                && (16_000..20_000).contains(&(record.duration_ms - time_of(record, Step::Stop)))
+        },
+    );
+}
+
+#[test]
+fn a_blocked_volume_is_tried_until_the_deadline_where_no_one_needs_the_kubelet() {
+    for trigger in [Trigger::KubeletDown, Trigger::Shutdown] {
+        let story = within(seconds(60), is_busy_behind_a_hung_kubelet);
+        on_nodes(trigger, is_single, story, |_, record| record.duration_ms == record.deadline_ms);
+    }
+}
+
+#[test]
+fn a_slow_detach_does_not_end_the_pass() {
+    let story = within(seconds(60), |world| {
+        (world.broken.backend, world.kubelet.state) = (true, KubeletState::Hung);
+    });
+    on_nodes(Trigger::ReadOnly, is_single, story, |world, record| {
+        world.volumes[0].attachment != Attachment::Gone && record.duration_ms == record.deadline_ms
+    });
+}

@@ -1,0 +1,180 @@
+//! Promise 6: a release says what it did and, where it falls short, at which step and why.
+
+use unmoor::model::Trigger;
+use unmoor::model::record::{Outcome, Step, VolumeState};
+
+use crate::story::{
+    after, all_move, finished_within, hold, is_single, on_nodes, time_of, times_said, within,
+};
+use crate::world::{Call, Kind, KubeletState, OwnShutdown, World, seconds};
+
+/// Of the one volume of a node that `prepare` has broken.
+fn falls_short(
+    trigger: Trigger,
+    prepare: impl Fn(&mut World),
+    (state, step, reason): (VolumeState, Step, &str),
+) {
+    on_nodes(trigger, is_single, within(seconds(40), prepare), |_, record| {
+        let volume = &record.volumes[0];
+        record.outcome == Outcome::Incomplete
+            && (volume.state, volume.step) == (state, Some(step))
+            && volume.reason.as_deref() == Some(reason)
+    });
+}
+
+fn deny(call: Call) -> impl Fn(&mut World) {
+    move |world| world.broken.denied = Some(call)
+}
+
+fn deny_with_no_kubelet(call: Call) -> impl Fn(&mut World) {
+    move |world| {
+        world.kill_kubelet();
+        deny(call)(world);
+    }
+}
+
+#[test]
+fn each_event_comes_once_and_in_order() {
+    let events = [
+        "ReleaseStarted: kubelet-down by the agent",
+        "NodeClosed",
+        "PodsDeleted: 1 pod(s) deleted",
+        "TookOver: stopping pod /p0",
+        "PodsStopped: 1 pod(s) stopped",
+        "TookOver: unmounting v0",
+        "VolumeUnmounted: v0",
+        "DetachRequested: v0",
+        "VolumeDetached: v0",
+        "ReleaseFinished",
+    ];
+    on_nodes(Trigger::KubeletDown, is_single, after(World::kill_kubelet), |world, _| {
+        let line_of = |event| world.log.iter().position(|line| line.contains(event));
+        events.iter().all(|event| times_said(world, event) == 1)
+            && events.map(line_of).is_sorted()
+            && times_said(world, "VolumeBlocked") == 0
+    });
+}
+
+#[test]
+fn the_record_has_the_time_of_each_step() {
+    use Step::{Close, Delete, Detach, Prove, RequestDetach, Stop, Unmount};
+    on_nodes(Trigger::KubeletDown, all_move, after(World::kill_kubelet), |_, record| {
+        let times = [Close, Delete, Stop, Unmount, Prove, RequestDetach, Detach]
+            .map(|it| time_of(record, it));
+        record.steps.len() == times.len()
+            && times.is_sorted()
+            && times[0] > 0
+            && times[2] >= 1_000
+            && times[6] == record.duration_ms
+    });
+}
+
+#[test]
+fn a_pod_that_cannot_be_deleted() {
+    let expected = (VolumeState::Blocked, Step::Delete, "pod /p0 was not deleted: denied");
+    falls_short(Trigger::ReadOnly, deny(Call::Delete), expected);
+    falls_short(Trigger::ReadOnly, deny(Call::FindHolders), expected);
+}
+
+#[test]
+fn a_pod_that_cannot_be_stopped() {
+    let expected = (VolumeState::Blocked, Step::Stop, "pod /p0 still has processes: denied");
+    falls_short(Trigger::KubeletDown, deny_with_no_kubelet(Call::StopPod), expected);
+}
+
+#[test]
+fn a_kubelet_that_cannot_be_stopped() {
+    let hang = |world: &mut World| {
+        world.kubelet.state = KubeletState::Hung;
+        deny(Call::StopKubelet)(world);
+    };
+    let reason = "the kubelet could still start pod /p0: denied";
+    falls_short(Trigger::KubeletDown, hang, (VolumeState::Blocked, Step::Stop, reason));
+}
+
+#[test]
+fn a_kubelet_whose_own_shutdown_outlasts_the_deadline() {
+    let is_kept = |world: &World| matches!(&world.pods[..], [pod] if pod.kind == Kind::Bare);
+    let story = within(seconds(40), |world| {
+        world.kubelet.own_shutdown = OwnShutdown::UnderWay;
+        (world.pods[0].object.grace, world.pods[0].exits_after) = (seconds(600), None);
+    });
+    on_nodes(Trigger::Shutdown, is_kept, story, |_, record| {
+        let reason = record.volumes[0].reason.as_deref();
+        reason == Some("the kubelet's own shutdown has not stopped pod /p0 yet")
+    });
+}
+
+#[test]
+fn a_volume_that_cannot_be_unmounted() {
+    let expected = (VolumeState::Blocked, Step::Unmount, "still mounted at /mount");
+    falls_short(Trigger::KubeletDown, deny_with_no_kubelet(Call::TearDown), expected);
+}
+
+#[test]
+fn a_volume_that_cannot_be_scanned() {
+    let expected = (VolumeState::Blocked, Step::Prove, "it could not be inspected: denied");
+    falls_short(Trigger::KubeletDown, deny_with_no_kubelet(Call::Scan), expected);
+}
+
+#[test]
+fn a_detach_that_cannot_be_requested() {
+    let reason = "a pod that uses it is not gone yet: denied";
+    for call in [Call::ForceDelete, Call::RemoveFromVolumesInUse] {
+        let expected = (VolumeState::Unmounted, Step::RequestDetach, reason);
+        falls_short(Trigger::KubeletDown, deny_with_no_kubelet(call), expected);
+    }
+}
+
+#[test]
+fn a_detach_that_does_not_end() {
+    let expected = (VolumeState::Unmounted, Step::Detach, "the detach did not finish in time");
+    falls_short(Trigger::Shutdown, |world| world.broken.backend = true, expected);
+}
+
+#[test]
+fn an_api_server_that_is_lost() {
+    let reason = "the API server does not answer: refused";
+    let expected = (VolumeState::Unmounted, Step::RequestDetach, reason);
+    falls_short(Trigger::Shutdown, |world| world.broken.api = true, expected);
+}
+
+#[test]
+fn a_host_that_cannot_be_read_is_never_called_released() {
+    let is_empty = |world: &World| world.pods.is_empty() && world.volumes.is_empty();
+    on_nodes(Trigger::Shutdown, is_empty, after(deny(Call::ReadHost)), |_, record| {
+        record.outcome == Outcome::Incomplete
+            && record.notes == ["the host could not be read: denied"]
+            && (8_000..9_000).contains(&record.duration_ms)
+    });
+}
+
+#[test]
+fn a_taint_that_is_refused_is_noted_and_waited_for_only_briefly() {
+    on_nodes(Trigger::Shutdown, all_move, after(deny(Call::Taint)), |world, record| {
+        record.notes == ["the node could not be tainted: denied"]
+            && (3_000..4_000).contains(&time_of(record, Step::Delete))
+            && finished_within(8)(world, record)
+    });
+}
+
+#[test]
+fn a_shutdown_names_data_at_risk_even_with_no_volume_to_release() {
+    let risk = "the last replica of db";
+    let story = after(|world| world.data_at_risk = vec![risk.to_owned()]);
+    let has_no_volume = |world: &World| world.volumes.is_empty();
+    on_nodes(Trigger::Shutdown, has_no_volume, story, |world, record| {
+        record.notes == [risk] && times_said(world, &format!("DataAtRisk: {risk}")) == 1
+    });
+}
+
+#[test]
+fn the_gauge_counts_a_volume_that_is_held_or_busy() {
+    let claim: fn(&mut World) = |world| world.volumes[0].is_claimed = true;
+    for prepare in [claim, |world| hold(world, false)] {
+        on_nodes(Trigger::ReadOnly, all_move, within(seconds(40), prepare), |world, _| {
+            world.blocked == 1 && times_said(world, "VolumeBlocked: v0") == 1
+        });
+    }
+    on_nodes(Trigger::ReadOnly, all_move, after(|_| ()), |world, _| world.blocked == 0);
+}

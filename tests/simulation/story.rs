@@ -1,0 +1,96 @@
+//! Plays one story over many seeded nodes, and what stories have in common.
+
+use std::time::Duration;
+
+use unmoor::model::record::Step;
+use unmoor::model::{Record, Trigger};
+
+use crate::schedule::{release, require_finished, simulate};
+use crate::seams::Sim;
+use crate::world::{Kind, Outsider, World, seconds};
+
+pub const TIME: Duration = Duration::from_secs(180);
+
+/// Tells the story on the first nodes that `fits` accepts, whose pods all stop on SIGTERM.
+pub fn on_nodes(
+    trigger: Trigger,
+    fits: impl Fn(&World) -> bool,
+    story: impl AsyncFn(&Sim) -> Record,
+    check: impl Fn(&mut World, &Record) -> bool,
+) {
+    let mut told = 0;
+    for seed in 0..5_000 {
+        let (record, world) = simulate(seed, trigger, false, async |sim| {
+            for pod in &mut sim.world.borrow_mut().pods {
+                (pod.exits_after, pod.arrives) = (Some(seconds(1)), None);
+            }
+            let fits = fits(&sim.world.borrow());
+            if fits { Some(story(sim).await) } else { None }
+        });
+        let (Some(record), world) = (record, &mut *world.borrow_mut()) else { continue };
+        let holds = check(world, &record) && world.violations.is_empty();
+        assert!(holds, "seed {seed}\n{}\n{record:?}", world.log.join("\n"));
+        told += 1;
+        if told == 20 {
+            return;
+        }
+    }
+    panic!("only {told} nodes fit");
+}
+
+pub fn all_move(world: &World) -> bool {
+    world.pods.iter().all(|pod| pod.kind == Kind::Managed && pod.in_api)
+        && world.volumes.len() > 1
+        && world.volumes.iter().all(|volume| volume.attaches && !volume.published.is_empty())
+}
+
+pub fn said(world: &World, text: &str) -> bool {
+    world.log.iter().any(|line| line.contains(text))
+}
+
+pub fn finished_within(limit: u64) -> impl Fn(&mut World, &Record) -> bool {
+    move |world, record| {
+        require_finished(world, record);
+        record.duration_ms <= limit * 1000
+    }
+}
+
+pub fn hold(world: &mut World, killable: bool) {
+    world.volumes[0].outsider =
+        Some(Outsider { hidden: true, killable, from_the_start: true, pod: None });
+}
+
+/// A release on a node that `prepare` has changed.
+pub fn after(prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
+    within(TIME, prepare)
+}
+
+pub fn within(time: Duration, prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
+    async move |sim| {
+        prepare(&mut sim.world.borrow_mut());
+        sim.world.borrow_mut().update_view();
+        release(sim, time).await
+    }
+}
+
+pub fn first_of(world: &World, kind: Kind) -> Option<usize> {
+    world.pods.iter().position(|pod| pod.kind == kind && pod.in_api)
+}
+
+pub fn reasons_are(record: &Record, text: &str) -> bool {
+    record.volumes.iter().all(|volume| volume.reason.as_deref() == Some(text))
+}
+
+pub fn time_of(record: &Record, step: Step) -> u64 {
+    record.steps.iter().find(|it| it.step == step).unwrap().at_ms
+}
+
+pub fn times_said(world: &World, text: &str) -> usize {
+    world.log.iter().filter(|line| line.contains(text)).count()
+}
+
+/// One pod, with one volume that attaches.
+pub fn is_single(world: &World) -> bool {
+    matches!((&world.pods[..], &world.volumes[..]), ([pod], [volume])
+        if pod.kind == Kind::Managed && pod.in_api && volume.attaches)
+}
