@@ -4,6 +4,7 @@
 //! `SCHEDULES=1000000` runs more schedules, and `SEED=7` replays one.
 
 mod kubernetes;
+mod pace;
 mod patience;
 mod reports;
 mod schedule;

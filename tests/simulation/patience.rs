@@ -1,12 +1,13 @@
-//! When a release stops the kubelet, and when it leaves the rest to its next pass.
+//! How long a release waits before it stops the kubelet, kills a process, or ends its pass.
 
 use unmoor::model::record::{Outcome, Step, VolumeState};
 use unmoor::model::{Attachment, Trigger};
 
 use crate::story::{
-    after, all_move, finished_within, first_of, is_single, on_nodes, time_of, within,
+    after, all_move, calls, finished_within, first_of, hold, is_pair, is_single, on_nodes, said,
+    stops, time_of, within,
 };
-use crate::world::{Kind, KubeletState, World, seconds};
+use crate::world::{Call, Kind, KubeletState, World, seconds};
 
 /// One pod moves, and one stays with volumes of its own.
 fn one_moves_one_stays(world: &World) -> bool {
@@ -103,5 +104,87 @@ fn a_slow_detach_does_not_end_the_pass() {
     });
     on_nodes(Trigger::ReadOnly, is_single, story, |world, record| {
         world.volumes[0].attachment != Attachment::Gone && record.duration_ms == record.deadline_ms
+    });
+}
+
+#[test]
+fn a_pass_does_not_end_while_it_is_stopping_a_pod() {
+    let story = after(|world| {
+        is_busy_behind_a_hung_kubelet(world);
+        stops(world, 1, 60, Some(50));
+    });
+    on_nodes(Trigger::ReadOnly, is_pair, story, |world, record| {
+        !world.pods[1].writes && record.count(VolumeState::Blocked) == 1
+    });
+}
+
+/// The call was first made within a second of then.
+fn first_at(world: &World, call: Call, second: u128) -> bool {
+    calls(world, call).first().is_some_and(|at| at / 1000 == second)
+}
+
+#[test]
+fn a_kubelet_that_answers_has_until_just_after_the_longest_grace() {
+    for (grace, stopped_at) in [(2, 5), (30, 33)] {
+        let story = after(|world| {
+            world.kubelet.cut_off = true;
+            stops(world, 0, 2, Some(1));
+            stops(world, 1, grace, Some(1));
+        });
+        on_nodes(Trigger::Shutdown, is_pair, story, |world, record| {
+            first_at(world, Call::StopKubelet, stopped_at)
+                && calls(world, Call::StopKubelet).len() == 1
+                && finished_within(40)(world, record)
+        });
+    }
+}
+
+#[test]
+fn a_runtime_that_hangs_leaves_a_pod_its_signal_and_its_whole_grace() {
+    for (grace, signalled_at) in [(8, 6), (40, 35)] {
+        let story = after(|world| {
+            world.kill_kubelet();
+            world.broken.hung = Some(Call::StopThroughRuntime);
+            stops(world, 0, grace, None);
+        });
+        on_nodes(Trigger::KubeletDown, is_single, story, |world, _| {
+            let killed = calls(world, Call::Kill)[0] - calls(world, Call::Terminate)[0];
+            first_at(world, Call::Terminate, signalled_at) && killed / 1000 == grace.into()
+        });
+    }
+}
+
+#[test]
+fn a_sandbox_that_the_runtime_does_not_remove_is_killed_soon() {
+    let story = after(|world| {
+        world.kill_kubelet();
+        world.broken.hung = Some(Call::StopThroughRuntime);
+        stops(world, 0, 30, Some(1));
+        world.terminate(0);
+    });
+    on_nodes(Trigger::KubeletDown, is_single, story, |world, _| first_at(world, Call::Kill, 3));
+}
+
+#[test]
+fn sidecars_get_a_moment_after_the_grace() {
+    for (sidecars, killed_at) in [(vec![], 10), (vec!["proxy".to_owned()], 12)] {
+        let story = after(|world| {
+            world.kill_kubelet();
+            world.broken.runtime = true;
+            stops(world, 0, 10, None);
+            world.pods[0].sidecars.clone_from(&sidecars);
+        });
+        on_nodes(Trigger::KubeletDown, is_single, story, |world, _| {
+            let killed = calls(world, Call::Kill)[0] - calls(world, Call::Terminate)[0];
+            killed / 1000 == killed_at && said(world, "in turn") != sidecars.is_empty()
+        });
+    }
+}
+
+#[test]
+fn a_holder_is_asked_to_end_once_and_killed_after_the_stall_timeout() {
+    on_nodes(Trigger::Shutdown, is_single, after(|world| hold(world, true)), |world, _| {
+        let times = calls(world, Call::EndHolders);
+        said(world, "end what holds v0: Terminate") && (times[1] - times[0]) / 1000 == 8
     });
 }

@@ -2,9 +2,13 @@
 
 use unmoor::model::Trigger;
 use unmoor::model::record::{Outcome, Step, VolumeState};
+use unmoor::release;
 
+use crate::schedule::order;
+use crate::seams::Sim;
 use crate::story::{
-    after, all_move, finished_within, hold, is_single, on_nodes, time_of, times_said, within,
+    TIME, after, all_move, finished_within, first_of, hold, is_single, on_nodes, reasons_are,
+    time_of, times_said, within,
 };
 use crate::world::{Call, Kind, KubeletState, OwnShutdown, World, seconds};
 
@@ -78,8 +82,12 @@ fn a_pod_that_cannot_be_deleted() {
 
 #[test]
 fn a_pod_that_cannot_be_stopped() {
+    let story = |world: &mut World| {
+        world.broken.runtime = true;
+        deny_with_no_kubelet(Call::Terminate)(world);
+    };
     let expected = (VolumeState::Blocked, Step::Stop, "pod /p0 still has processes: denied");
-    falls_short(Trigger::KubeletDown, deny_with_no_kubelet(Call::StopPod), expected);
+    falls_short(Trigger::KubeletDown, story, expected);
 }
 
 #[test]
@@ -109,6 +117,45 @@ fn a_kubelet_whose_own_shutdown_outlasts_the_deadline() {
 fn a_volume_that_cannot_be_unmounted() {
     let expected = (VolumeState::Blocked, Step::Unmount, "still mounted at /mount");
     falls_short(Trigger::KubeletDown, deny_with_no_kubelet(Call::TearDown), expected);
+}
+
+#[test]
+fn a_call_that_is_under_way_at_the_deadline() {
+    for (call, reason) in [
+        (Call::TearDown, "its teardown did not finish in time"),
+        (Call::Scan, "not unmounted in time"),
+    ] {
+        let story = within(seconds(8), |world| {
+            world.kill_kubelet();
+            world.broken.hung = Some(call);
+        });
+        on_nodes(Trigger::Shutdown, is_single, story, |_, record| reasons_are(record, reason));
+    }
+}
+
+#[test]
+fn only_pods_whose_turn_it_is_are_counted() {
+    let one_of_each = |world: &World| {
+        let kinds = [Kind::Managed, Kind::Bare, Kind::Storage];
+        world.pods.len() == 3 && kinds.iter().all(|kind| first_of(world, *kind).is_some())
+    };
+    on_nodes(Trigger::Shutdown, one_of_each, after(|_| ()), |world, _| {
+        let counts =
+            ["1 pod(s) deleted", "1 pod(s) stopped", "2 pod(s) deleted", "2 pod(s) stopped"];
+        counts.iter().all(|count| times_said(world, count) == 1) && times_said(world, "pod(s)") == 4
+    });
+}
+
+#[test]
+fn a_dry_run_calls_no_volume_blocked_that_stays() {
+    let story = async |sim: &Sim| {
+        let order = release::Order { dry_run: true, ..order(sim, TIME) };
+        release::run(order, sim, sim, sim, std::future::pending()).await
+    };
+    let is_kept = |world: &World| matches!(&world.pods[..], [pod] if pod.kind == Kind::Bare);
+    on_nodes(Trigger::Shutdown, is_kept, story, |world, record| {
+        record.count(VolumeState::Kept) == world.pods[0].volumes.len() && record.duration_ms < 1_000
+    });
 }
 
 #[test]

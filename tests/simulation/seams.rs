@@ -34,8 +34,16 @@ fn fail<T>(why: &str) -> Answer<T> {
 }
 
 impl Sim {
-    fn permit(&self, call: Call) -> Answer<()> {
-        if self.world.borrow().broken.denied == Some(call) { fail("denied") } else { Ok(()) }
+    async fn begin(&self, call: Call) -> Answer<()> {
+        let broken = {
+            let world = &mut *self.world.borrow_mut();
+            world.calls.push((call, world.start.elapsed().as_millis()));
+            world.broken
+        };
+        if broken.hung == Some(call) {
+            return pending().await;
+        }
+        if broken.denied == Some(call) { fail("denied") } else { Ok(()) }
     }
 
     async fn call<T: 'static>(
@@ -97,6 +105,7 @@ impl Cluster for Sim {
     }
 
     async fn refresh(&self) -> Answer<()> {
+        self.begin(Call::Refresh).await?;
         self.api(World::update_view).await.map(|_changed| ())
     }
 
@@ -110,12 +119,12 @@ impl Cluster for Sim {
     }
 
     async fn close_node(&self, _trigger: Trigger) -> Answer<()> {
-        self.permit(Call::Taint)?;
+        self.begin(Call::Taint).await?;
         self.api(|world| world.tainted = Some(Instant::now())).await
     }
 
     async fn delete_pod(&self, pod: &Pod, grace: NonZeroU32, _why: Trigger) -> Answer<()> {
-        self.permit(Call::Delete)?;
+        self.begin(Call::Delete).await?;
         let (uid, grace) = (pod.uid.clone(), seconds(grace.get().into()));
         self.api(move |world| {
             let pod = world.pod(&uid);
@@ -141,7 +150,7 @@ impl Cluster for Sim {
     }
 
     async fn finish_pod(&self, proof: &PodReleased) -> Answer<()> {
-        self.permit(Call::ForceDelete)?;
+        self.begin(Call::ForceDelete).await?;
         let uid = proof.pod().uid.clone();
         self.api(move |world| {
             let pod = world.pod(&uid);
@@ -157,7 +166,7 @@ impl Cluster for Sim {
     }
 
     async fn offer(&self, proofs: &[Released]) -> Answer<()> {
-        self.permit(Call::RemoveFromVolumesInUse)?;
+        self.begin(Call::RemoveFromVolumesInUse).await?;
         let ids: Vec<VolumeId> = proofs.iter().map(|proof| proof.volume().clone()).collect();
         self.api(move |world| {
             for volume in ids.iter().map(|id| world.volume(id)).collect::<Vec<_>>() {
@@ -171,6 +180,7 @@ impl Cluster for Sim {
     }
 
     async fn missing_attacher(&self, _driver: &str) -> Answer<Option<String>> {
+        self.begin(Call::CheckAttacher).await?;
         self.api(|world| world.broken.attacher.then(|| "its attacher has stopped".to_owned())).await
     }
 
@@ -197,7 +207,7 @@ impl Host for Sim {
     }
 
     async fn glance(&self, _pods: &[PodUid], _volumes: &[Volume]) -> Answer<HostSnapshot> {
-        self.permit(Call::ReadHost)?;
+        self.begin(Call::ReadHost).await?;
         self.call(|world| Ok(world.host_snapshot())).await
     }
 
@@ -211,7 +221,7 @@ impl Host for Sim {
         &self,
         of: &[UsedVolume],
     ) -> Answer<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>> {
-        self.permit(Call::FindHolders)?;
+        self.begin(Call::FindHolders).await?;
         let ids: Vec<VolumeId> = of.iter().map(|subject| subject.volume.id.clone()).collect();
         self.call(|world| {
             let with_pods = |id: VolumeId| {
@@ -230,7 +240,7 @@ impl Host for Sim {
     }
 
     async fn inspect(&self, of: &[UsedVolume]) -> Answer<BTreeMap<VolumeId, Evidence>> {
-        self.permit(Call::Scan)?;
+        self.begin(Call::Scan).await?;
         let (of, skips_proof) = (of.to_vec(), self.skips_proof);
         let takes = self.world.borrow().broken.scan_takes;
         let answer = self.call(move |world| {
@@ -250,12 +260,14 @@ impl Host for Sim {
     }
 
     async fn end_outsiders(&self, of: &UsedVolume, force: Force) -> Answer<()> {
+        self.begin(Call::EndHolders).await?;
         let id = of.volume.id.clone();
         self.call(move |world| {
             let volume = world.volume(&id);
             let is_shutdown = world.trigger == Trigger::Shutdown;
             world
                 .require(is_shutdown, 4, || "an outsider was ended on a node that stays up".into());
+            world.say(format!("end what holds v{volume}: {force:?}"));
             world.volumes[volume].outsider.take_if(|o| o.killable && force == Force::Kill);
             Ok(())
         })
@@ -263,7 +275,7 @@ impl Host for Sim {
     }
 
     async fn stop_kubelet(&self) -> Answer<()> {
-        self.permit(Call::StopKubelet)?;
+        self.begin(Call::StopKubelet).await?;
         self.call(|world| {
             world.say("stop the kubelet");
             let is_at_work =
@@ -278,7 +290,12 @@ impl Host for Sim {
     }
 
     async fn stop_pod(&self, uid: &PodUid, how: Stop) -> Answer<()> {
-        self.permit(Call::StopPod)?;
+        let call = match how {
+            Stop::Runtime(_) => Call::StopThroughRuntime,
+            Stop::Terminate => Call::Terminate,
+            Stop::Kill => Call::Kill,
+        };
+        self.begin(call).await?;
         let pod = self.world.borrow().pod(uid);
         self.call(move |world| world.begin_stop(pod, how)).await?;
         if let Stop::Runtime(grace) = how {
@@ -325,7 +342,7 @@ impl Host for Sim {
     }
 
     async fn tear_down(&self, of: &UsedVolume, how: Teardown) -> Answer<()> {
-        self.permit(Call::TearDown)?;
+        self.begin(Call::TearDown).await?;
         let volume = self.world.borrow().volume(&of.volume.id);
         if how == Teardown::Driver {
             if self.world.borrow().broken.driver {
@@ -338,6 +355,9 @@ impl Host for Sim {
         }
         self.call(move |world| {
             world.say(format!("tear {how:?} down v{volume}"));
+            if let Some(pod) = world.volumes[volume].outsider.and_then(|it| it.pod) {
+                world.say(format!("p{pod} loses v{volume}"));
+            }
             let in_use = world.users(volume).any(|(pod, _)| world.can_run(pod));
             world.require(!in_use, 3, || format!("v{volume} was unmounted under a pod"));
             world.volumes[volume].published.values_mut().for_each(|mounted| *mounted = false);

@@ -7,7 +7,7 @@ use unmoor::model::{Record, Trigger};
 
 use crate::schedule::{release, require_finished, simulate};
 use crate::seams::Sim;
-use crate::world::{Kind, Outsider, World, seconds};
+use crate::world::{Call, Kind, Outsider, World, seconds};
 
 pub const TIME: Duration = Duration::from_secs(180);
 
@@ -29,7 +29,7 @@ pub fn on_nodes(
         });
         let (Some(record), world) = (record, &mut *world.borrow_mut()) else { continue };
         let holds = check(world, &record) && world.violations.is_empty();
-        assert!(holds, "seed {seed}\n{}\n{record:?}", world.log.join("\n"));
+        assert!(holds, "seed {seed}\n{}\n{record:?}\n{:?}", world.log.join("\n"), world.calls);
         told += 1;
         if told == 20 {
             return;
@@ -93,4 +93,22 @@ pub fn times_said(world: &World, text: &str) -> usize {
 pub fn is_single(world: &World) -> bool {
     matches!((&world.pods[..], &world.volumes[..]), ([pod], [volume])
         if pod.kind == Kind::Managed && pod.in_api && volume.attaches)
+}
+
+/// When unmoor made this call, in milliseconds.
+pub fn calls(world: &World, call: Call) -> Vec<u128> {
+    world.calls.iter().filter(|(made, _)| *made == call).map(|(_, at)| *at).collect()
+}
+
+/// Two pods that move, with no volume in common.
+pub fn is_pair(world: &World) -> bool {
+    all_move(world)
+        && world.pods.len() == 2
+        && (0..world.volumes.len()).all(|volume| world.users(volume).count() == 1)
+}
+
+/// None ignores SIGTERM.
+pub fn stops(world: &mut World, pod: usize, grace: u64, exits_after: Option<u64>) {
+    let pod = &mut world.pods[pod];
+    (pod.object.grace, pod.exits_after) = (seconds(grace), exits_after.map(seconds));
 }

@@ -8,7 +8,9 @@ use unmoor::model::{Record, Trigger};
 
 use crate::schedule::{release, release_until};
 use crate::seams::Sim;
-use crate::story::{TIME, after, all_move, finished_within, first_of, on_nodes, said, within};
+use crate::story::{
+    TIME, after, all_move, finished_within, first_of, is_pair, on_nodes, said, stops, within,
+};
 use crate::world::{Kind, KubeletState, OwnShutdown, World, seconds};
 
 /// Longer than an outsider gets.
@@ -51,17 +53,45 @@ fn other_pods_holder() {
 
 #[test]
 fn pods_that_hold_each_others_volumes_stop_side_by_side() {
-    let fits = |world: &World| {
-        all_move(world)
-            && world.pods.len() == 2
-            && (0..world.volumes.len()).all(|volume| world.users(volume).count() == 1)
-    };
     let story = after(|world| {
         world.hold_by_pod(world.pods[0].volumes[0], 1);
         world.hold_by_pod(world.pods[1].volumes[0], 0);
         slow_exits(world);
     });
-    on_nodes(Trigger::Shutdown, fits, story, released_unharmed(35));
+    on_nodes(Trigger::Shutdown, is_pair, story, released_unharmed(35));
+}
+
+#[test]
+fn a_volume_is_not_torn_down_under_a_pod_that_holds_it() {
+    let story = after(|world| {
+        world.hold_by_pod(world.pods[0].volumes[0], 1);
+        world.hold_by_pod(world.pods[1].volumes[0], 0);
+        stops(world, 0, 30, Some(1));
+        stops(world, 1, 30, Some(20));
+    });
+    on_nodes(Trigger::Shutdown, is_pair, story, |world, record| {
+        !said(world, " loses ") && released_unharmed(35)(world, record)
+    });
+}
+
+#[test]
+fn a_neighbour_that_opens_a_volume_late_is_stopped_in_its_turn() {
+    let story = async |sim: &Sim| {
+        sim.world.borrow_mut().kill_kubelet();
+        sim.world.borrow_mut().pods.iter_mut().for_each(|pod| pod.object.grace = seconds(30));
+        sim.world.borrow_mut().update_view();
+        let open_it = async {
+            sleep(Duration::from_millis(700)).await;
+            let world = &mut *sim.world.borrow_mut();
+            world.hold_by_pod(0, first_of(world, Kind::NoVolume).unwrap());
+            world.volumes[0].outsider.as_mut().unwrap().from_the_start = false;
+        };
+        tokio::join!(release(sim, TIME), open_it).0
+    };
+    on_nodes(Trigger::Shutdown, has_neighbour, story, |world, record| {
+        world.pods.iter().all(|pod| !pod.writes && !pod.was_killed)
+            && finished_within(15)(world, record)
+    });
 }
 
 #[test]

@@ -31,6 +31,8 @@ pub struct World {
     /// The agent's cache, which may lag.
     pub view: Snapshot,
     pub attachments: BTreeMap<VolumeId, Attachment>,
+    /// Each call that unmoor has made, in milliseconds from the start.
+    pub calls: Vec<(Call, u128)>,
     pub violations: Vec<String>,
     pub log: Vec<String>,
 }
@@ -54,11 +56,15 @@ pub struct Broken {
     pub flakiness: f32,
     /// This call always fails, while the others work.
     pub denied: Option<Call>,
+    /// This call never returns.
+    pub hung: Option<Call>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
     Taint,
+    Refresh,
+    CheckAttacher,
     Delete,
     ForceDelete,
     RemoveFromVolumesInUse,
@@ -66,7 +72,10 @@ pub enum Call {
     FindHolders,
     Scan,
     StopKubelet,
-    StopPod,
+    EndHolders,
+    StopThroughRuntime,
+    Terminate,
+    Kill,
     TearDown,
 }
 
@@ -201,6 +210,7 @@ impl World {
             blocked: 0,
             view: Snapshot::default(),
             attachments: BTreeMap::new(),
+            calls: Vec::new(),
             violations: Vec::new(),
             log: Vec::new(),
         };
