@@ -11,8 +11,9 @@ mount --bind "$3" "$root/lab"
 mount --bind "$(dirname "$0")" "$root/opt"
 mount --bind /dev "$root/dev"
 mount --types tmpfs shm "$root/dev/shm"
-# tgtd would raise a limit of the whole machine.
-mount --types proc --read-only proc "$root/proc"
+mount --types proc proc "$root/proc"
+# tgtd would raise a limit of the whole machine. It exits if all of /proc is read-only.
+mount --bind --read-only "$root/proc/sys" "$root/proc/sys"
 shift 3
 exec prlimit --data=$((3 << 30)) chroot "$root" env -i LC_ALL=C CEPH_CONF=/lab/ceph/ceph.conf \
     PATH=/usr/lib/postgresql/15/bin:/usr/sbin:/usr/bin:/lab/bin "$@"
