@@ -98,7 +98,6 @@ fn rbd_bypassed(stage: &mut Stage) -> Result<()> {
     stage.wait("the restart", |stage| stage.when(|fact| matches!(fact, Fact::Recovered { .. })))?;
     stage.mark("the first row is deleted")?;
     run(postgres::psql(node, stage.port())?.arg("--command=DELETE FROM records WHERE slot = 1"))?;
-    stage.cordon(stage.other, true)?;
     super::volumes::detach_with_no_proof(stage)?;
     stage.expect_objections(&["crash recovery", "lost 1 acknowledged", "a watcher"])
 }

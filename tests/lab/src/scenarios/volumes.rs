@@ -162,6 +162,9 @@ fn proof_bypassed(stage: &mut Stage) -> Result<()> {
 }
 
 pub fn detach_with_no_proof(stage: &mut Stage) -> Result<()> {
+    // The node is still Ready, and a new pod on it would keep the volume attached.
+    stage.cordon(stage.node, true)?;
+    stage.cordon(stage.other, true)?;
     stage.act(STOP_KUBELET)?;
     stage.mark("the pod is force-deleted and volumesInUse is cleared, with no proof")?;
     stage.api.delete(&format!("{}?gracePeriodSeconds=0", stage.pod_path("db-0")))?;
