@@ -62,6 +62,6 @@ pub mod trigger_read_only {
 }
 
 pub mod trigger_shutdown {
-    pub use crate::daemon::marker::Marker;
+    pub use crate::daemon::handover::Marker;
     pub use crate::daemon::watch::{ShutdownState as State, ShutdownWatch as Watch};
 }

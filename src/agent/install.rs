@@ -7,7 +7,7 @@ use std::future::pending;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context as _, Result, ensure};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
@@ -32,11 +32,7 @@ const RETRY: Duration = Duration::from_secs(30);
 
 /// Keeps the guard as the settings want it, and `guard_status` true, for as long as it is polled.
 pub async fn keep(context: &Context, pod: &AgentPod, guard_status: &RefCell<GuardStatus>) -> ! {
-    let publish = |now: GuardStatus| {
-        if guard_status.replace(now.clone()) != now {
-            context.notify();
-        }
-    };
+    let publish = |now| context.set(guard_status, now);
     if !context.settings.guard.enabled {
         publish(GuardStatus::Missing("guard.enabled is false".into()));
         crate::daemon::warn_of(remove(&context.run).await);
@@ -48,7 +44,7 @@ pub async fn keep(context: &Context, pod: &AgentPod, guard_status: &RefCell<Guar
     let mut installer = Installer::default();
     let started = Instant::now();
     loop {
-        context.until(Changes::NO_LIMIT, || context.watch.phase().pending().is_none()).await;
+        context.until(Changes::NO_LIMIT, || !context.is_going_down()).await;
         let misled = context.is_misnamed() || matches!(*context.machine.borrow(), Some(Err(_)));
         let converged = if misled {
             // A guard that works is not traded for one with this agent's mistake.
@@ -56,12 +52,10 @@ pub async fn keep(context: &Context, pod: &AgentPod, guard_status: &RefCell<Guar
         } else {
             installer.converge(context, pod).await
         };
+        let is_installing = *guard_status.borrow() == GuardStatus::Installing;
         let (problem, pause) = match converged {
             Ok(None) => (None, POLL),
-            Ok(Some(_))
-                if *guard_status.borrow() == GuardStatus::Installing
-                    && started.elapsed() < START_WAIT =>
-            {
+            Ok(Some(_)) if is_installing && started.elapsed() < START_WAIT => {
                 sleep(STARTING_POLL).await;
                 continue;
             }
@@ -87,11 +81,7 @@ struct Installer {
 impl Installer {
     /// Gives the reason while the guard is not armed on the present spec. At rest it only reads
     /// a few small files.
-    async fn converge(
-        &mut self,
-        context: &Context,
-        pod: &AgentPod,
-    ) -> anyhow::Result<Option<String>> {
+    async fn converge(&mut self, context: &Context, pod: &AgentPod) -> Result<Option<String>> {
         ensure!(system::runs_systemd(), "the host does not run systemd");
         let run = &context.run;
         let placed = match self.placed.filter(|_| run.path(guard::BINARY).exists()) {
@@ -124,7 +114,7 @@ impl Installer {
         Ok(Some(format!("the guard has not started: see `journalctl -u {UNIT}` on the node")))
     }
 
-    async fn place_unit(&mut self, context: &Context) -> anyhow::Result<()> {
+    async fn place_unit(&mut self, context: &Context) -> Result<()> {
         let extends = match self.systemd_extends {
             Some(known) => known,
             None => systemd::version().await?.is_some_and(|it| it >= system::FIRST_TO_EXTEND),
@@ -144,7 +134,7 @@ impl Installer {
         context: &Context,
         pod: &AgentPod,
         placed: SystemTime,
-    ) -> anyhow::Result<u64> {
+    ) -> Result<u64> {
         let (run, credentials) = (&context.run, pod.credentials()?);
         let authority = std::fs::read_to_string(&credentials.ca_file);
         run.write(AUTHORITY, &authority.context("cannot read the pod's CA certificate")?)?;
@@ -170,7 +160,7 @@ impl Installer {
 }
 
 /// Stops the guard, and removes its unit, binary and credential.
-pub async fn remove(run: &RunDir) -> anyhow::Result<()> {
+pub async fn remove(run: &RunDir) -> Result<()> {
     if guard::has_unit() || handover::is_running(run) {
         info!("removing the guard");
         systemd::stop(UNIT).await?;

@@ -32,10 +32,8 @@ impl AgentPod {
     }
 
     pub fn credentials(&self) -> anyhow::Result<Credentials> {
-        self.secrets
-            .as_deref()
-            .and_then(Credentials::in_cluster)
-            .context("the pod has no service account token: turn automountServiceAccountToken on")
+        let found = self.secrets.as_deref().and_then(Credentials::in_cluster);
+        found.context("the pod has no service account token: turn automountServiceAccountToken on")
     }
 
     /// `None` until the pod has been seen, and for one that no DaemonSet owns.

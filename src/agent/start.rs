@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use anyhow::Context as _;
 use futures::StreamExt;
 use kube::Client;
 use tokio::runtime::Handle;
@@ -102,55 +103,40 @@ pub async fn start(
         Webhook::default()
     });
 
-    let ready =
-        async { (be_the_agent(mode, &health).await, connect(mode, &target, &health).await) };
+    let connect = insist(&health, "api", CLIENT_RETRY, async || mode.connect(&target).await);
+    let ready = async { (be_the_agent(mode, &health).await, connect.await) };
     let ended = async { while signals.next().await == Some(SIGHUP) {} };
     let (alive, client) = tokio::select! {
         biased;
         ready = ready => ready,
         () = ended => return Ok(None),
     };
-    let context = Context::start(Parts {
-        role: Role::Agent,
-        node,
-        namespace,
-        settings,
-        client,
-        metrics,
-        webhook,
-        signals,
-        inherited_lock: None,
-    });
-    Ok(Some(Started { context, health, _alive: alive }))
+    let parts = Parts { role: Role::Agent, node, namespace, settings, client, metrics, webhook };
+    Ok(Some(Started { context: Context::start(parts, signals, None), health, _alive: alive }))
 }
 
 async fn be_the_agent(mode: &RunMode, health: &Health) -> Option<FileLock> {
     mode.check().ok()?;
+    let taken = "another agent runs on this node: use the DaemonSet or the host unit";
+    let lock = async || RunDir::host().try_lock(ALIVE_LOCK)?.context(taken);
+    Some(insist(health, "host", LOCK_RETRY, lock).await)
+}
+
+/// Tries until it works, and meanwhile fails the health check of this name.
+async fn insist<T>(
+    health: &Health,
+    check: &'static str,
+    pause: Duration,
+    attempt: impl AsyncFn() -> anyhow::Result<T>,
+) -> T {
     let mut problem_log = LogOnce::default();
     loop {
-        let why = match RunDir::host().try_lock(ALIVE_LOCK) {
-            Ok(Some(lock)) => return Some(lock),
-            Ok(None) => {
-                "another agent runs on this node: use the DaemonSet or the host unit".into()
-            }
+        let why = match attempt().await {
+            Ok(it) => return it,
             Err(error) => format!("{error:#}"),
         };
         problem_log.note(Err(&why));
-        health.set("host", Err(why));
-        sleep(LOCK_RETRY).await;
-    }
-}
-
-async fn connect(mode: &RunMode, target: &Target, health: &Health) -> Client {
-    let mut problem_log = LogOnce::default();
-    loop {
-        match mode.connect(target).await {
-            Ok(client) => return client,
-            Err(error) => {
-                problem_log.note(Err(&error));
-                health.set("api", Err(format!("{error:#}")));
-            }
-        }
-        sleep(CLIENT_RETRY).await;
+        health.set(check, Err(why));
+        sleep(pause).await;
     }
 }

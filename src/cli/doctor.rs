@@ -52,14 +52,13 @@ impl From<RuleArgs> for Overrides {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let (survey, details) = with_cluster(&args.target, None, async |client| {
-        Ok(Survey::read_in_detail(client, args.node.as_deref(), args.rules.into()).await?)
-    })?;
+    let (only, overrides) = (args.node.as_deref(), args.rules.into());
+    let read = async |client: &_| Survey::read_in_detail(client, only, overrides).await;
+    let (survey, details) = with_cluster(&args.target, None, read)?;
     warn_of(&details.unreadable_marks);
     let intent = Intent { permanent: args.permanent, accept_local_data: false };
     let findings = doctor::examine_in_detail(&survey, &details, intent, Timestamp::now());
-    let none = || "No findings.".to_owned();
-    let text = || if findings.is_empty() { none() } else { render(&findings) };
+    let text = || if findings.is_empty() { "No findings.".into() } else { render(&findings) };
     args.output.print(&json!({"findings": findings}), text)?;
     Ok(if findings.is_empty() { Verdict::Fine } else { Verdict::FellShort })
 }

@@ -3,9 +3,7 @@
 //! Exit 0: fine. 1: a finding, or the work fell short. 2: the command could not run.
 
 mod agent;
-mod config;
 mod doctor;
-mod guard;
 pub mod output;
 mod plan;
 mod release;
@@ -62,11 +60,11 @@ enum Command {
     /// On a node: show each volume's mounts and holders
     Volumes(volumes::Args),
     /// Validate and print the effective configuration
-    Config(config::Args),
+    Config(agent::ConfigCommand),
     /// On a node: hold the shutdown lock, watch for faults and release
     Agent(agent::Args),
     /// On a node: stand in for a dead agent (the agent installs it)
-    Guard(guard::Args),
+    Guard(agent::GuardArgs),
     /// Clean every node before the chart is removed (Helm runs it)
     Uninstall(uninstall::Args),
     /// Print shell completions
@@ -91,9 +89,9 @@ pub fn main() -> ExitCode {
         Command::Restore(args) => restore::run(args),
         Command::Sweep(args) => sweep::run(args),
         Command::Volumes(args) => volumes::run(args),
-        Command::Config(args) => config::run(args),
+        Command::Config(args) => agent::config(args),
         Command::Agent(args) => agent::run(args),
-        Command::Guard(args) => guard::run(args),
+        Command::Guard(args) => agent::guard(args),
         Command::Uninstall(args) => uninstall::run(args),
         Command::Completions { shell } => completions(shell),
     };
@@ -119,12 +117,15 @@ pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Res
 }
 
 /// Runs an operator's command against its cluster. No request is repeated after `deadline`.
-fn with_cluster<T>(
+fn with_cluster<T, E>(
     target: &Target,
     deadline: Option<Instant>,
-    work: impl AsyncFnOnce(&Client) -> anyhow::Result<T>,
-) -> anyhow::Result<T> {
-    block_on(async { with_retries(target.connect().await?, deadline, work).await })
+    work: impl AsyncFnOnce(&Client) -> Result<T, E>,
+) -> anyhow::Result<T>
+where
+    anyhow::Error: From<E>,
+{
+    block_on(async { Ok(with_retries(target.connect().await?, deadline, work).await?) })
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<Verdict> {

@@ -55,13 +55,7 @@ pub(crate) fn warn_of(lines: &[String]) {
 
 /// One line with nothing that a terminal would act on.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| match c {
-            '\n' | '\t' => ' ',
-            c if steers_terminal(c) => char::REPLACEMENT_CHARACTER,
-            c => c,
-        })
-        .collect()
+    text.replace(['\n', '\t'], " ").replace(steers_terminal, "\u{fffd}")
 }
 
 /// Columns in the manner of kubectl.
@@ -72,17 +66,11 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
         all.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
     };
     let widths: Vec<usize> = (0..header.len()).map(|column| width(column).unwrap_or(0)).collect();
-    let mut text = String::new();
-    for row in &all {
-        let mut line = String::new();
-        for (cell, width) in row.iter().zip(&widths) {
-            line.push_str(cell);
-            line.push_str(&" ".repeat(width - cell.chars().count() + 3));
-        }
-        text.push_str(line.trim_end());
-        text.push('\n');
-    }
-    text
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}   "));
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    all.iter().map(line).collect()
 }
 
 fn steers_terminal(c: char) -> bool {

@@ -58,9 +58,8 @@ struct Shown {
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let Args { node, trigger, rules, target, output } = args;
-    let staged = with_cluster(&target, None, async |client| {
-        Ok(read(client, &node, trigger, rules.into()).await?)
-    })?;
+    let staged =
+        with_cluster(&target, None, async |it| read(it, &node, trigger, rules.into()).await)?;
     let shown = Shown { stages: stages(&staged, Policy::of(trigger)), trigger, plan: staged.plan };
     output.print(&shown, || text(&shown))?;
     Ok(Verdict::Fine)
@@ -86,14 +85,10 @@ async fn read(
     if trigger.is_fault() {
         let question = Question { trigger, snapshot: &snapshot, rules, unresponsive: None };
         holds = rules::riding_out(&question);
-        holds.extend(
-            jobs::not_retried(client, &rules::released(&question, &holds).unwrap_or_default())
-                .await?,
-        );
-        holds.extend(rules::still_running(
-            landing::nowhere_to_go(client, name).await?,
-            &snapshot.pods,
-        ));
+        let released = rules::released(&question, &holds).unwrap_or_default();
+        holds.extend(jobs::not_retried(client, &released).await?);
+        let stranded = landing::nowhere_to_go(client, name).await?;
+        holds.extend(rules::still_running(stranded, &snapshot.pods));
     }
     Ok(StagedPlan::new(&snapshot, rules, Policy::of(trigger), holds, &Observed::default()))
 }
@@ -102,18 +97,15 @@ fn stages(staged: &StagedPlan, policy: Policy) -> Vec<StageRow> {
     let mut rows = BTreeMap::<Stage, StageRow>::new();
     for pod in &staged.plan.pods {
         if let Some(it) = staged.pods.get(&pod.uid) {
-            rows.entry(it.stage).or_default().pods.push(format!("{}/{}", pod.namespace, pod.name));
+            rows.entry(it.stage).or_default().pods.push(pod.to_string());
         }
     }
     for volume in &staged.volumes {
         rows.entry(volume.stage).or_default().volumes.push(volume.plan.name().to_owned());
     }
     let removal = if policy.deletes_pods { "delete" } else { "evict" };
-    let named = |(stage, row): (Stage, _)| StageRow {
-        action: if stage.stays { "stop" } else { removal },
-        ..row
-    };
-    rows.into_iter().map(named).collect()
+    let action = |stage: Stage| if stage.stays { "stop" } else { removal };
+    rows.into_iter().map(|(stage, row)| StageRow { action: action(stage), ..row }).collect()
 }
 
 fn text(Shown { plan, stages, .. }: &Shown) -> String {
@@ -126,16 +118,10 @@ fn text(Shown { plan, stages, .. }: &Shown) -> String {
         parts.push(table(&["VOLUME", "DRIVER", "ACTION", "REASON"], rows));
     }
     if !stages.is_empty() {
-        let row = |(stage, number): (&StageRow, u32)| {
-            vec![
-                number.to_string(),
-                stage.action.to_owned(),
-                stage.pods.join(", "),
-                stage.volumes.join(", "),
-            ]
-        };
-        parts
-            .push(table(&["STAGE", "ACTION", "PODS", "UNMOUNTS"], stages.iter().zip(1..).map(row)));
+        let rows = stages.iter().zip(1..).map(|(StageRow { action, pods, volumes }, number)| {
+            vec![format!("{number}"), (*action).to_owned(), pods.join(", "), volumes.join(", ")]
+        });
+        parts.push(table(&["STAGE", "ACTION", "PODS", "UNMOUNTS"], rows));
     }
     parts.push(format!(
         "A release of {} would remove {} of {} pods and give back {} of {} volumes.\n",
@@ -153,11 +139,10 @@ fn pod_row(pod: &PodPlan) -> Vec<String> {
         (PodAction::Release, Wave::Last) => "release last",
         (action, _) => action.as_str(),
     };
-    vec![format!("{}/{}", pod.namespace, pod.name), action.to_owned(), pod.reason.clone()]
+    vec![pod.to_string(), action.to_owned(), pod.reason.clone()]
 }
 
 fn volume_row(volume: &VolumePlan) -> Vec<String> {
-    [volume.name(), &volume.id.driver, volume.action.as_str(), &volume.reason]
-        .map(str::to_owned)
-        .into()
+    let cells = [volume.name(), &volume.id.driver, volume.action.as_str(), &volume.reason];
+    cells.map(str::to_owned).into()
 }

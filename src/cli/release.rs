@@ -1,11 +1,12 @@
 //! `unmoor release`: live progress on a terminal, a line for each change in a pipe.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use tokio::time::Instant;
 
 use super::doctor::RuleArgs;
 use super::output::{Output, printable, progress};
@@ -95,9 +96,10 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let overrides = args.rules.into();
     let order = Order { node, mode, dry_run, timeout, accept_local_data, ignore, overrides };
     let choices = Choices { no_cordon, accept };
-    let deadline = tokio::time::Instant::now().checked_add(timeout);
-    let report = with_cluster(&args.target, deadline, async |client| {
-        let mut progress = ProgressLines::new(MultiProgress::new());
+    let started = Instant::now();
+    let report = with_cluster(&args.target, started.checked_add(timeout), async |client| {
+        let mut progress =
+            ProgressLines { rows: BTreeMap::new(), screen: MultiProgress::new(), started };
         // No agent may lift a cordon, so one that is left would outlast the reboot.
         let must_uncordon = mode == Mode::UntilReboot && !dry_run;
         let caught = [SIGINT, SIGTERM].into_iter().filter(|_| must_uncordon);
@@ -119,23 +121,18 @@ fn render(report: &Report, mode: Mode) -> String {
     let safe = if mode == Mode::UntilReboot { "safe to reboot" } else { "safe to delete" };
     let mut lines = Vec::new();
     if *dry_run && *outcome != Outcome::Refused {
-        let pods = plan.released_pods();
-        lines.extend(pods.map(|pod| format!("would evict pod/{}/{}", pod.namespace, pod.name)));
+        lines.extend(plan.released_pods().map(|pod| format!("would evict pod/{pod}")));
         lines.extend(
-            plan.released_volumes().map(|one| format!("would release volume/{}", one.name())),
+            plan.released_volumes().map(|it| format!("would release volume/{}", it.name())),
         );
     }
     lines.push(match outcome {
-        Outcome::Safe if *dry_run => {
-            format!("{node} would be {safe}. Nothing was changed.")
-        }
+        Outcome::Safe if *dry_run => format!("{node} would be {safe}. Nothing was changed."),
         Outcome::Safe => format!("{node} is {safe}."),
         Outcome::NotSafe if *dry_run => format!("{node} would not be {safe}:"),
         Outcome::NotSafe => format!("{node} is not {safe}:"),
         Outcome::Refused => format!("{node} cannot be released, and nothing was changed:"),
-        Outcome::TimedOut => {
-            format!("{node} is not {safe} yet; run this again to wait on for:")
-        }
+        Outcome::TimedOut => format!("{node} is not {safe} yet; run this again to wait on for:"),
         Outcome::Withdrawn => format!("{node} is not {safe}: it was restored meanwhile."),
     });
     lines.extend(report.remaining.iter().map(|left| format!("  {}: {}", left.object, left.reason)));
@@ -150,10 +147,6 @@ struct ProgressLines {
 }
 
 impl ProgressLines {
-    fn new(screen: MultiProgress) -> Self {
-        Self { rows: BTreeMap::new(), screen, started: Instant::now() }
-    }
-
     fn new_row(&self) -> ProgressBar {
         let style = ProgressStyle::with_template("{spinner} {elapsed:>4} {wide_msg}");
         let style = style.unwrap_or_else(|_| ProgressStyle::default_spinner());

@@ -22,9 +22,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let restored = with_cluster(&args.target, None, async |client| {
-        Ok(retire::restore(client, &args.node).await?)
-    })?;
+    let restored =
+        with_cluster(&args.target, None, async |it| retire::restore(it, &args.node).await)?;
     args.output.print(&restored, || {
         let lines = restored.undone.iter().chain(&restored.remaining);
         let text: String =

@@ -61,7 +61,7 @@ struct Row {
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let only = args.node.as_deref();
-    let rows = with_cluster(&args.target, None, async |client| Ok(read(client, only).await?))?;
+    let rows = with_cluster(&args.target, None, async |client| read(client, only).await)?;
     args.output.print(&json!({"nodes": rows}), || {
         let header = ["NODE", "READY", "ARMED", "BY", "DELAY", "VOLUMES", "CLOSED", "LAST RELEASE"];
         let details = rows.iter().filter(|_| only.is_some()).flat_map(Row::details);
@@ -99,7 +99,7 @@ impl Row {
     fn of(node: &Node) -> Self {
         let agent: Option<marks::Status> = node::annotation(node, marks::STATUS);
         let condition = node::condition(node, marks::ARMED_CONDITION);
-        let armed = condition.is_some_and(|condition| condition.status == "True");
+        let armed = node::has_condition(node, marks::ARMED_CONDITION);
         let reason = match condition {
             _ if armed => agent.as_ref().and_then(|agent| agent.uncovered.clone()),
             Some(condition) => condition.message.clone().or_else(|| condition.reason.clone()),
@@ -177,7 +177,7 @@ fn timeline(record: &Record) -> Vec<String> {
     lines.push(at(record.duration_ms, record.outcome.as_str()));
     for volume in &record.volumes {
         let step = volume.step.filter(|_| volume.state != VolumeState::Detached);
-        let step = step.map(|step| format!(" at {}", step.as_str())).unwrap_or_default();
+        let step = step.map(|step| format!(" at {step}")).unwrap_or_default();
         let reason = volume.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         lines.push(format!("  volume {}: {}{step}{reason}", volume.name, volume.state.as_str()));
     }

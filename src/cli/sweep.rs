@@ -105,9 +105,8 @@ async fn apply_when_due(
     while let Some(wait) = pending.iter().filter_map(|entry| sweeper.due_in(entry)).min() {
         sleep(wait.min(args.interval)).await;
         sweeper.look().await?;
-        for entry in
-            pending.extract_if(.., |entry| sweeper.due_in(entry).is_none_or(|left| left.is_zero()))
-        {
+        let is_due = |entry: &mut &mut Entry| sweeper.due_in(entry).is_none_or(|it| it.is_zero());
+        for entry in pending.extract_if(.., is_due) {
             apply(sweeper, entry).await?;
         }
     }
@@ -182,13 +181,10 @@ fn print(output: Output, entries: &[Entry]) -> anyhow::Result<()> {
         let row = |entry: &Entry| {
             let volume = entry.persistent_volume.as_deref().unwrap_or("-");
             let (action, state) = (entry.action.as_str(), entry.state.as_str());
-            [&entry.name, &entry.node, volume, action, state, &entry.reason]
-                .map(String::from)
-                .into()
+            let cells = [&entry.name, &entry.node, volume, action, state, &entry.reason];
+            cells.map(String::from).into()
         };
-        table(
-            &["ATTACHMENT", "NODE", "VOLUME", "ACTION", "STATE", "REASON"],
-            entries.iter().map(row),
-        )
+        let header = ["ATTACHMENT", "NODE", "VOLUME", "ACTION", "STATE", "REASON"];
+        table(&header, entries.iter().map(row))
     })
 }

@@ -1,9 +1,8 @@
 //! `unmoor volumes`: what holds each volume on this machine. It changes nothing.
 
-use std::fmt::Write;
 use std::path::PathBuf;
 
-use super::output::{Output, printable, progress, table};
+use super::output::{Output, printable, table, warn_of};
 use super::{Verdict, block_on};
 use crate::host::system::{KubeletNamespace, RunDir};
 use crate::host::{Machine, VolumeReport};
@@ -26,7 +25,7 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
         report.warnings.extend(joined.err().map(|error| format!("{error:#}")));
         Ok(report)
     })?;
-    report.warnings.iter().for_each(|warning| progress(&format!("warning: {warning}")));
+    warn_of(&report.warnings);
     args.output.print(&report, || text(&report.volumes))?;
     Ok(Verdict::Fine)
 }
@@ -57,10 +56,8 @@ fn text(volumes: &[VolumeReport]) -> String {
         if lines.is_empty() {
             lines.extend(volume.reason.clone());
         }
-        let _ = writeln!(text, "\n{}:", printable(&name(volume)));
-        for line in lines {
-            let _ = writeln!(text, "  {}", printable(&line));
-        }
+        text += &format!("\n{}:\n", printable(&name(volume)));
+        text.extend(lines.iter().map(|line| format!("  {}\n", printable(line))));
     }
     text
 }

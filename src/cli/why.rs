@@ -49,7 +49,7 @@ fn asked(text: &str) -> anyhow::Result<Asked> {
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let trace = with_cluster(&args.target, None, async |client| {
         let namespace = args.namespace.as_deref().unwrap_or(client.default_namespace());
-        Ok(trace::read(client, namespace, &args.object).await?)
+        trace::read(client, namespace, &args.object).await
     })?;
     let (Asked::Pod(name) | Asked::Claim(name) | Asked::Either(name)) = &args.object;
     let kind = if trace.pod.is_some() { "pod" } else { "persistentvolumeclaim" };

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use kube::api::ListParams;
 use kube::{Api, Client};
 
 use super::{ApiError, collect};
@@ -22,8 +21,7 @@ pub async fn read(client: &Client, pods: &[Pod]) -> Result<Vec<Budget>, ApiError
         let relevant = |object| {
             Some(Budget::from(object)).filter(|budget| pods.iter().any(|pod| budget.covers(pod)))
         };
-        budgets
-            .extend(collect(&api, &ListParams::default(), "disruption budgets", relevant).await?);
+        budgets.extend(collect(&api, &Default::default(), "disruption budgets", relevant).await?);
     }
     Ok(budgets)
 }

@@ -34,7 +34,7 @@ const UNSUPPORTED_KEY: &str = "; the server or its CA may have a key that unmoor
 
 tokio::task_local! {
     /// In place of `REQUEST_LIMIT`, where the client bounds and repeats each attempt itself.
-    static LIMIT: Duration;
+    pub(super) static LIMIT: Duration;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -83,7 +83,8 @@ impl ApiError {
             }
             kube::Error::Auth(error) => (Unauthorized, error.to_string()),
             kube::Error::Service(_) | kube::Error::HyperError(_) | kube::Error::ReadEvents(_) => {
-                (Unreachable, root_cause(error))
+                // The layers above the root cause only say "client error".
+                (Unreachable, causes(error).last().unwrap_or(error).to_string())
             }
             other => (Other, other.to_string()),
         };
@@ -94,16 +95,14 @@ impl ApiError {
         let mut cause = cause.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
         let particular = REMEDIES.iter().find(|(part, _)| cause.contains(part));
         cause.truncate(cause.floor_char_boundary(MAX_CAUSE_BYTES));
-        let remedy = particular.map_or(
-            match kind {
-                ErrorKind::NoCluster => "; set KUBECONFIG, or pass --kubeconfig and --context",
-                ErrorKind::Unreachable => "; check that the API server is up and can be reached",
-                ErrorKind::Unauthorized => "; log in again, or renew the credential",
-                ErrorKind::Forbidden => "; use a credential that is granted this access",
-                _ => "",
-            },
-            |(_, remedy)| remedy,
-        );
+        let remedy = match (particular, kind) {
+            (Some((_, remedy)), _) => remedy,
+            (_, ErrorKind::NoCluster) => "; set KUBECONFIG, or pass --kubeconfig and --context",
+            (_, ErrorKind::Unreachable) => "; check that the API server is up and can be reached",
+            (_, ErrorKind::Unauthorized) => "; log in again, or renew the credential",
+            (_, ErrorKind::Forbidden) => "; use a credential that is granted this access",
+            _ => "",
+        };
         Self { kind, line: format!("cannot {doing}: {cause}{remedy}") }
     }
 
@@ -127,6 +126,10 @@ impl ApiError {
     pub fn is_forbidden(&self) -> bool {
         self.kind == ErrorKind::Forbidden
     }
+
+    pub(crate) fn is_unreachable(&self) -> bool {
+        self.kind == ErrorKind::Unreachable
+    }
 }
 
 impl From<ApiError> for Failure {
@@ -141,35 +144,29 @@ pub async fn call<T>(
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
     let limit = LIMIT.try_with(|limit| *limit).unwrap_or(REQUEST_LIMIT);
-    match tokio::time::timeout(limit, request).await {
-        Ok(result) => result.map_err(|error| ApiError::new(doing, &error)),
-        Err(_) => {
-            let cause = format!("no answer in {} s", limit.as_secs());
-            Err(ApiError::because(ErrorKind::Unreachable, doing, cause))
-        }
-    }
+    let result = tokio::time::timeout(limit, request).await.map_err(|_| {
+        ApiError::because(
+            ErrorKind::Unreachable,
+            &doing,
+            format!("no answer in {} s", limit.as_secs()),
+        )
+    })?;
+    result.map_err(|error| ApiError::new(doing, &error))
 }
 
-pub(super) async fn with_request_limit<T>(limit: Duration, work: impl Future<Output = T>) -> T {
-    LIMIT.scope(limit, work).await
+/// Turns "forbidden" into `None`.
+pub(crate) fn permitted<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    if result.as_ref().is_err_and(ApiError::is_forbidden) { Ok(None) } else { result.map(Some) }
 }
 
 /// Turns "not found" into `None`.
 pub fn optional<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
-    match result {
-        Err(error) if error.is_not_found() => Ok(None),
-        other => other.map(Some),
-    }
+    if result.as_ref().is_err_and(ApiError::is_not_found) { Ok(None) } else { result.map(Some) }
 }
 
-/// The layers above it only say "client error".
-fn root_cause(error: &(dyn Error + 'static)) -> String {
-    causes(error).last().unwrap_or(error).to_string()
-}
+type Cause = dyn Error + 'static;
 
-pub(super) fn causes<'a>(
-    error: &'a (dyn Error + 'static),
-) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+pub(super) fn causes(error: &Cause) -> impl Iterator<Item = &Cause> {
     std::iter::successors(Some(error), |error| (*error).source()).take(16)
 }
 

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
+use backon::Retryable;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, Time};
@@ -12,9 +13,9 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::{ErrorKind, call};
+use super::{ApiError, call};
 use crate::model::Role;
 use crate::release::Event;
 
@@ -108,29 +109,25 @@ impl EventQueue {
 
     async fn deliver(&self, entry: QueuedEvent) {
         let object = self.object(entry);
-        let mut pauses = RETRY_AFTER.into_iter();
-        loop {
-            let params = PostParams::default();
-            let error = call("record an event", self.api.create(&params, &object)).await.err();
-            let stuck = error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Unreachable);
-            self.state.send_replace(if stuck { Backlog::Stuck } else { Backlog::Sending });
-            match (error, pauses.next()) {
-                (Some(_), Some(pause)) if stuck => sleep(pause).await,
-                // A conflict means that an earlier attempt arrived.
-                (Some(error), _) if !error.is_conflict() => return tracing::warn!("{error}"),
-                _ => return,
-            }
-        }
+        let create = || async {
+            let created =
+                call("record an event", self.api.create(&PostParams::default(), &object)).await;
+            let is_stuck = created.as_ref().is_err_and(ApiError::is_unreachable);
+            self.state.send_replace(if is_stuck { Backlog::Stuck } else { Backlog::Sending });
+            created
+        };
+        let error =
+            create.retry(RETRY_AFTER.into_iter()).when(ApiError::is_unreachable).await.err();
+        // A conflict means that an earlier attempt arrived.
+        error.filter(|error| !error.is_conflict()).inspect(|error| tracing::warn!("{error}"));
     }
 
     fn object(&self, QueuedEvent { event, message, at }: QueuedEvent) -> core::Event {
         let instance = cut(&self.node, MAX_INSTANCE_BYTES).trim_end_matches(['.', '-']);
-        let component = format!("unmoor-{}", self.by);
+        let name = Some(format!("{instance}.{:x}", at.as_nanosecond()));
+        let (host, component) = (Some(self.node.clone()), Some(format!("unmoor-{}", self.by)));
         core::Event {
-            metadata: ObjectMeta {
-                name: Some(format!("{instance}.{:x}", at.as_nanosecond())),
-                ..ObjectMeta::default()
-            },
+            metadata: ObjectMeta { name, ..ObjectMeta::default() },
             involved_object: core::ObjectReference {
                 api_version: Some("v1".into()),
                 kind: Some("Node".into()),
@@ -147,11 +144,8 @@ impl EventQueue {
             first_timestamp: Some(Time(at)),
             last_timestamp: Some(Time(at)),
             count: Some(1),
-            source: Some(core::EventSource {
-                component: Some(component.clone()),
-                host: Some(self.node.clone()),
-            }),
-            reporting_component: Some(component),
+            source: Some(core::EventSource { component: component.clone(), host }),
+            reporting_component: component,
             reporting_instance: Some(instance.to_owned()),
             ..core::Event::default()
         }

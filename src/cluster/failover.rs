@@ -4,7 +4,6 @@
 //! no answer starts a race between the old connection and new ones. A server that is merely slow
 //! answers on the old one first, and nothing changes.
 
-use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -19,6 +18,7 @@ use hyper_util::rt::TokioTimer;
 use kube::client::Body;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tower::BoxError;
 
 const PING_AFTER: Duration = Duration::from_secs(10);
@@ -43,7 +43,7 @@ struct Pool<C> {
     client: Client<C, Body>,
     answers: AtomicUsize,
     is_racing: AtomicBool,
-    closed: watch::Sender<bool>,
+    closed: CancellationToken,
 }
 
 impl<C: Connect + Clone + Send + Sync + 'static> Failover<C> {
@@ -93,7 +93,7 @@ impl<C: Connect + Clone + Send + Sync + 'static> Failover<C> {
             Ok(Some(new)) if old.answers.load(Relaxed) == before => {
                 tracing::warn!("the connection to the API server went silent, and is replaced");
                 self.current.send_replace(new);
-                old.closed.send_replace(true);
+                old.closed.cancel();
             }
             _ => old.is_racing.store(false, Relaxed),
         }
@@ -102,8 +102,8 @@ impl<C: Connect + Clone + Send + Sync + 'static> Failover<C> {
 
 impl<C: Connect + Clone + Send + Sync + 'static> Pool<C> {
     fn new(connector: C) -> Arc<Self> {
-        let closed = watch::Sender::new(false);
-        let client = Client::builder(UntilClosed(closed.subscribe()))
+        let closed = CancellationToken::new();
+        let client = Client::builder(UntilClosed(closed.clone()))
             .timer(TokioTimer::new())
             .http2_keep_alive_interval(PING_AFTER)
             .http2_keep_alive_timeout(PING_LIMIT)
@@ -130,22 +130,10 @@ impl<C: Connect + Clone + Send + Sync + 'static> Pool<C> {
 
 /// Runs a pool's connections, which hyper has no other way to close.
 #[derive(Clone)]
-struct UntilClosed(watch::Receiver<bool>);
+struct UntilClosed(CancellationToken);
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for UntilClosed {
     fn execute(&self, connection: F) {
-        let mut closed = self.0.clone();
-        let closing = async move {
-            // An answer may still be read after its client is gone.
-            if closed.wait_for(|closed| *closed).await.is_err() {
-                pending().await
-            }
-        };
-        tokio::spawn(async move {
-            tokio::select! {
-                () = connection => {}
-                () = closing => {}
-            }
-        });
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(connection));
     }
 }

@@ -5,14 +5,12 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::batch::v1::Job;
 use kube::{Api, Client};
 
-use super::{ApiError, call, optional};
-use crate::model::{Pod, PodUid};
+use super::{ApiError, read};
+use crate::model::Pod;
 use crate::trigger::brakes::jobs::would_retry;
+use crate::trigger::brakes::rules::Held;
 
-pub async fn not_retried(
-    client: &Client,
-    pods: &[Pod],
-) -> Result<BTreeMap<PodUid, String>, ApiError> {
+pub async fn not_retried(client: &Client, pods: &[Pod]) -> Result<Held, ApiError> {
     let mut jobs: BTreeMap<(&str, &str, &str), Vec<&Pod>> = BTreeMap::new();
     for pod in pods.iter().filter(|pod| pod.is_owned_by("Job") && pod.deleting.is_none()) {
         if let Some(job) = &pod.controller {
@@ -22,8 +20,8 @@ pub async fn not_retried(
     let mut holds = BTreeMap::new();
     for ((namespace, name, uid), pods) in jobs {
         let api = Api::<Job>::namespaced(client.clone(), namespace);
-        let job = optional(call(format!("read job {namespace}/{name}"), api.get(name)).await)?;
-        let job = job.filter(|job| job.metadata.uid.as_deref() == Some(uid));
+        let job =
+            read(&api, "job", name).await?.filter(|job| job.metadata.uid.as_deref() == Some(uid));
         if !job.is_some_and(|job| would_retry(&job, pods.len())) {
             let reason = format!("Job {name} would not run it again");
             holds.extend(pods.iter().map(|pod| (pod.uid.clone(), reason.clone())));

@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
 
-use super::{ApiError, call, collect, node, optional};
+use super::{ApiError, call, collect, node, optional, read};
 use crate::trigger::brakes::slots::{LeaseState, LeaseTable, REPORT, SHORT_LIFE, Slot};
 
 pub struct Leases {
@@ -35,7 +35,7 @@ impl Leases {
     /// is replaced leaves no Lease behind.
     pub async fn report(&self) -> Result<(), ApiError> {
         let name = format!("{REPORT}{}", self.node);
-        let mut old = optional(call(format!("read lease {name}"), self.api.get(&name)).await)?;
+        let mut old = read(&self.api, "lease", &name).await?;
         let owner = match old.as_mut().and_then(|old| old.owner_references_mut().pop()) {
             Some(owner) => Some(owner),
             None => node::get(&self.api.clone().into_client(), &self.node).await?.owner_ref(&()),

@@ -4,23 +4,34 @@ use std::fmt::Debug;
 use std::ops::ControlFlow;
 
 use kube::api::ListParams;
-use kube::{Api, Resource};
+use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
-use super::{ApiError, call};
+use super::{ApiError, call, optional};
 
 const PAGE: u32 = 100;
 
+pub trait Object: Resource + Clone + DeserializeOwned + Debug {}
+impl<K: Resource + Clone + DeserializeOwned + Debug> Object for K {}
+
+/// The objects of one kind, in every namespace.
+pub fn all<K: Resource<DynamicType: Default>>(client: &Client) -> Api<K> {
+    Api::all(client.clone())
+}
+
+/// One object, if it exists. `what` is its kind for an error, as in "pod".
+pub async fn read<K: Object>(api: &Api<K>, what: &str, name: &str) -> Result<Option<K>, ApiError> {
+    let namespace = api.namespace().map(|it| format!("{it}/")).unwrap_or_default();
+    optional(call(format!("read {what} {namespace}{name}"), api.get(name)).await)
+}
+
 /// Shows `visit` each object. `what` is the plural for an error, as in "pods".
-pub async fn for_each<K>(
+pub async fn for_each<K: Object>(
     api: &Api<K>,
     params: &ListParams,
     what: &str,
     mut visit: impl FnMut(K),
-) -> Result<(), ApiError>
-where
-    K: Resource + Clone + DeserializeOwned + Debug,
-{
+) -> Result<(), ApiError> {
     let all = |object| {
         visit(object);
         ControlFlow::Continue(())
@@ -29,15 +40,12 @@ where
 }
 
 /// The same, but it reads no further page once `visit` breaks.
-pub async fn visit_until<K>(
+pub async fn visit_until<K: Object>(
     api: &Api<K>,
     params: &ListParams,
     what: &str,
     mut visit: impl FnMut(K) -> ControlFlow<()>,
-) -> Result<ControlFlow<()>, ApiError>
-where
-    K: Resource + Clone + DeserializeOwned + Debug,
-{
+) -> Result<ControlFlow<()>, ApiError> {
     let mut params = params.clone().limit(params.limit.unwrap_or(PAGE));
     loop {
         let page = call(format!("list {what}"), api.list(&params)).await?;
@@ -50,15 +58,12 @@ where
 }
 
 /// Keeps what `keep` makes of each object.
-pub async fn collect<K, T>(
+pub async fn collect<K: Object, T>(
     api: &Api<K>,
     params: &ListParams,
     what: &str,
     mut keep: impl FnMut(K) -> Option<T>,
-) -> Result<Vec<T>, ApiError>
-where
-    K: Resource + Clone + DeserializeOwned + Debug,
-{
+) -> Result<Vec<T>, ApiError> {
     let mut kept = Vec::new();
     for_each(api, params, what, |object| kept.extend(keep(object))).await?;
     Ok(kept)

@@ -27,7 +27,9 @@ pub use crate::compat::cluster::*;
 mod transport;
 pub(crate) mod uninstall;
 
+pub(crate) use error::permitted;
 pub use error::{ApiError, ErrorKind, call, optional};
+use list::{all, read};
 pub use list::{collect, for_each, visit_until};
 pub(crate) use retry::with_retries;
 pub use target::{Credentials, SERVICE_ACCOUNT_DIR, Target};

@@ -4,10 +4,10 @@ use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, Patch, PatchParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 use serde_json::{Map, Value, json};
 
-use super::{ApiError, call, collect, for_each, optional};
+use super::{ApiError, all, call, collect, for_each, optional};
 use crate::model::Trigger;
 
 pub use crate::objects::node::*;
@@ -17,7 +17,7 @@ pub(super) const ATTEMPTS: usize = 8;
 
 pub async fn get(client: &Client, name: &str) -> Result<Node, ApiError> {
     check_name(name)?;
-    known(name, call(format!("read node {name}"), api(client).get(name)).await)
+    known(name, call(format!("read node {name}"), all::<Node>(client).get(name)).await)
 }
 
 /// Applies `change` to the current Node, and again if someone else wrote in between. It writes
@@ -74,8 +74,8 @@ pub async fn annotate(
     value: Option<&str>,
 ) -> Result<Node, ApiError> {
     check_name(name)?;
-    merge(client, name, &PatchParams::default(), json!({"metadata": {"annotations": {key: value}}}))
-        .await
+    let patch = json!({"metadata": {"annotations": {key: value}}});
+    merge(client, name, &PatchParams::default(), patch).await
 }
 
 /// Sets unmoor's taint.
@@ -144,10 +144,6 @@ pub async fn remove_condition(client: &Client, name: &str, kind: &str) -> Result
     merge_condition(client, name, json!({"type": kind, "$patch": "delete"})).await
 }
 
-pub(super) fn api(client: &Client) -> Api<Node> {
-    Api::all(client.clone())
-}
-
 fn check_name(name: &str) -> Result<(), ApiError> {
     crate::objects::is_name(name).then_some(()).ok_or_else(|| ApiError::unknown_node(name))
 }
@@ -162,12 +158,12 @@ async fn merge(
     params: &PatchParams,
     patch: Value,
 ) -> Result<Node, ApiError> {
-    let (nodes, patch) = (api(client), Patch::Merge(patch));
+    let (nodes, patch) = (all::<Node>(client), Patch::Merge(patch));
     known(name, call(format!("change node {name}"), nodes.patch(name, params, &patch)).await)
 }
 
 async fn merge_condition(client: &Client, name: &str, entry: Value) -> Result<Node, ApiError> {
-    let (nodes, params) = (api(client), PatchParams::default());
+    let (nodes, params) = (all::<Node>(client), PatchParams::default());
     let patch = Patch::Strategic(json!({"status": {"conditions": [entry]}}));
     let doing = format!("change a condition of node {name}");
     known(name, call(doing, nodes.patch_status(name, &params, &patch)).await)
@@ -193,12 +189,12 @@ pub(crate) async fn list<T>(
     client: &Client,
     keep: impl FnMut(Node) -> Option<T>,
 ) -> Result<Vec<T>, ApiError> {
-    collect(&api(client), &ListParams::default(), "nodes", keep).await
+    collect(&all::<Node>(client), &ListParams::default(), "nodes", keep).await
 }
 
 /// Shows `visit` every node, in pages that are small enough for an agent's memory.
 pub(crate) async fn visit(client: &Client, visit: impl FnMut(Node)) -> Result<(), ApiError> {
-    for_each(&api(client), &ListParams::default().limit(50), "nodes", visit).await
+    for_each(&all::<Node>(client), &ListParams::default().limit(50), "nodes", visit).await
 }
 
 #[cfg(test)]

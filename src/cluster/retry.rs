@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use http::header::RETRY_AFTER;
 use http::request::Parts;
-use http::{Request, Response, StatusCode};
+use http::{Request, Response};
 use kube::Client;
 use kube::client::Body;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::error::{REQUEST_LIMIT, causes, with_request_limit};
+use super::error::{LIMIT, REQUEST_LIMIT, causes};
 
 /// How long a server that has answered before may stay away.
 const RESTART: Duration = Duration::from_secs(120);
@@ -53,7 +53,7 @@ pub(crate) async fn with_retries<T>(
     let namespace = client.default_namespace().to_owned();
     let retrier = Arc::new(Retrier { client, deadline, history: Mutex::default() });
     let service = tower::service_fn(move |request| retrier.clone().send(request));
-    with_request_limit(RESTART + 2 * REQUEST_LIMIT, work(&Client::new(service, namespace))).await
+    LIMIT.scope(RESTART + 2 * REQUEST_LIMIT, work(&Client::new(service, namespace))).await
 }
 
 impl Retrier {
@@ -103,10 +103,9 @@ impl History {
             429 => OVERLOAD,
             500 => self.outage(STARTUP),
             401 | 403 if self.may_be_starting() || self.permitted.contains(&access) => STARTUP,
+            401 | 403 => Duration::ZERO,
             _ => {
-                if status != StatusCode::UNAUTHORIZED && status != StatusCode::FORBIDDEN {
-                    self.permitted.insert(access);
-                }
+                self.permitted.insert(access);
                 Duration::ZERO
             }
         }

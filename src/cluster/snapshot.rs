@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{self as core, Node, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::api::ListParams;
 use kube::core::Request;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::Deserialize;
 
 use super::operator::attachment;
-use super::{ApiError, call, node, optional};
+use super::{ApiError, all, call, list, node};
 use crate::model::{Pod, Snapshot, Volume, VolumeId};
 use crate::objects::convert::{self, Draft};
 
@@ -19,7 +19,6 @@ use crate::objects::convert::{self, Draft};
 pub(super) const PARALLEL_READS: usize = 4;
 /// More than a kubelet runs by default. Only a first page is sure to come from the server's cache.
 const POD_PAGE: u32 = 250;
-const PODS_URL: &str = "/api/v1/pods";
 
 /// What is behind a claim.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,17 +49,16 @@ pub async fn read_cached(client: &Client, node: &Node) -> Result<Snapshot, ApiEr
 
 async fn read_with(client: &Client, node: &Node, pods: ListParams) -> Result<Snapshot, ApiError> {
     let name = &node.name_any();
-    let (drafts, _) = list_pods::<Draft>(client, name, pods).await?;
+    let mut drafts = Vec::<Draft>::new();
+    list_pods(client, None, pods, |draft| drafts.push(draft)).await?;
     let wanted: BTreeSet<(&str, &str)> = (drafts.iter())
         .flat_map(|draft| draft.claims.iter().map(|claim| (&*draft.pod.namespace, &**claim)))
         .collect();
-    let claims: BTreeMap<(&str, &str), Claim> = stream::iter(wanted)
-        .map(
-            |key| async move { follow_claim(client, key.0, key.1, name).await.map(|to| (key, to)) },
-        )
-        .buffer_unordered(PARALLEL_READS)
-        .try_collect()
-        .await?;
+    let follow = async |key @ (namespace, claim)| {
+        Ok((key, follow_claim(client, namespace, claim, name).await?))
+    };
+    let reads = stream::iter(wanted).map(follow).buffer_unordered(PARALLEL_READS);
+    let claims: BTreeMap<(&str, &str), Claim> = reads.try_collect().await?;
 
     let mut snapshot =
         Snapshot { node: name.clone(), in_use: node::in_use(node), ..Snapshot::default() };
@@ -108,29 +106,33 @@ pub(super) fn current_pods(node: &str) -> ListParams {
     ListParams::default().fields(&on_node(node)).limit(POD_PAGE)
 }
 
-/// The node's pods, and the resource version from which to watch them.
+/// Shows `visit` each pod as a type that reads only a part of it, and gives the resource version
+/// from which to watch them.
 pub(super) async fn list_pods<T: serde::de::DeserializeOwned>(
     client: &Client,
-    node: &str,
+    namespace: Option<&str>,
     mut params: ListParams,
-) -> Result<(Vec<T>, String), ApiError> {
+    mut visit: impl FnMut(T),
+) -> Result<String, ApiError> {
     #[derive(Deserialize)]
     struct Page<T> {
         metadata: ListMeta,
         items: Option<Vec<T>>,
     }
 
-    let mut drafts = Vec::new();
+    let doing = match params.field_selector.as_deref().and_then(|it| it.strip_prefix(&on_node("")))
+    {
+        Some(node) => format!("list the pods of node {node}"),
+        None => "list pods".to_owned(),
+    };
     loop {
-        let page: Page<T> = call(format!("list the pods of node {node}"), async {
-            let request = Request::new(PODS_URL).list(&params);
-            client.request(request.map_err(kube::Error::BuildRequest)?).await
-        })
-        .await?;
-        drafts.extend(page.items.unwrap_or_default());
-        match page.metadata.continue_.filter(|token| !token.is_empty()) {
+        let request = Request::new(core::Pod::url_path(&(), namespace)).list(&params);
+        let page = async { client.request(request.map_err(kube::Error::BuildRequest)?).await };
+        let Page { metadata, items } = call(&doing, page).await?;
+        items.into_iter().flatten().for_each(&mut visit);
+        match metadata.continue_.filter(|token| !token.is_empty()) {
             Some(token) => params.continue_token = Some(token),
-            None => return Ok((drafts, page.metadata.resource_version.unwrap_or_default())),
+            None => return Ok(metadata.resource_version.unwrap_or_default()),
         }
     }
 }
@@ -156,25 +158,18 @@ pub(super) async fn claim_and_volume(
     name: &str,
 ) -> Result<(Option<PersistentVolumeClaim>, Option<PersistentVolume>), ApiError> {
     let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
-    let claim = optional(call(format!("read claim {namespace}/{name}"), claims.get(name)).await)?;
+    let claim = list::read(&claims, "claim", name).await?;
     let bound = claim.as_ref().and_then(|claim| claim.spec.as_ref()?.volume_name.as_ref());
     let volume = match bound.filter(|name| !name.is_empty()) {
-        Some(name) => read_volume(client, name).await?,
+        Some(name) => list::read(&all(client), "volume", name).await?,
         None => None,
     };
     Ok((claim, volume))
 }
 
-async fn read_volume(client: &Client, name: &str) -> Result<Option<PersistentVolume>, ApiError> {
-    let volumes = Api::<PersistentVolume>::all(client.clone());
-    optional(call(format!("read volume {name}"), volumes.get(name)).await)
-}
-
 fn behind(object: Option<PersistentVolume>, node: &str) -> Claim {
-    match object {
-        Some(object) => convert::volume(&object, node).map_or(Claim::Local, Claim::Volume),
-        None => Claim::Unbound,
-    }
+    object
+        .map_or(Claim::Unbound, |it| convert::volume(&it, node).map_or(Claim::Local, Claim::Volume))
 }
 
 /// No claim leads to a volume that no pod uses, but its attachment does.
@@ -184,7 +179,7 @@ async fn describe_unused(client: &Client, id: &VolumeId, node: &str) -> Result<V
     let found = attachment::get(client, &name).await?;
     volume.persistent_volume = found.and_then(|found| found.persistent_volume);
     if let Some(name) = &volume.persistent_volume
-        && let Claim::Volume(known) = behind(read_volume(client, name).await?, node)
+        && let Claim::Volume(known) = behind(list::read(&all(client), "volume", name).await?, node)
     {
         volume.node_bound = known.node_bound;
     }

@@ -51,7 +51,7 @@ impl Target {
             (Err(error), _) => return Err(no_cluster(error)),
         };
         match kubeconfig::select(kubeconfig, self.context.clone()).await {
-            Ok(config) => client(config),
+            Ok(config) => transport::client(config).map_err(no_cluster),
             Err(KubeconfigError::LoadContext(name)) => {
                 Err(no_cluster(format!("the kubeconfig has no context {name:?}")))
             }
@@ -71,13 +71,10 @@ impl Credentials {
     /// The pod's own, with `token` and `ca.crt` under `dir`. None outside a pod.
     pub fn in_cluster(dir: &Path) -> Option<Self> {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let host = variable("KUBERNETES_SERVICE_HOST")?;
-        let port = variable("KUBERNETES_SERVICE_PORT")?;
-        Some(Self {
-            server: server_url(&host, &port),
-            ca_file: dir.join("ca.crt"),
-            token_file: dir.join("token"),
-        })
+        let (host, port) =
+            (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+        let (ca_file, token_file) = (dir.join("ca.crt"), dir.join("token"));
+        Some(Self { server: server_url(&host, &port), ca_file, token_file })
     }
 
     /// Makes a client, and sends nothing yet. It must be called on the runtime.
@@ -94,12 +91,8 @@ impl Credentials {
         {
             config.default_namespace = namespace.trim().to_owned();
         }
-        client(config)
+        transport::client(config).map_err(no_cluster)
     }
-}
-
-fn client(config: Config) -> Result<Client, ApiError> {
-    transport::client(config).map_err(no_cluster)
 }
 
 fn server_url(host: &str, port: &str) -> String {

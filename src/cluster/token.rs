@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::PostParams;
 use kube::{Api, Client};
@@ -41,19 +41,11 @@ pub async fn for_node(
     node: &str,
     lifetime: Duration,
 ) -> Result<Token, TokenError> {
-    let request = TokenRequest {
-        spec: TokenRequestSpec {
-            bound_object_ref: Some(BoundObjectReference {
-                api_version: Some("v1".into()),
-                kind: Some("Node".into()),
-                name: Some(node.into()),
-                uid: None,
-            }),
-            expiration_seconds: i64::try_from(lifetime.as_secs()).ok(),
-            ..TokenRequestSpec::default()
-        },
-        ..TokenRequest::default()
-    };
+    let (api_version, kind, name) = (Some("v1".into()), Some("Node".into()), Some(node.into()));
+    let mut request = TokenRequest::default();
+    request.spec.bound_object_ref =
+        Some(BoundObjectReference { api_version, kind, name, uid: None });
+    request.spec.expiration_seconds = i64::try_from(lifetime.as_secs()).ok();
     let doing = format!("get a token of {namespace}/{service_account} for node {node}");
     let accounts = Api::<ServiceAccount>::namespaced(client.clone(), namespace);
     let answer = call(&doing, async {

@@ -153,13 +153,9 @@ fn tls(config: &Config, identity: Identity) -> kube::Result<Arc<ClientConfig>> {
     Ok(Arc::new(tls))
 }
 
-fn tls_trusting(
-    ca_file: &Path,
-    config: &Config,
-    identity: Identity,
-) -> io::Result<Arc<ClientConfig>> {
+fn tls_trusting(ca: &Path, config: &Config, identity: Identity) -> io::Result<Arc<ClientConfig>> {
     let mut config = config.clone();
-    config.root_cert = Some(authorities(ca_file)?);
+    config.root_cert = Some(authorities(ca)?);
     tls(&config, identity).map_err(io::Error::other)
 }
 

@@ -14,13 +14,13 @@ use tokio::time::{Instant, sleep};
 use super::operator::cordon;
 use super::{ApiError, call, collect, node, optional};
 use crate::model::marks;
+use crate::trigger::brakes::slots::{REPORT, Slot};
 
 const POLL: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 16;
 const CONDITIONS: [&str; 2] = [marks::ARMED_CONDITION, marks::FILESYSTEM_CONDITION];
 const ANNOTATIONS: [&str; 5] =
     [marks::STATUS, marks::LAST_RELEASE, marks::REQUEST, marks::RETIRE, marks::DATA_PODS];
-const LEASE_PREFIXES: [&str; 3] = ["unmoor-fault-", "unmoor-slot-", "unmoor-hour-"];
 
 pub struct Uninstall<'a> {
     pub client: &'a Client,
@@ -56,10 +56,9 @@ impl Uninstall<'_> {
         // Every node, since an agent that has just started has no status yet.
         let all = self.nodes(|_| true).await?;
         (self.progress)(&format!("telling {} node(s) to remove the guard", all.len()));
-        each(all, async |name| {
-            node::annotate(self.client, &name, marks::RETIRE, Some(uid)).await.map(drop)
-        })
-        .await?;
+        let order =
+            async |name: String| node::annotate(self.client, &name, marks::RETIRE, Some(uid)).await;
+        each(all, order).await?;
 
         let has_status = |node: &Node| node.annotations().contains_key(marks::STATUS);
         let deadline = Instant::now() + self.wait;
@@ -91,12 +90,13 @@ impl Uninstall<'_> {
 
     async fn delete_leases(&self) -> Result<(), ApiError> {
         let leases = Api::<Lease>::namespaced(self.client.clone(), self.namespace);
-        let ours = |name: &String| LEASE_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+        let prefixes = [REPORT, Slot::Concurrent.prefix(), Slot::Hourly.prefix()];
+        let ours = |name: &String| prefixes.iter().any(|prefix| name.starts_with(prefix));
         let keep = |lease: Lease| Some(lease.name_any()).filter(ours);
         let names = collect(&leases, &ListParams::default(), "leases", keep).await?;
+        let params = DeleteParams::default();
         each(names, async |name| {
-            let params = DeleteParams::default();
-            call(format!("delete lease {name}"), leases.delete(&name, &params)).await.map(drop)
+            call(format!("delete lease {name}"), leases.delete(&name, &params)).await
         })
         .await
     }
@@ -136,9 +136,9 @@ fn is_marked(node: &Node) -> bool {
 }
 
 /// An object that has gone meanwhile needs nothing.
-async fn each(
+async fn each<T>(
     names: impl IntoIterator<Item = String>,
-    act: impl AsyncFn(String) -> Result<(), ApiError>,
+    act: impl AsyncFn(String) -> Result<T, ApiError>,
 ) -> Result<(), ApiError> {
     let acts = stream::iter(names).map(|name| async { optional(act(name).await).map(drop) });
     acts.buffer_unordered(AT_ONCE).try_collect().await

@@ -72,8 +72,7 @@ impl clap::Args for ConfigArgs {
 impl clap::FromArgMatches for ConfigArgs {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut args = Self::default();
-        args.update_from_arg_matches(matches)?;
-        Ok(args)
+        args.update_from_arg_matches(matches).map(|()| args)
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

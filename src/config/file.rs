@@ -32,11 +32,10 @@ fn decode(bytes: &[u8]) -> Option<String> {
 }
 
 pub fn apply(draft: &mut Layers, origin: &str, text: &str) {
+    let seen = BTreeSet::new();
     match parse(text) {
         Ok(Value::Null) => {}
-        Ok(Value::Object(top)) => {
-            KeyWalk { draft, origin, seen: BTreeSet::new() }.section("", &top)
-        }
+        Ok(Value::Object(top)) => KeyWalk { draft, origin, seen }.section("", &top),
         Ok(_) => draft.refuse(origin, "expected lines of `key: value`, as `unmoor config` prints"),
         Err(problem) => draft.refuse(origin, problem),
     }

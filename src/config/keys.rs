@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use heck::ToKebabCase;
+
 use super::{Settings, value};
 
 pub struct Key {
@@ -19,124 +21,57 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Less leaves no time to stop a pod, unmount and detach.
 const SHORTEST_RELEASE: Duration = Duration::from_secs(10);
 
-pub const KEYS: &[Key] = &[
-    Key {
-        path: "dryRun",
-        kind: SWITCH,
-        help: "Record what a release would do, and release nothing",
-        set: |to, text| value::switch(text).map(|on| to.dry_run = on),
-    },
-    Key {
-        path: "listen",
-        kind: "ADDRESS",
-        help: "Where to serve health and metrics",
-        set: |to, text| value::address(text).map(|address| to.listen = address),
-    },
-    Key {
-        path: "logFormat",
-        kind: "text|json",
-        help: "The form of each log line",
-        set: |to, text| value::choice(text).map(|format| to.log_format = format),
-    },
-    Key {
-        path: "kubeletDir",
-        kind: "PATH",
-        help: "The kubelet's root directory on the host; discovered when unset",
-        set: |to, text| value::path(text).map(|path| to.kubelet_dir = path),
-    },
-    Key {
-        path: "runtimeSocket",
-        kind: "PATH",
-        help: "The container runtime's CRI socket on the host; discovered when unset",
-        set: |to, text| value::socket(text).map(|path| to.runtime_socket = path),
-    },
-    Key {
-        path: "shutdown.timeout",
-        kind: "DURATION",
-        help: "The longest that a release may hold up a shutdown",
-        set: |to, text| {
-            value::duration(text, SHORTEST_RELEASE).map(|time| to.shutdown.timeout = time)
-        },
-    },
-    Key {
-        path: "pods.scope",
-        kind: "volumes|all",
-        help: "Remove only the pods with a volume that can move, or all that have a controller",
-        set: |to, text| value::choice(text).map(|scope| to.pods.scope = scope),
-    },
-    Key {
-        path: "pods.unmanaged",
-        kind: "keep|delete",
-        help: "What to do with a pod that no controller would recreate",
-        set: |to, text| value::choice(text).map(|rule| to.pods.unmanaged = rule),
-    },
-    Key {
-        path: "faults.readOnly",
-        kind: SWITCH,
-        help: "Release when a filesystem of the kubelet or the runtime refuses writes or hangs",
-        set: |to, text| value::switch(text).map(|on| to.faults.read_only = on),
-    },
-    Key {
-        path: "faults.hungAfter",
-        kind: "DURATION",
-        help: "How long a write may hang before it counts as a fault",
-        set: |to, text| value::duration(text, SECOND).map(|time| to.faults.hung_after = time),
-    },
-    Key {
-        path: "faults.kubeletDownAfter",
-        kind: "DURATION|never",
-        help: "How long the kubelet may be down before it counts as a fault",
-        set: |to, text| {
-            value::duration_or_never(text, SECOND).map(|time| to.faults.kubelet_down_after = time)
-        },
-    },
-    Key {
-        path: "faults.budgetWait",
-        kind: "DURATION",
-        help: "How long a fault release waits for disruption budgets",
-        set: |to, text| {
-            value::duration(text, Duration::ZERO).map(|time| to.faults.budget_wait = time)
-        },
-    },
-    Key {
-        path: "faults.maxConcurrent",
-        kind: "COUNT",
-        help: "How many nodes of the cluster may run a fault release at once",
-        set: |to, text| value::count(text).map(|count| to.faults.max_concurrent = count),
-    },
-    Key {
-        path: "faults.maxPerHour",
-        kind: "COUNT",
-        help: "How many fault releases the cluster may start in an hour",
-        set: |to, text| value::count(text).map(|count| to.faults.max_per_hour = count),
-    },
-    Key {
-        path: "faults.stormLimit",
-        kind: "COUNT",
-        help: "How many nodes may be faulty or not Ready; with more, or a majority, none releases",
-        set: |to, text| value::count(text).map(|count| to.faults.storm_limit = count),
-    },
-    Key {
-        path: "guard.enabled",
-        kind: SWITCH,
-        help: "Install the host unit that takes over when the agent is dead or logind is bypassed",
-        set: |to, text| value::switch(text).map(|on| to.guard.enabled = on),
-    },
-];
+/// For each key: its help, its path, its kind, its field of [`Settings`], and what parses it.
+macro_rules! keys {
+    ($(#[doc = $help:literal] $path:literal, $kind:expr, $($field:ident).+, $parse:ident($($least:expr)?);)+) => {
+        pub const KEYS: &[Key] = &[$(Key {
+            path: $path,
+            kind: $kind,
+            help: $help.trim_ascii(),
+            set: |to, text| value::$parse(text $(, $least)?).map(|it| to.$($field).+ = it),
+        }),+];
+    };
+}
+
+keys! {
+    /// Record what a release would do, and release nothing
+    "dryRun", SWITCH, dry_run, switch();
+    /// Where to serve health and metrics
+    "listen", "ADDRESS", listen, address();
+    /// The form of each log line
+    "logFormat", "text|json", log_format, choice();
+    /// The kubelet's root directory on the host; discovered when unset
+    "kubeletDir", "PATH", kubelet_dir, path();
+    /// The container runtime's CRI socket on the host; discovered when unset
+    "runtimeSocket", "PATH", runtime_socket, socket();
+    /// The longest that a release may hold up a shutdown
+    "shutdown.timeout", "DURATION", shutdown.timeout, duration(SHORTEST_RELEASE);
+    /// Remove only the pods with a volume that can move, or all that have a controller
+    "pods.scope", "volumes|all", pods.scope, choice();
+    /// What to do with a pod that no controller would recreate
+    "pods.unmanaged", "keep|delete", pods.unmanaged, choice();
+    /// Release when a filesystem of the kubelet or the runtime refuses writes or hangs
+    "faults.readOnly", SWITCH, faults.read_only, switch();
+    /// How long a write may hang before it counts as a fault
+    "faults.hungAfter", "DURATION", faults.hung_after, duration(SECOND);
+    /// How long the kubelet may be down before it counts as a fault
+    "faults.kubeletDownAfter", "DURATION|never", faults.kubelet_down_after, duration_or_never(SECOND);
+    /// How long a fault release waits for disruption budgets
+    "faults.budgetWait", "DURATION", faults.budget_wait, duration(Duration::ZERO);
+    /// How many nodes of the cluster may run a fault release at once
+    "faults.maxConcurrent", "COUNT", faults.max_concurrent, count();
+    /// How many fault releases the cluster may start in an hour
+    "faults.maxPerHour", "COUNT", faults.max_per_hour, count();
+    /// How many nodes may be faulty or not Ready; with more, or a majority, none releases
+    "faults.stormLimit", "COUNT", faults.storm_limit, count();
+    /// Install the host unit that takes over when the agent is dead or logind is bypassed
+    "guard.enabled", SWITCH, guard.enabled, switch();
+}
 
 impl Key {
     /// Without the dashes: `faults-read-only`.
     pub fn flag(&self) -> String {
-        let mut flag = String::new();
-        for letter in self.path.chars() {
-            if !letter.is_ascii_lowercase() {
-                flag.push('-');
-            }
-            if letter != '.' {
-                flag.push(letter.to_ascii_lowercase());
-            }
-        }
-        flag
+        self.path.to_kebab_case()
     }
 
     pub fn variable(&self) -> String {

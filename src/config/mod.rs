@@ -59,7 +59,7 @@ pub struct Faults {
     #[serde(serialize_with = "value::write_duration")]
     pub hung_after: Duration,
     /// `None` turns the trigger off.
-    #[serde(serialize_with = "value::write_duration_or_never")]
+    #[serde(serialize_with = "value::write_or_never")]
     pub kubelet_down_after: Option<Duration>,
     #[serde(serialize_with = "value::write_duration")]
     pub budget_wait: Duration,

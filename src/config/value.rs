@@ -50,8 +50,8 @@ pub fn duration(text: &str, shortest: Duration) -> Result<Duration, String> {
     if text.parse::<f64>().is_ok_and(f64::is_finite) {
         return Err(format!("{value} has no unit; write one, as in 90s or 2m"));
     }
-    let is_months = |unit: &str| unit == "M";
-    if text.split(|letter: char| !letter.is_alphabetic()).any(is_months) {
+
+    if text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M") {
         return Err(format!("{value} would be months; minutes are m"));
     }
     let time = humantime::parse_duration(&text.to_lowercase())
@@ -114,9 +114,6 @@ pub fn write_duration<S: Serializer>(time: &Duration, to: S) -> Result<S::Ok, S:
     to.serialize_str(&spell(*time))
 }
 
-pub fn write_duration_or_never<S: Serializer>(
-    time: &Option<Duration>,
-    to: S,
-) -> Result<S::Ok, S::Error> {
+pub fn write_or_never<S: Serializer>(time: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
     to.serialize_str(&time.map_or_else(|| "never".to_owned(), spell))
 }

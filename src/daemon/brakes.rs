@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::warn_of;
 use crate::cluster::leases::Leases;
-use crate::cluster::{ApiError, ErrorKind, budgets, jobs, landing, node};
+use crate::cluster::{ApiError, budgets, jobs, landing, node};
 use crate::config::Faults;
-use crate::model::{Pod, PodUid};
+use crate::model::Pod;
 use crate::trigger::brakes::slots::{LeaseTable, SHORT_LIFE, Slot};
 use crate::trigger::brakes::storm::NodeCount;
 use crate::trigger::brakes::{Answer, Limits, Question, rules};
@@ -31,9 +31,8 @@ const MIN_REST: Duration = Duration::from_secs(2);
 const MAX_REST: Duration = Duration::from_secs(30);
 
 impl From<&Faults> for Limits {
-    fn from(
-        &Faults { budget_wait, max_concurrent, max_per_hour, storm_limit, .. }: &Faults,
-    ) -> Self {
+    fn from(faults: &Faults) -> Self {
+        let Faults { budget_wait, max_concurrent, max_per_hour, storm_limit, .. } = *faults;
         Self { budget_wait, max_concurrent, max_per_hour, storm_limit }
     }
 }
@@ -74,15 +73,10 @@ struct Rest {
 }
 
 /// Why there is no permit.
+#[derive(derive_more::From)]
 enum NoPermit {
     Held(String),
     Unknown(ApiError),
-}
-
-impl From<ApiError> for NoPermit {
-    fn from(error: ApiError) -> Self {
-        Self::Unknown(error)
-    }
 }
 
 impl Brakes {
@@ -94,16 +88,18 @@ impl Brakes {
         limits: Limits,
     ) -> Self {
         let node = node.into();
+        let leases = Leases::new(client.clone(), namespace.as_ref(), node.clone());
+        let (dry_run, fault, may_hold_report, may_hold_slot, slot_written) = Default::default();
         Self {
-            leases: Leases::new(client.clone(), namespace.as_ref(), node.clone()),
             client,
             node,
+            leases,
             limits,
-            dry_run: false,
-            fault: Fault::default(),
-            may_hold_report: false,
-            may_hold_slot: false,
-            slot_written: None,
+            dry_run,
+            fault,
+            may_hold_report,
+            may_hold_slot,
+            slot_written,
         }
     }
 
@@ -206,10 +202,9 @@ impl Brakes {
     pub async fn give_back(&mut self) {
         self.slot_written = None;
         if self.may_hold_slot {
-            match self.leases.give_back().await {
-                Ok(()) => self.may_hold_slot = false,
-                Err(error) => tracing::warn!("{error}"),
-            }
+            let given = self.leases.give_back().await;
+            self.may_hold_slot = given.is_err();
+            warn_of(given);
         }
     }
 
@@ -239,22 +234,18 @@ impl Brakes {
     }
 
     /// The cheap checks come first. The slot is taken last, so that waiting blocks no other node.
-    async fn judge(
-        &mut self,
-        question: &Question<'_>,
-    ) -> Result<BTreeMap<PodUid, String>, NoPermit> {
-        use NoPermit::Held;
+    async fn judge(&mut self, question: &Question<'_>) -> Result<rules::Held, NoPermit> {
         let table = self.read_table().await?;
 
         let mut holds = rules::riding_out(question);
-        let pods = rules::released(question, &holds).map_err(Held)?;
+        let pods = rules::released(question, &holds)?;
         holds.extend(jobs::not_retried(&self.client, &pods).await?);
-        rules::released(question, &holds).map_err(Held)?;
+        rules::released(question, &holds)?;
 
         self.check_for_storm(&table).await?;
         let stranded = landing::nowhere_to_go(&self.client, &self.node).await?;
         holds.extend(rules::still_running(stranded, &pods));
-        let pods = rules::released(question, &holds).map_err(Held)?;
+        let pods = rules::released(question, &holds)?;
         self.wait_for_budgets(&pods).await?;
 
         if !self.dry_run {
@@ -318,7 +309,7 @@ impl Brakes {
         match refusal {
             NoPermit::Held(reason) => reason,
             NoPermit::Unknown(error) => {
-                if error.kind() == ErrorKind::Unreachable {
+                if error.is_unreachable() {
                     // Other nodes' reports may lapse meanwhile, so they get their time again.
                     (self.fault.reported_at, self.fault.steady_since) = (None, None);
                 }

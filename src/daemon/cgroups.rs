@@ -63,7 +63,7 @@ pub async fn follow(context: &Context, machine: &Machine) -> ! {
         let wanted: BTreeSet<PodUid> = pods.iter().map(|pod| pod.uid.clone()).collect();
         let is_settled = wanted.is_empty() && *context.cgroups.borrow() == Cgroups::Matched;
         let is_due = last.as_ref().is_none_or(|(was, at)| *was != wanted || at.elapsed() >= RETRY);
-        if is_due && !is_settled && context.watch.phase().pending().is_none() {
+        if is_due && !is_settled && !context.is_going_down() {
             let verdict = match machine.match_pods(wanted.clone()).await {
                 Ok(found) => {
                     matched.extend(found.iter().filter(|it| it.1.is_ok()).map(|it| it.0.clone()));
@@ -72,9 +72,7 @@ pub async fn follow(context: &Context, machine: &Machine) -> ! {
                 Err(failure) => Cgroups::Unreadable(failure.0),
             };
             last = Some((wanted, Instant::now()));
-            if context.cgroups.replace(verdict.clone()) != verdict {
-                context.notify();
-            }
+            context.set(&context.cgroups, verdict);
             sleep(PAUSE).await;
         }
         changes.wait(if is_settled { Changes::NO_LIMIT } else { RETRY }).await;

@@ -16,7 +16,8 @@ use tracing::{info, warn};
 
 use super::cgroups::Cgroups;
 use super::faults::FaultStates;
-use super::pass::{self, ReleasePass};
+use super::handover::RELEASE_LOCK;
+use super::pass::{self, RECORD_WAIT, ReleasePass};
 use super::ports::{Daemon, Systemd};
 use super::publish;
 use super::restore::RestoreInputs;
@@ -44,18 +45,12 @@ pub struct Parts {
     pub client: Client,
     pub metrics: Metrics,
     pub webhook: Webhook,
-    pub signals: Signals,
-    pub inherited_lock: Option<OwnedFd>,
 }
 
+#[derive(derive_more::Deref)]
 pub struct Context {
-    pub role: Role,
-    pub node: String,
-    pub namespace: String,
-    pub settings: Settings,
-    pub client: Client,
-    pub metrics: Metrics,
-    pub webhook: Webhook,
+    #[deref]
+    parts: Parts,
     pub run: RunDir,
     pub boot_id: Option<String>,
     pub live: Live,
@@ -74,17 +69,16 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn start(parts: Parts) -> Rc<Self> {
-        let Parts { role, node, namespace, settings, client, metrics, webhook, .. } = parts;
-        let run = RunDir::host();
+    pub fn start(parts: Parts, signals: Signals, inherited_lock: Option<OwnedFd>) -> Rc<Self> {
+        let (Parts { role, node, settings, client, .. }, run) = (&parts, RunDir::host());
         let context = Rc::new(Self {
-            live: Live::start(client.clone(), &node),
-            events: Events::start(client.clone(), &node, role),
+            live: Live::start(client.clone(), node),
+            events: Events::start(client.clone(), node, *role),
             watch: ShutdownWatch::new(
-                role,
+                *role,
                 settings.shutdown.timeout,
                 run.clone(),
-                parts.inherited_lock,
+                inherited_lock,
             ),
             boot_id: system::boot_id(),
             machine: RefCell::default(),
@@ -95,16 +89,10 @@ impl Context {
             hung_up: Cell::default(),
             recording: RefCell::default(),
             changes: watch::Sender::new(()),
-            role,
-            node,
-            namespace,
-            settings,
-            client,
-            metrics,
-            webhook,
+            parts,
             run,
         });
-        spawn_local(Rc::clone(&context).gather_changes(parts.signals));
+        spawn_local(Rc::clone(&context).gather_changes(signals));
         context
     }
 
@@ -144,21 +132,32 @@ impl Context {
         }
     }
 
+    /// Wakes the tasks if that is news.
+    pub fn set<T: PartialEq>(&self, cell: &RefCell<T>, value: T) {
+        if cell.replace(value) != *cell.borrow() {
+            self.notify();
+        }
+    }
+
+    pub fn is_going_down(&self) -> bool {
+        self.watch.phase().pending().is_some()
+    }
+
+    /// A release may be under way, in this process or in the other.
+    pub fn is_busy(&self) -> bool {
+        self.is_going_down() || self.run.is_locked(RELEASE_LOCK)
+    }
+
     pub fn machine(&self) -> Option<Rc<Machine>> {
         self.machine.borrow().as_ref()?.as_ref().ok().cloned()
     }
 
     /// A release under a wrong name would delete another machine's pods.
     pub fn wrong_node(&self) -> Option<String> {
-        let node = self.live.node()?;
-        let reported = &node.status.as_ref()?.node_info.as_ref()?.boot_id;
-        (!reported.is_empty() && reported != self.boot_id.as_ref()?).then(|| {
-            format!(
-                "Node {} has not reported this machine's boot id: \
-                 wait for the kubelet to start, or correct NODE_NAME or --node-name",
-                self.node
-            )
-        })
+        let (node, name) = (self.live.node()?, &self.node);
+        let remedy = "wait for the kubelet to start, or correct NODE_NAME or --node-name";
+        (node::boot_id(&node)? != self.boot_id.as_ref()?)
+            .then(|| format!("Node {name} has not reported this machine's boot id: {remedy}"))
     }
 }
 
@@ -183,7 +182,9 @@ impl Daemon for Context {
         let record = pass.run(self, &machine, self.watch.called_off(shutdown)).await;
         let disarming = async {
             if self.watch.phase().pending() == Some(shutdown) {
-                publish::shut_down(self).await;
+                // Or the Node would look armed after the next boot, before any agent runs.
+                let why = "the node was shut down, and no agent has started since";
+                let _ = timeout(RECORD_WAIT, publish::disarm(self, "ShutDown", why)).await;
             }
         };
         tokio::join!(pass::store(self, &record), disarming);

@@ -91,9 +91,8 @@ async fn read_only(context: &Context, machine: &Machine) -> ! {
             None if started.elapsed() < FIRST_ROUND => {}
             None => note(context, Trigger::ReadOnly, FaultState::Clear),
         }
-        probe.check_logs(context.own_node().is_some_and(|node| {
-            node::condition(&node, DETECTOR_CONDITION).is_some_and(|it| it.status == "True")
-        }));
+        let node = context.own_node();
+        probe.check_logs(node.is_some_and(|node| node::has_condition(&node, DETECTOR_CONDITION)));
     }
 }
 
@@ -123,16 +122,13 @@ fn note(context: &Context, trigger: Trigger, state: FaultState) {
         Trigger::ReadOnly => &mut faults.read_only,
         _ => &mut faults.kubelet_down,
     };
+    let report = |event, what: &str| context.report(event, format!("{trigger}: {what}"));
     match (&*known, &state) {
         (before, after) if before == after => return,
         // The first description stands, so that a changing figure in it costs no writes.
         (FaultState::Fault(_), FaultState::Fault(_)) => return,
-        (_, FaultState::Fault(what)) => {
-            context.report(Event::FaultDetected, format!("{trigger}: {what}"))
-        }
-        (FaultState::Fault(_), _) => {
-            context.report(Event::FaultCleared, format!("{trigger}: it is over"))
-        }
+        (_, FaultState::Fault(what)) => report(Event::FaultDetected, what),
+        (FaultState::Fault(_), _) => report(Event::FaultCleared, "it is over"),
         _ => {}
     }
     context.metrics.set_fault(trigger, matches!(state, FaultState::Fault(_)));

@@ -7,10 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::context::{Changes, Context};
-use super::handover::RELEASE_LOCK;
 use crate::host::system::uptime;
 use crate::model::marks::{Holders, HoldingPod};
-use crate::model::{PodUid, Snapshot, VolumeId};
+use crate::model::{PodUid, Snapshot, Volume, VolumeId};
 use crate::release::Cluster;
 use crate::safety::UsedVolume;
 
@@ -40,7 +39,7 @@ pub async fn watch(context: &Context) -> ! {
             continue;
         }
         // A release needs the processor, and makes scans of its own.
-        if context.watch.phase().pending().is_some() || context.run.is_locked(RELEASE_LOCK) {
+        if context.is_busy() {
             tokio::time::sleep(SETTLE).await;
             continue;
         }
@@ -60,19 +59,16 @@ pub async fn watch(context: &Context) -> ! {
             }
             Err(error) => Holders { holders: Vec::new(), holders_unknown: Some(error.to_string()) },
         };
-        if context.holders.replace(holders.clone()) != holders {
-            context.notify();
-        }
+        context.set(&context.holders, holders);
     }
 }
 
 fn subjects(snapshot: &Snapshot) -> Vec<UsedVolume> {
-    let movable = snapshot.volumes.values().filter(|volume| !volume.node_bound);
-    let subjects = movable.map(|volume| {
+    let with_users = |volume: &Volume| {
         let users = snapshot.pods.iter().filter(|pod| pod.volumes.contains(&volume.id));
         UsedVolume { volume: volume.clone(), pods: users.map(|pod| pod.uid.clone()).collect() }
-    });
-    subjects.collect()
+    };
+    snapshot.volumes.values().filter(|volume| !volume.node_bound).map(with_users).collect()
 }
 
 fn by_pod(snapshot: &Snapshot, pairs: impl Iterator<Item = (PodUid, VolumeId)>) -> Vec<HoldingPod> {

@@ -8,7 +8,6 @@ pub mod credential;
 pub mod faults;
 pub mod handover;
 pub mod holders;
-pub mod marker;
 mod pass;
 pub mod ports;
 pub mod publish;
@@ -119,10 +118,7 @@ async fn kubelet_moved(context: &Context, namespace: &mut KubeletNamespace) {
     loop {
         problem_log.note(namespace.remember());
         sleep(NAMESPACE_POLL).await;
-        if namespace.has_moved().await
-            && context.watch.phase().pending().is_none()
-            && !context.run.is_locked(RELEASE_LOCK)
-        {
+        if namespace.has_moved().await && !context.is_busy() {
             return;
         }
     }

@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::context::{Changes, Context, LogOnce};
 use super::handover::{self, ALIVE_LOCK};
-use super::pass::RECORD_WAIT;
 use super::ports::Daemon;
 use super::readiness::{Armed, CHECKS, Check, GuardStatus, Readiness};
 use crate::cluster::ApiError;
@@ -27,8 +26,7 @@ const SETTLE: Duration = Duration::from_secs(5);
 const SETTLE_GUARDED: Duration = Duration::from_secs(45);
 /// For this long after a start, not being armed is no cause for a warning.
 const STARTING: Duration = Duration::from_secs(20);
-const LAST_PAUSE: Duration = Duration::from_secs(60);
-const PAUSE: Backoff = Backoff::new(Duration::from_millis(500), LAST_PAUSE);
+const PAUSE: Backoff = Backoff::millis(500, 60_000);
 
 /// All that the status annotation holds.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -77,10 +75,9 @@ pub async fn keep_health<'a>(
         health.note("uncovered", facts.uncovered());
         health.note("dry-run", context.settings.dry_run.then(|| "nothing is released".into()));
         context.metrics.set_armed(armed.holds);
-        context.metrics.set_guarded(matches!(
-            facts.guard_status,
-            GuardStatus::Guarded | GuardStatus::NotNeeded
-        ));
+        let is_guarded =
+            matches!(facts.guard_status, GuardStatus::Guarded | GuardStatus::NotNeeded);
+        context.metrics.set_guarded(is_guarded);
         context.metrics.set_delay(facts.time());
         let stored =
             context.own_node().and_then(|node| node::annotation(&node, marks::LAST_RELEASE));
@@ -112,7 +109,7 @@ pub async fn keep_node<'a>(context: &Context, facts: impl Fn() -> Readiness<'a>)
         // A watch that is catching up after an outage is no news for the Node.
         let current = context.live.is_synced()
             || context.live.last_error().is_some_and(|error| error.is_forbidden());
-        let speaks = context.watch.phase().pending().is_none()
+        let speaks = !context.is_going_down()
             && (context.role == Role::Agent || !context.run.is_locked(ALIVE_LOCK));
         if let Some(node) = context.own_node().filter(|_| current && speaks && !settling) {
             let written = write(context, &node, &facts).await;
@@ -125,7 +122,7 @@ pub async fn keep_node<'a>(context: &Context, facts: impl Fn() -> Readiness<'a>)
             }
             writes = 0;
         }
-        changes.wait(if settling { Duration::from_secs(1) } else { LAST_PAUSE }).await;
+        changes.wait(if settling { Duration::from_secs(1) } else { PAUSE.longest() }).await;
     }
 }
 
@@ -155,15 +152,14 @@ async fn write(context: &Context, node: &Node, facts: &Readiness<'_>) -> Result<
 /// A node that never had the fault is spared the condition.
 fn filesystem<'a>(node: &Node, state: &'a FaultState) -> Option<Condition<'a>> {
     let kind = marks::FILESYSTEM_CONDITION;
-    match state {
-        FaultState::Fault(message) => {
-            Some(Condition { kind, holds: true, reason: "WritesFail", message })
-        }
+    let (holds, reason, message) = match state {
+        FaultState::Fault(message) => (true, "WritesFail", &**message),
         FaultState::Clear if node::condition(node, kind).is_some() => {
-            Some(Condition { kind, holds: false, reason: "NoFault", message: "no fault is seen" })
+            (false, "NoFault", "no fault is seen")
         }
-        FaultState::Clear | FaultState::Unsure => None,
-    }
+        FaultState::Clear | FaultState::Unsure => return None,
+    };
+    Some(Condition { kind, holds, reason, message })
 }
 
 /// The agent's last word, for when no guard stays behind.
@@ -171,27 +167,13 @@ pub async fn stopped(context: &Context) -> Result<(), ApiError> {
     if context.own_node().is_none() {
         return Ok(());
     }
-    let (client, name) = (&context.client, &context.node);
-    let condition = Condition {
-        kind: marks::ARMED_CONDITION,
-        holds: false,
-        reason: "AgentStopped",
-        message: "the agent was stopped, and there is no guard",
-    };
-    node::set_condition(client, name, condition).await?;
-    node::annotate(client, name, marks::STATUS, None).await.map(drop)
+    disarm(context, "AgentStopped", "the agent was stopped, and there is no guard").await?;
+    node::annotate(&context.client, &context.node, marks::STATUS, None).await.map(drop)
 }
 
-/// Or the Node would look armed after the next boot, before any agent runs.
-pub async fn shut_down(context: &Context) {
-    let condition = Condition {
-        kind: marks::ARMED_CONDITION,
-        holds: false,
-        reason: "ShutDown",
-        message: "the node was shut down, and no agent has started since",
-    };
-    let _ =
-        timeout(RECORD_WAIT, node::set_condition(&context.client, &context.node, condition)).await;
+pub async fn disarm(context: &Context, reason: &str, message: &str) -> Result<Node, ApiError> {
+    let condition = Condition { kind: marks::ARMED_CONDITION, holds: false, reason, message };
+    node::set_condition(&context.client, &context.node, condition).await
 }
 
 #[cfg(test)]

@@ -57,10 +57,8 @@ const REASONS: [&str; 7] = [
 impl Readiness<'_> {
     /// In the order of [`CHECKS`].
     pub fn checks(&self) -> [Check; 7] {
-        let guard = match self.guard_status {
-            GuardStatus::Installing => Err("the guard is being installed".to_owned()),
-            _ => Ok(()),
-        };
+        let is_installing = self.guard_status == GuardStatus::Installing;
+        let guard = if is_installing { Err("the guard is being installed".into()) } else { Ok(()) };
         let lock = self.lock.clone().map(drop);
         let [host, api, kubelet, cgroups] =
             [&self.host, &self.api, &self.kubelet, &self.cgroups].map(Check::clone);

@@ -12,8 +12,7 @@ use tokio::time::sleep;
 
 use super::brakes::{self, Brakes};
 use super::context::{Context, LogOnce};
-use super::handover::RELEASE_LOCK;
-use super::marker::Marker;
+use super::handover::{Marker, RELEASE_LOCK};
 use super::pass::{self, ReleasePass};
 use super::ports::Daemon;
 use super::restore::restore;
@@ -37,18 +36,18 @@ const MARKER_POLL: Duration = Duration::from_millis(250);
 const HELD_POLL: Duration = Duration::from_secs(15);
 /// A reason to wait may change with each count in it.
 const HELD_EVENT_GAP: Duration = Duration::from_secs(20);
-const RETRY: Backoff = Backoff::new(BUSY, Duration::from_secs(30));
+const RETRY: Backoff = Backoff::millis(1000, 30_000);
 
 pub struct Reconciler<'a> {
     context: &'a Context,
     brakes: Brakes,
-    fault: Option<OngoingFault>,
+    fault: Option<(Trigger, OngoingFault)>,
     requests: RetrySchedule<BTreeSet<String>>,
 }
 
 /// One fault, from its start to its end.
+#[derive(Default)]
 struct OngoingFault {
-    trigger: Trigger,
     /// The work of a pass is known by the pods that it must leave.
     retries: RetrySchedule<BTreeSet<PodUid>>,
     next_ask: Duration,
@@ -108,19 +107,11 @@ impl<'a> Reconciler<'a> {
 
     async fn follow_fault(&mut self) {
         let faults = self.context.faults.borrow().clone();
-        if self.fault.take_if(|ongoing| !faults.has(ongoing.trigger)).is_some() {
+        if self.fault.take_if(|(trigger, _)| !faults.has(*trigger)).is_some() {
             self.context.blocked(0);
             self.brakes.withdraw().await;
         }
-        if self.fault.is_none() {
-            self.fault = faults.first().map(|trigger| OngoingFault {
-                trigger,
-                retries: RetrySchedule::default(),
-                next_ask: Duration::ZERO,
-                held: None,
-                left_open: None,
-            });
-        }
+        self.fault = self.fault.take().or(faults.first().map(|it| (it, OngoingFault::default())));
     }
 
     async fn job(&mut self) -> Option<Job> {
@@ -148,11 +139,11 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn permit(&mut self, machine: &Machine) -> Option<(Trigger, BTreeMap<PodUid, String>)> {
-        let (context, ongoing) = (self.context, self.fault.as_mut()?);
+        let (context, &mut (trigger, ref mut ongoing)) = (self.context, self.fault.as_mut()?);
         if uptime() < ongoing.next_ask {
             return None;
         }
-        let trigger = ongoing.trigger;
+
         let unresponsive = machine.data_volumes_respond().await.err().map(|why| why.0);
         let snapshot = &context.live.snapshot();
         let question = Question { trigger, snapshot, rules: context.settings.pods, unresponsive };
@@ -179,7 +170,10 @@ impl<'a> Reconciler<'a> {
                 if trigger != Trigger::ReadOnly || is_doubtful || is_closed(context) {
                     ongoing.left_open = None;
                 } else if let Some(permit) = self.brakes.ask_to_close().await {
-                    ongoing.left_open = close(context, &mut self.brakes, permit).await.err();
+                    ongoing.left_open = match permit {
+                        Ok(()) => close(context, &mut self.brakes).await.err(),
+                        Err(why) => Some(why),
+                    };
                 }
                 if let Some(why) = ongoing.left_open.as_ref().filter(|why| **why != reason) {
                     reason = format!("{reason}; the node stays open: {why}");
@@ -223,7 +217,7 @@ impl<'a> Reconciler<'a> {
         warn_of(system::start_stopped_units(&context.run).await);
         pass::store(context, &record).await;
         match &mut self.fault {
-            Some(ongoing) if trigger.is_fault() => {
+            Some((_, ongoing)) if trigger.is_fault() => {
                 ongoing.retries.ran(held, record.outcome, started, uptime());
                 self.brakes.give_back().await;
             }
@@ -234,12 +228,7 @@ impl<'a> Reconciler<'a> {
 }
 
 /// Keeps new pods off a node that cannot start them, although no pod may be released from it.
-async fn close(
-    context: &Context,
-    brakes: &mut Brakes,
-    permit: Result<(), String>,
-) -> Result<(), String> {
-    permit?;
+async fn close(context: &Context, brakes: &mut Brakes) -> Result<(), String> {
     let closed = context.live.close_node(Trigger::ReadOnly).await;
     brakes.give_back().await;
     closed.map_err(|failure| failure.0)?;

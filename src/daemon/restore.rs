@@ -49,13 +49,12 @@ pub async fn restore(daemon: &impl Daemon) -> anyhow::Result<bool> {
             decide(marks, &daemon.observed(node));
         };
         let after = daemon.edit_node(change).await?;
+        let removed = |it| daemon.report(Event::NodeReopened, format!("removed the taint {it}"));
         if let (Some(cause), None) = (node::closed_for(&before), node::closed_for(&after)) {
-            daemon
-                .report(Event::NodeReopened, format!("removed the taint {}={cause}", marks::TAINT));
+            removed(format!("{}={cause}", marks::TAINT));
         }
         if node::is_powered_off(&before) && !node::is_powered_off(&after) {
-            let message = format!("removed the taint {}", marks::OUT_OF_SERVICE_TAINT);
-            daemon.report(Event::NodeReopened, message);
+            removed(marks::OUT_OF_SERVICE_TAINT.to_owned());
         }
     }
     started.map(|()| true)

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
+use anyhow::Context as _;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tokio::time::timeout;
-use tracing::warn;
 
 use super::context::Context;
 use super::handover::Owner;
 use super::ports::Daemon;
+use super::warn_of;
 use crate::cluster::{node, uninstall};
 use crate::model::marks;
 
@@ -37,11 +38,9 @@ pub async fn clear_node(context: &Context) {
         }
         marks.annotations.remove(marks::STATUS);
     });
-    match timeout(NODE_LIMIT, clear).await {
-        Ok(Ok(_)) => {}
-        Ok(Err(error)) => warn!("marks remain on the Node, for `unmoor uninstall`: {error}"),
-        Err(_) => warn!("marks remain on the Node, for `unmoor uninstall`: no answer"),
-    }
+    let answer = timeout(NODE_LIMIT, clear).await.ok().context("no answer");
+    let cleared = answer.and_then(|node| Ok(node.map(drop)?));
+    warn_of(cleared.context("marks remain on the Node, for `unmoor uninstall`"));
 }
 
 #[cfg(test)]

@@ -6,8 +6,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::handover::{self, ALIVE_LOCK, RELEASE_LOCK};
-use super::marker::Marker;
+use super::handover::{self, ALIVE_LOCK, Marker, RELEASE_LOCK};
 use super::ports::{Daemon, Systemd};
 use crate::model::Role;
 use crate::trigger::shutdown::{MARGIN, Pending, time_granted};

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::marker::Marker;
+use super::handover::Marker;
 use super::ports::{HostSystemd, Logind, Systemd};
 use crate::host::system::RunDir;
 use crate::host::system::logind::Item;
@@ -28,7 +28,7 @@ const POLL_GOING_DOWN: Duration = Duration::from_secs(1);
 /// The cap changes with no signal either.
 const POLL_AT_REST: Duration = Duration::from_secs(60);
 const ASK_LIMIT: Duration = Duration::from_secs(3);
-const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(8));
+const RETRY: Backoff = Backoff::millis(250, 8000);
 const READ_BACK_TRIES: u32 = 15;
 const READ_BACK_PAUSE: Duration = Duration::from_millis(200);
 
@@ -119,12 +119,8 @@ impl<S: Systemd> ShutdownWatch<S> {
     pub async fn look(&self) -> Phase {
         let asked = self.systemd.uptime();
         let logind = self.logind.borrow().clone();
-        let preparing = match logind {
-            Some(logind) => {
-                timeout(ASK_LIMIT, logind.is_preparing()).await.ok().and_then(Result::ok)
-            }
-            None => None,
-        };
+        let ask = async { timeout(ASK_LIMIT, logind?.is_preparing()).await.ok()?.ok() };
+        let preparing = ask.await;
         let stopping = match preparing {
             Some(true) => None,
             _ => self.systemd.is_stopping().await.ok(),
@@ -178,14 +174,13 @@ impl<S: Systemd> ShutdownWatch<S> {
     async fn listen(&self, signals: &mut LocalBoxStream<'_, Item>) -> anyhow::Result<()> {
         loop {
             match signals.next().await.unwrap_or(Item::Lost) {
-                Item::Shutdown => {
-                    self.announce();
-                    return Ok(());
-                }
+                Item::Shutdown => break,
                 Item::CalledOff => {}
                 Item::Lost => bail!(LOST),
             }
         }
+        self.announce();
+        Ok(())
     }
 
     /// Returns when the shutdown is called off.
@@ -241,9 +236,7 @@ impl<S: Systemd> ShutdownWatch<S> {
     fn enter(&self, phase: Phase) {
         match (self.phase(), phase) {
             (before, after) if before == after => return,
-            (_, Phase::GoingDown(Pending { cap: Some(_), .. })) => {
-                info!("logind announces a shutdown");
-            }
+            (_, Phase::GoingDown(it)) if it.cap.is_some() => info!("logind announces a shutdown"),
             (_, Phase::GoingDown(_)) => info!("systemd is stopping the system"),
             (Phase::GoingDown(_), _) => {
                 info!("the shutdown is called off");

@@ -1,7 +1,7 @@
 //! The disruption budgets that would hold a release up.
 
 use super::survey::{Details, Survey};
-use super::{Check, Finding, Leaving, Severity};
+use super::{Check, Finding, Leaving};
 use crate::model::{Pod, systems};
 use crate::objects::budget::Budget;
 
@@ -12,15 +12,12 @@ pub fn budgets(survey: &Survey, details: &Details, leaving: &Leaving) -> Vec<Fin
         match covering[..] {
             [] => None,
             [budget] => spent(budget, pod, details, leaving.name),
-            [first, second, ..] => Some(Check::DisruptionBudget.finds(
-                Severity::Error,
-                format!("pod/{pod}"),
-                format!(
-                    "both {} and {} cover it, and Kubernetes evicts no pod that has two budgets",
-                    first.name, second.name
-                ),
-                "narrow the selector of one",
-            )),
+            [Budget { name: first, .. }, Budget { name: second, .. }, ..] => {
+                let why = "and Kubernetes evicts no pod that has two budgets";
+                let message = format!("both {first} and {second} cover it, {why}");
+                let (object, remedy) = (format!("pod/{pod}"), "narrow the selector of one");
+                Some(Check::DisruptionBudget.warns(object, &message, remedy).error_if(true))
+            }
         }
     };
     let is_server = |pod: &&Pod| systems::data_server(&pod.labels).is_some() && !pod.finished;
@@ -47,10 +44,7 @@ fn spent(budget: &Budget, pod: &Pod, details: &Details, node: &str) -> Option<Fi
         None if pod.ready => "bring all of its pods to Ready, add a replica, or loosen the budget",
         None => "bring its pods to Ready, or give it unhealthyPodEvictionPolicy: AlwaysAllow",
     };
-    Some(Check::DisruptionBudget.finds(
-        Severity::Warning,
-        format!("poddisruptionbudget/{}/{}", budget.namespace, budget.name),
-        "it allows no disruption, so `release` would wait and a shutdown would breach it",
-        remedy,
-    ))
+    let object = format!("poddisruptionbudget/{}/{}", budget.namespace, budget.name);
+    let message = "it allows no disruption, so `release` would wait and a shutdown would breach it";
+    Some(Check::DisruptionBudget.warns(object, message, remedy))
 }

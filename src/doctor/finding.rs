@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::model::named;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Finding {
     pub severity: Severity,
@@ -12,13 +14,12 @@ pub struct Finding {
     pub remedy: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum Severity {
-    /// A release would leave a workload down or could never end, so `release` refuses.
-    Error,
-    Warning,
+named! {
+    pub enum Severity {
+        /// A release would leave a workload down or could never end, so `release` refuses.
+        Error,
+        Warning,
+    }
 }
 
 impl Severity {
@@ -27,52 +28,32 @@ impl Severity {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Check {
-    NoOtherNode,
-    NodeAffinity,
-    Topology,
-    Taints,
-    NodeReadiness,
-    Network,
-    DriverRegistration,
-    AttachLimit,
-    LifecycleModes,
-    VersionSkew,
-    Attacher,
-    StorageToleration,
-    PodToleration,
-    DisruptionBudget,
-    KeptPod,
-    GracePeriod,
-    StuckAttachment,
-    LonghornNoRoom,
-    LonghornLastReplica,
+named! {
+    #[derive(clap::ValueEnum)]
+    pub enum Check {
+        NoOtherNode, NodeAffinity, Topology, Taints, NodeReadiness, Network, DriverRegistration,
+        AttachLimit, LifecycleModes, VersionSkew, Attacher, StorageToleration, PodToleration,
+        DisruptionBudget, KeptPod, GracePeriod, StuckAttachment, LonghornNoRoom, LonghornLastReplica,
+    }
 }
 
 impl Check {
     pub fn name(self) -> String {
-        let value = clap::ValueEnum::to_possible_value(&self);
-        value.map(|value| value.get_name().to_owned()).unwrap_or_default()
+        self.to_string()
     }
 
-    pub(super) fn finds(
-        self,
-        severity: Severity,
-        object: String,
-        message: impl Into<String>,
-        remedy: impl Into<String>,
-    ) -> Finding {
-        Finding { severity, check: self, object, message: message.into(), remedy: remedy.into() }
+    pub(super) fn warns(self, object: String, message: &str, remedy: &str) -> Finding {
+        let (message, remedy) = (message.to_owned(), remedy.to_owned());
+        Finding { severity: Severity::Warning, check: self, object, message, remedy }
     }
 }
 
 impl Finding {
+    pub(super) fn error_if(self, is_grave: bool) -> Self {
+        Self { severity: Severity::error_if(is_grave), ..self }
+    }
     pub fn headline(&self) -> String {
         let Self { severity, check, object, message, .. } = self;
-        format!("{}: {object}: {message} [{}]", severity.as_str(), check.name())
+        format!("{severity}: {object}: {message} [{check}]")
     }
 }
-
-crate::model::as_str!(Severity);

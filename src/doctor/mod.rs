@@ -10,14 +10,13 @@ mod pods;
 mod stale;
 mod storage;
 pub(crate) mod survey;
-pub(crate) mod trace;
 pub(crate) mod why;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use k8s_openapi::jiff::Timestamp;
 
-use self::placement::CandidateNode;
+use self::placement::Candidates;
 use self::survey::{Details, Survey, SurveyedNode};
 use crate::plan::Plan;
 
@@ -76,10 +75,6 @@ pub(crate) fn examine_in_detail(
 }
 
 /// The pods with nowhere to go among `sites`, which are newer than the survey's.
-pub(crate) fn landings(
-    survey: &Survey,
-    details: &Details,
-    sites: &BTreeMap<String, CandidateNode>,
-) -> Vec<Finding> {
+pub(crate) fn landings(survey: &Survey, details: &Details, sites: &Candidates) -> Vec<Finding> {
     each_leaving(survey).flat_map(|leaving| pods::landings(details, &leaving, sites)).collect()
 }

@@ -3,38 +3,33 @@
 use std::collections::BTreeMap;
 
 use super::survey::Survey;
-use super::{Check, Finding, Leaving, Severity};
+use super::{Check, Finding, Leaving};
 
 /// Kubernetes supports a kubelet this many minor versions behind the API server, and none ahead.
 const MAX_LAG: u32 = 3;
 
 pub fn readiness(survey: &Survey, leaving: &Leaving) -> Option<Finding> {
-    let name = leaving.name;
+    let (name, object) = (leaving.name, format!("node/{}", leaving.name));
     let site = survey.sites.get(name)?;
-    let (check, message, remedy) = if !site.has_network {
-        (Check::Network, "it has no pod network", "repair its CNI plugin or its routes".to_owned())
-    } else if site.ready {
-        return None;
-    } else {
-        let message = match leaving.subject.agent {
-            Some(_) => "it is not Ready, so a release depends on its agent taking over",
-            None => "it is not Ready and has no agent, so nothing may be left to stop its pods",
-        };
-        let remedy = format!(
-            "repair its kubelet, or power the machine off and run `unmoor release {name} --powered-off`"
-        );
-        (Check::NodeReadiness, message, remedy)
+    if !site.has_network {
+        let remedy = "repair its CNI plugin or its routes";
+        return Some(Check::Network.warns(object, "it has no pod network", remedy));
+    }
+    let message = match leaving.subject.agent {
+        Some(_) => "it is not Ready, so a release depends on its agent taking over",
+        None => "it is not Ready and has no agent, so nothing may be left to stop its pods",
     };
-    Some(check.finds(Severity::Warning, format!("node/{name}"), message, remedy))
+    let remedy = format!(
+        "repair its kubelet, or power the machine off and run `unmoor release {name} --powered-off`"
+    );
+    (!site.ready).then(|| Check::NodeReadiness.warns(object, message, &remedy))
 }
 
 /// One finding for each unsupported version, however many nodes run it.
 pub fn skew(survey: &Survey) -> Vec<Finding> {
     let Some(server) = minor(&survey.server_version) else { return Vec::new() };
     let is_ahead = |version: &str| minor(version).is_some_and(|kubelet| kubelet > server);
-    let is_behind = |version: &str| {
-        minor(version).is_some_and(|kubelet| server.saturating_sub(kubelet) > MAX_LAG)
-    };
+    let is_behind = |version| minor(version).is_some_and(|it| server.saturating_sub(it) > MAX_LAG);
     let mut skewed: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     let mut has_sound_home = false;
     for (node, version) in &survey.kubelets {
@@ -59,8 +54,8 @@ pub fn skew(survey: &Survey) -> Vec<Finding> {
         let message = format!(
             "its kubelet {version}{more} is {relation} the API server {server}, so a volume may not mount there"
         );
-        let severity = Severity::error_if(!has_sound_home);
-        Some(Check::VersionSkew.finds(severity, format!("node/{first}"), message, remedy))
+        let finding = Check::VersionSkew.warns(format!("node/{first}"), &message, remedy);
+        Some(finding.error_if(!has_sound_home))
     };
     skewed.into_iter().filter_map(finding).collect()
 }
@@ -74,6 +69,7 @@ fn minor(version: &str) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::doctor::Severity;
 
     fn skew_of(kubelets: &[&str], only: Option<&str>) -> Vec<(Severity, String)> {
         let named =

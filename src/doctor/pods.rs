@@ -1,10 +1,10 @@
 //! Checks of the pods that a release would move, or keep.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::placement::{CandidateNode, Obstacle, Stranded, stranded};
+use super::placement::{Candidates, Obstacle, Stranded, stranded};
 use super::survey::Details;
-use super::{Check, Finding, Leaving, Severity};
+use super::{Check, Finding, Leaving};
 use crate::model::{Pod, Preference};
 use crate::plan::PodAction;
 
@@ -23,11 +23,7 @@ impl Leaving<'_> {
     }
 }
 
-pub fn landings(
-    details: &Details,
-    leaving: &Leaving,
-    sites: &BTreeMap<String, CandidateNode>,
-) -> Vec<Finding> {
+pub fn landings(details: &Details, leaving: &Leaving, sites: &Candidates) -> Vec<Finding> {
     let (Some(site), demands) = (sites.get(leaving.name), &leaving.subject.demands) else {
         return Vec::new();
     };
@@ -46,60 +42,54 @@ pub fn landings(
             ""
         };
         let message = format!("it cannot leave {}, as {stranded}{comfort}", leaving.name);
-        Some(check.finds(
-            Severity::error_if(comfort.is_empty()),
-            format!("pod/{pod}"),
-            message,
-            remedy,
-        ))
+        Some(check.warns(format!("pod/{pod}"), &message, &remedy).error_if(comfort.is_empty()))
     };
     let pods = leaving.evicted().filter_map(|pod| Some((pod, demands.get(&pod.uid)?)));
     stranded(leaving.name, pods, sites).into_iter().filter_map(finding).collect()
 }
 
 fn remedy(obstacle: Option<&Obstacle>) -> (Check, String) {
-    let Some(obstacle) = obstacle else { return (Check::NoOtherNode, "add a node".into()) };
-    match obstacle {
-        Obstacle::Affinity => (
-            Check::NodeAffinity,
-            "label another node to match, or widen the pod's nodeSelector or node affinity".into(),
-        ),
-        Obstacle::Topology { volume } => (
-            Check::Topology,
-            format!(
-                "add a node that matches the nodeAffinity of {volume}, such as one in its zone"
-            ),
-        ),
-        Obstacle::Taint { key } => (
-            Check::Taints,
-            format!("remove the taint {key} from a node, or tolerate it in the pod"),
-        ),
-        Obstacle::NotReady => {
-            (Check::NodeReadiness, "bring another node back to Ready, or add one".into())
+    use Obstacle::*;
+    let check = match obstacle {
+        None => Check::NoOtherNode,
+        Some(Affinity) => Check::NodeAffinity,
+        Some(Topology { .. }) => Check::Topology,
+        Some(Taint { .. }) => Check::Taints,
+        Some(NotReady | Cordoned) => Check::NodeReadiness,
+        Some(Network) => Check::Network,
+        Some(Driver { .. }) => Check::DriverRegistration,
+        Some(AttachLimit { .. }) => Check::AttachLimit,
+    };
+    let remedy = match obstacle {
+        None => "add a node",
+        Some(Affinity) => {
+            "label another node to match, or widen the pod's nodeSelector or node affinity"
         }
-        Obstacle::Cordoned => (Check::NodeReadiness, "uncordon another node, or add one".into()),
-        Obstacle::Network => {
-            (Check::Network, "repair the CNI plugin or the routes of another node".into())
-        }
-        Obstacle::Driver { driver } => (
-            Check::DriverRegistration,
-            format!("run the node plugin of {driver} on another node; its CSINode then lists it"),
+        Some(Topology { volume }) => &format!(
+            "add a node that matches the nodeAffinity of {volume}, such as one in its zone"
         ),
-        Obstacle::AttachLimit { driver } => {
-            (Check::AttachLimit, format!("add a node, or raise the attach limit of {driver}"))
+        Some(Taint { key }) => {
+            &format!("remove the taint {key} from a node, or tolerate it in the pod")
         }
-    }
+        Some(NotReady) => "bring another node back to Ready, or add one",
+        Some(Cordoned) => "uncordon another node, or add one",
+        Some(Network) => "repair the CNI plugin or the routes of another node",
+        Some(Driver { driver }) => {
+            &format!("run the node plugin of {driver} on another node; its CSINode then lists it")
+        }
+        Some(AttachLimit { driver }) => {
+            &format!("add a node, or raise the attach limit of {driver}")
+        }
+    };
+    (check, remedy.to_owned())
 }
 
 pub fn tolerations(leaving: &Leaving) -> Vec<Finding> {
-    let finding = |pod: &Pod| {
-        let message = format!(
-            "it tolerates unmoor's taint, so its replacement may land on {} again",
-            leaving.name
-        );
-        let remedy = "narrow its tolerations, or cordon the node first";
-        Check::PodToleration.finds(Severity::Warning, format!("pod/{pod}"), message, remedy)
-    };
+    let node = leaving.name;
+    let message =
+        format!("it tolerates unmoor's taint, so its replacement may land on {node} again");
+    let remedy = "narrow its tolerations, or cordon the node first";
+    let finding = |pod: &Pod| Check::PodToleration.warns(format!("pod/{pod}"), &message, remedy);
     let may_return = |pod: &&Pod| pod.tolerates_our_taint && pod.controller.is_some();
     leaving.evicted().filter(may_return).map(finding).collect()
 }
@@ -110,15 +100,13 @@ pub fn kept(leaving: &Leaving) -> Vec<Finding> {
         let (why, remedy) = if pod.is_static {
             ("it is a static pod", "remove its manifest from the node first")
         } else if pod.controller.is_none() {
-            (
-                "nothing would recreate it",
-                "let it finish, give it a controller, or use `--unmanaged delete`",
-            )
+            let remedy = "let it finish, give it a controller, or use `--unmanaged delete`";
+            ("nothing would recreate it", remedy)
         } else {
             ("its DaemonSet tolerates unmoor's taint", "narrow the DaemonSet's tolerations")
         };
         let message = format!("{why}, so it is kept and its volumes stay on {}", leaving.name);
-        Check::KeptPod.finds(Severity::Warning, format!("pod/{pod}"), message, remedy)
+        Check::KeptPod.warns(format!("pod/{pod}"), &message, remedy)
     };
     // A driver ends its own helper once the pods that it serves are gone.
     let is_helper = |pod: &Pod| pod.serves_storage && pod.controller.is_none() && !pod.is_static;
@@ -130,13 +118,12 @@ pub fn kept(leaving: &Leaving) -> Vec<Finding> {
 pub fn graces(details: &Details, leaving: &Leaving) -> Vec<Finding> {
     let delay = leaving.subject.agent.as_ref().map_or(0, |agent| agent.delay_seconds);
     let finding = |pod: &Pod| {
+        let (grace, node) = (pod.grace.as_secs(), leaving.name);
         let message = format!(
-            "it asks for {} s to stop, and a shutdown of {} has {delay} s in all, so it would be killed",
-            pod.grace.as_secs(),
-            leaving.name
+            "it asks for {grace} s to stop, and a shutdown of {node} has {delay} s in all, so it would be killed"
         );
         let remedy = "raise shutdown.timeout, or lower the pod's terminationGracePeriodSeconds";
-        Check::GracePeriod.finds(Severity::Warning, format!("pod/{pod}"), message, remedy)
+        Check::GracePeriod.warns(format!("pod/{pod}"), &message, remedy)
     };
     let is_slow = |pod: &&Pod| delay > 0 && pod.grace.as_secs() > delay;
     let is_alone = |pod: &&Pod| !details.pods.has_standby(pod, leaving.name);

@@ -5,34 +5,26 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 
 use super::survey::{Details, Survey, SurveyedNode};
-use super::{Check, Finding, Severity};
+use super::{Check, Finding};
 use crate::objects::attachment::Attachment;
 
 /// An attach or a detach that takes longer is stuck, whether or not it reports an error.
-const PATIENCE_SECONDS: i64 = 300;
+const STUCK_AFTER_SECONDS: i64 = 300;
 
 /// Why an attachment on a Node that exists serves no pod.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum Stale<'a> {
+    #[display("it was made for {_0}, an earlier machine of that name")]
     EarlierMachine(&'a str),
+    #[display("its PersistentVolume is gone")]
     VolumeGone,
-    /// Only the Node's `volumesInUse` keeps it.
+    #[display("no pod uses it, and only the Node's volumesInUse keeps it")]
     StillListed,
+    #[display("no pod uses it, and Kubernetes is not detaching it")]
     Forgotten,
 }
 
 impl Stale<'_> {
-    pub fn cause(self) -> String {
-        match self {
-            Self::EarlierMachine(id) => {
-                format!("it was made for {id}, an earlier machine of that name")
-            }
-            Self::VolumeGone => "its PersistentVolume is gone".into(),
-            Self::StillListed => "no pod uses it, and only the Node's volumesInUse keeps it".into(),
-            Self::Forgotten => "no pod uses it, and Kubernetes is not detaching it".into(),
-        }
-    }
-
     pub fn remedy(self, Attachment { name, node, .. }: &Attachment) -> String {
         let delete = format!("`kubectl delete volumeattachment {name}`");
         match self {
@@ -72,21 +64,22 @@ pub fn attachments(survey: &Survey, details: &Details, now: Timestamp) -> Vec<Fi
             let (trouble, remedy) = if !survey.sites.contains_key(node) {
                 ("the Node no longer exists".to_owned(), "run `unmoor sweep`".to_owned())
             } else if let Some(trouble) = stuck(attachment, now) {
-                (
-                    trouble,
-                    format!("read the log of the attacher of {driver}, and check the backend"),
-                )
+                (trouble, ask_the_attacher(driver))
             } else if let Some(stale) = stale(attachment, used, details) {
-                (stale.cause(), stale.remedy(attachment))
+                (stale.to_string(), stale.remedy(attachment))
             } else {
                 continue;
             };
             let message = format!("{} on {node}: {trouble}", attachment.volume_name());
             let object = format!("volumeattachment/{name}");
-            findings.push(Check::StuckAttachment.finds(Severity::Warning, object, message, remedy));
+            findings.push(Check::StuckAttachment.warns(object, &message, &remedy));
         }
     }
     findings
+}
+
+pub fn ask_the_attacher(driver: &str) -> String {
+    format!("read the log of the attacher of {driver}, and check the backend")
 }
 
 /// By the name of the attachment, and by that of the PersistentVolume.
@@ -103,7 +96,7 @@ fn uses(SurveyedNode { snapshot, .. }: &SurveyedNode) -> BTreeMap<String, Use> {
 
 pub fn stuck(attachment: &Attachment, now: Timestamp) -> Option<String> {
     let overdue = |since: Option<Timestamp>| {
-        since.is_some_and(|since| now.as_second() - since.as_second() > PATIENCE_SECONDS)
+        since.is_some_and(|since| now.as_second() - since.as_second() > STUCK_AFTER_SECONDS)
     };
     if let Some(error) = &attachment.detach_error {
         Some(format!("the detach fails: {error}"))
@@ -119,17 +112,13 @@ pub fn stuck(attachment: &Attachment, now: Timestamp) -> Option<String> {
     }
 }
 
-fn stale<'a>(
-    attachment: &Attachment,
-    used: Option<Use>,
-    details: &'a Details,
-) -> Option<Stale<'a>> {
+fn stale<'a>(found: &Attachment, used: Option<Use>, details: &'a Details) -> Option<Stale<'a>> {
     // One that is on its way in or out is judged by its age.
-    if !attachment.attached || attachment.deleted_at.is_some() {
+    if !found.attached || found.deleted_at.is_some() {
         None
-    } else if let Some(machine) = details.earlier_machines.get(&attachment.name) {
+    } else if let Some(machine) = details.earlier_machines.get(&found.name) {
         Some(Stale::EarlierMachine(machine))
-    } else if details.lost_volumes.contains(&attachment.name) {
+    } else if details.lost_volumes.contains(&found.name) {
         Some(Stale::VolumeGone)
     } else {
         used.map_or(Some(Stale::Forgotten), |it| (it == Use::Listed).then_some(Stale::StillListed))

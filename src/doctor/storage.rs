@@ -3,21 +3,18 @@
 use std::collections::BTreeSet;
 
 use super::survey::Survey;
-use super::{Check, Finding, Intent, Leaving, Severity};
+use super::{Check, Finding, Intent, Leaving};
 use crate::model::marks::TAINT;
-use crate::model::systems;
-use crate::objects::longhorn::Volume;
+use crate::model::{Pod, systems};
 
 pub fn lifecycle_modes(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
     let persistent = leaving.plan.released_volumes().filter(|v| v.persistent_volume.is_some());
     let drivers: BTreeSet<&String> = persistent.map(|volume| &volume.id.driver).collect();
-    let finding = |driver: &String| {
-        Check::LifecycleModes.finds(
-            Severity::Error,
-            format!("csidriver/{driver}"),
-            "its volumeLifecycleModes lack Persistent, so no kubelet will mount its volumes again",
-            "create the CSIDriver again with Persistent among its volumeLifecycleModes",
-        )
+    let message =
+        "its volumeLifecycleModes lack Persistent, so no kubelet will mount its volumes again";
+    let remedy = "create the CSIDriver again with Persistent among its volumeLifecycleModes";
+    let finding = |driver| {
+        Check::LifecycleModes.warns(format!("csidriver/{driver}"), message, remedy).error_if(true)
     };
     let refused = |driver: &&String| survey.ephemeral_only_drivers.contains(*driver);
     drivers.into_iter().filter(refused).map(finding).collect()
@@ -26,32 +23,26 @@ pub fn lifecycle_modes(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
 pub fn tolerations(leaving: &Leaving) -> Vec<Finding> {
     let pods = leaving.subject.snapshot.pods.iter();
     let kept_out = pods.filter(|pod| pod.serves_storage && !pod.tolerates_our_taint);
-    kept_out
-        .filter(|pod| !systems::is_managed(&pod.labels))
-        .filter_map(|pod| {
-            let owner = pod.controller.as_ref().filter(|_| pod.is_owned_by("DaemonSet"))?;
-            Some(Check::StorageToleration.finds(
-                Severity::Warning,
-                format!("daemonset/{}/{}", pod.namespace, owner.name),
-                "it serves storage, and unmoor's taint would keep a new pod of it off a released node",
-                format!("give it a toleration with the key {TAINT} and the operator Exists"),
-            ))
-        })
-        .collect()
+    let message =
+        "it serves storage, and unmoor's taint would keep a new pod of it off a released node";
+    let remedy = format!("give it a toleration with the key {TAINT} and the operator Exists");
+    let finding = |pod: &Pod| {
+        let owner = pod.controller.as_ref().filter(|_| pod.is_owned_by("DaemonSet"))?;
+        let object = format!("daemonset/{}/{}", pod.namespace, owner.name);
+        Some(Check::StorageToleration.warns(object, message, &remedy))
+    };
+    kept_out.filter(|pod| !systems::is_managed(&pod.labels)).filter_map(finding).collect()
 }
 
 pub fn attachers(survey: &Survey) -> Vec<Finding> {
     let attached: BTreeSet<&String> = survey.attachments.iter().map(|found| &found.node).collect();
     let finding = |(attacher, nodes): (&String, &BTreeSet<String>)| {
         let node = nodes.first().filter(|node| nodes.len() == 1 && attached.contains(node))?;
-        survey.subjects.contains_key(node).then(|| {
-            Check::Attacher.finds(
-                Severity::Warning,
-                attacher.clone(),
-                format!("this attacher runs only on {node}, so nothing detaches once that is down"),
-                "run a second replica on another node, or move it to a node without volumes",
-            )
-        })
+        let message =
+            format!("this attacher runs only on {node}, so nothing detaches once that is down");
+        let remedy = "run a second replica on another node, or move it to a node without volumes";
+        let finding = Check::Attacher.warns(attacher.clone(), &message, remedy);
+        survey.subjects.contains_key(node).then_some(finding)
     };
     survey.attachers.iter().filter_map(finding).collect()
 }
@@ -64,19 +55,14 @@ pub fn longhorn(survey: &Survey, intent: Intent) -> Vec<Finding> {
             .filter(|node| survey.subjects.contains_key(*node) && volume.has_replica_on(node));
         // A strict-local volume is local by design, like any other local volume.
         if !volume.is_strictly_local() {
-            findings.extend(nodes.find_map(|node| replicas(survey, intent, name, volume, node)));
+            findings.extend(nodes.find_map(|node| replicas(survey, intent, name, node)));
         }
     }
     findings
 }
 
-fn replicas(
-    survey: &Survey,
-    intent: Intent,
-    name: &str,
-    volume: &Volume,
-    node: &str,
-) -> Option<Finding> {
+fn replicas(survey: &Survey, intent: Intent, name: &str, node: &str) -> Option<Finding> {
+    let volume = survey.longhorn.volumes.get(name)?;
     let object = format!("volumes.longhorn.io/{name}");
     let (wanted, room) =
         (volume.spec.number_of_replicas, survey.longhorn.room_without(volume, node));
@@ -85,25 +71,15 @@ fn replicas(
     // Three replicas on three nodes are healthy until someone asks about one of those nodes.
     if room < wanted && (never_ends || survey.only.is_some()) {
         let last = if is_last { "; its only healthy replica is there" } else { "" };
-        return Some(Check::LonghornNoRoom.finds(
-            Severity::error_if(never_ends),
-            object,
-            format!(
-                "it wants {wanted} replicas, and without {node} there is room for {room}{last}"
-            ),
-            "add a Longhorn node or disk space, or lower the volume's numberOfReplicas",
-        ));
+        let message = format!(
+            "it wants {wanted} replicas, and without {node} there is room for {room}{last}"
+        );
+        let remedy = "add a Longhorn node or disk space, or lower the volume's numberOfReplicas";
+        return Some(Check::LonghornNoRoom.warns(object, &message, remedy).error_if(never_ends));
     }
-    is_last.then(|| {
-        Check::LonghornLastReplica.finds(
-            Severity::Warning,
-            object,
-            format!(
-                "its only healthy replica is on {node}, so it is unavailable while that is down"
-            ),
-            format!(
-                "raise its numberOfReplicas, or let `unmoor release {node}` rebuild it elsewhere"
-            ),
-        )
-    })
+    let message =
+        format!("its only healthy replica is on {node}, so it is unavailable while that is down");
+    let remedy =
+        format!("raise its numberOfReplicas, or let `unmoor release {node}` rebuild it elsewhere");
+    is_last.then(|| Check::LonghornLastReplica.warns(object, &message, &remedy))
 }

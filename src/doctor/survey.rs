@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
-use super::placement::{CandidateNode, PodConstraints};
+use super::placement::{Candidates, PodConstraints};
 use crate::model::{self, PodRules, PodUid, Scope, Snapshot, Unmanaged, marks, systems};
 use crate::objects::attachment::Attachment;
 use crate::objects::budget::Budget;
-use crate::objects::{longhorn, node};
+use crate::objects::{convert, longhorn, node};
 
 #[derive(Debug, Default)]
 pub struct Survey {
@@ -17,7 +17,7 @@ pub struct Survey {
     pub only: Option<String>,
     /// That node, or else every node.
     pub subjects: BTreeMap<String, SurveyedNode>,
-    pub sites: BTreeMap<String, CandidateNode>,
+    pub sites: Candidates,
     pub server_version: String,
     /// Each node's kubelet version.
     pub kubelets: BTreeMap<String, String>,
@@ -92,16 +92,13 @@ pub(crate) struct PodStates {
 impl PodStates {
     /// Whether it is an instance of a database.
     pub fn note(&mut self, pod: &Pod) -> bool {
-        let status = pod.status.as_ref();
-        if status.and_then(|status| status.phase.as_deref()) == Some("Pending") {
+        if convert::phase(pod) == Some("Pending") {
             self.pending.extend(pod.uid().map(PodUid));
         }
         let Some(instance) = systems::database_instance(pod.labels()) else { return false };
-        let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let is_ready = conditions.any(|one| one.type_ == "Ready" && one.status == "True");
-        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+        let node = convert::node_of(pod).unwrap_or_default().to_owned();
         let key = (pod.namespace().unwrap_or_default(), instance.cluster.to_owned());
-        self.databases.entry(key).or_default().insert((node, is_ready));
+        self.databases.entry(key).or_default().insert((node, convert::is_ready(pod)));
         true
     }
 

@@ -1,13 +1,14 @@
 //! What a pod's or a claim's volumes are waiting for, for how long, and the safe remedy. Pure.
 
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::stale::{Stale, stuck};
-use super::trace::{ClaimTrace, Trace, TracedAttachment};
-use crate::model::{Record, marks};
+use super::stale::{Stale, ask_the_attacher, stuck};
+use crate::model::{Record, VolumeId, marks};
+use crate::objects::attachment::Attachment;
+use crate::objects::convert::node_of;
 use crate::objects::{convert, node};
 
 const NEVER: &str = "never";
@@ -32,12 +33,8 @@ pub struct Wait {
 }
 
 fn wait(cause: impl Into<String>, by_itself: impl Into<String>, remedy: impl Into<String>) -> Wait {
-    Wait {
-        cause: cause.into(),
-        by_itself: by_itself.into(),
-        remedy: remedy.into(),
-        ..Wait::default()
-    }
+    let (cause, by_itself, remedy) = (cause.into(), by_itself.into(), remedy.into());
+    Wait { cause, by_itself, remedy, ..Wait::default() }
 }
 
 /// Empty if nothing waits.
@@ -60,20 +57,14 @@ pub fn waits(trace: &Trace, now: Timestamp) -> Vec<Wait> {
 }
 
 fn is_pending(pod: &Pod) -> bool {
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    phase == Some("Pending") && pod.metadata.deletion_timestamp.is_none()
-}
-
-fn node_of(pod: &Pod) -> Option<&str> {
-    pod.spec.as_ref()?.node_name.as_deref()
+    convert::phase(pod) == Some("Pending") && pod.metadata.deletion_timestamp.is_none()
 }
 
 /// For a pod whose volumes show nothing amiss.
 fn of_pod(pod: &Pod) -> Wait {
     let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
     let remedy = format!("`kubectl describe pod -n {namespace} {name}` has its events");
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let said = conditions.find(|it| it.type_ == "PodScheduled").and_then(|it| it.message.as_ref());
+    let said = convert::condition(pod, "PodScheduled").and_then(|it| it.message.as_ref());
     match node_of(pod) {
         None => {
             let said = said.map(|message| format!(": {message}")).unwrap_or_default();
@@ -115,7 +106,7 @@ fn of_claim(trace: &ClaimTrace, wanted_by: Option<&Pod>, now: Timestamp) -> Vec<
         let TracedAttachment { attachment, node, .. } = hold;
         let is_here = target == Some(&attachment.node);
         let is_live =
-            |pod: &&Pod| node_of(pod) == Some(&attachment.node) && !convert::pod(pod).finished;
+            |pod: &&Pod| node_of(pod) == Some(&attachment.node) && !convert::is_finished(pod);
         let holder = trace.users.iter().find(is_live);
         let is_sound = node.as_ref().is_some_and(node::is_ready);
         let is_in_the_way = match wanted_by {
@@ -161,11 +152,8 @@ fn of_old_attachment(
             None => (String::new(), FORCED_DETACH),
         };
         let cause = format!("it is attached to {name}, whose Node is gone{detach}");
-        return wait(
-            cause,
-            by_itself,
-            "make sure that the machine is off, then run `unmoor sweep`",
-        );
+        let remedy = "make sure that the machine is off, then run `unmoor sweep`";
+        return wait(cause, by_itself, remedy);
     };
     let is_listed = trace.id.as_ref().is_some_and(|id| node::in_use(node).contains(id));
     match (hold.earlier_machine.as_deref(), holder) {
@@ -189,22 +177,21 @@ fn of_old_attachment(
 }
 
 fn of_stale(stale: Stale, hold: &TracedAttachment, by_itself: &str) -> Wait {
-    let cause = format!("it is attached to {}: {}", hold.attachment.node, stale.cause());
+    let cause = format!("it is attached to {}: {stale}", hold.attachment.node);
     wait(cause, by_itself, stale.remedy(&hold.attachment))
 }
 
 fn of_attacher(TracedAttachment { attachment, .. }: &TracedAttachment, now: Timestamp) -> Wait {
-    let (node, driver) = (&attachment.node, &attachment.driver);
-    let remedy = format!("read the log of the attacher of {driver}, and check the backend");
+    let (node, remedy) = (&attachment.node, ask_the_attacher(&attachment.driver));
     let doing = if attachment.deleted_at.is_some() { "detached from" } else { "attached to" };
-    match stuck(attachment, now) {
-        Some(trouble) => wait(format!("on {node}, {trouble}"), "when a retry succeeds", remedy),
-        None => wait(
-            format!("it is being {doing} {node}"),
-            "when the driver is done",
-            format!("wait, or {remedy}"),
-        ),
+    if let Some(trouble) = stuck(attachment, now) {
+        return wait(format!("on {node}, {trouble}"), "when a retry succeeds", remedy);
     }
+    wait(
+        format!("it is being {doing} {node}"),
+        "when the driver is done",
+        format!("wait, or {remedy}"),
+    )
 }
 
 fn of_holder(object: &Pod, node: &Node, now: Timestamp) -> Wait {
@@ -247,4 +234,30 @@ fn last_release(node: &Node, volume: &str) -> Option<String> {
         format!("; this one was {}{reason}", entry.state.as_str())
     });
     Some(format!("{}, {}{}", record.started_at, record.summary(), entry.unwrap_or_default()))
+}
+
+/// A pod or a claim, with its volumes, their attachments, and the nodes and pods that hold them.
+pub struct Trace {
+    pub namespace: String,
+    /// The one that was asked about.
+    pub pod: Option<Pod>,
+    pub claims: Vec<ClaimTrace>,
+}
+
+pub struct ClaimTrace {
+    pub name: String,
+    pub claim: Option<PersistentVolumeClaim>,
+    pub volume: Option<PersistentVolume>,
+    pub id: Option<VolumeId>,
+    /// The pods that name the claim.
+    pub users: Vec<Pod>,
+    pub holds: Vec<TracedAttachment>,
+}
+
+/// An attachment of the volume.
+pub struct TracedAttachment {
+    pub attachment: Attachment,
+    pub node: Option<Node>,
+    /// The machine that had the node's name when it was made, if that was another.
+    pub earlier_machine: Option<String>,
 }

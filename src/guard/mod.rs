@@ -63,17 +63,10 @@ pub async fn run(inherited_lock: Option<OwnedFd>) -> anyhow::Result<()> {
     let client = Credentials { server: spec.server.clone(), ca_file, token_file }.connect()?;
     // The agent has already said what is wrong with a bad address.
     let webhook = spec.webhook.as_ref().and_then(|url| Webhook::new(url, &spec.node).ok());
-    let context = Context::start(Parts {
-        role: Role::Guard,
-        node: spec.node.clone(),
-        namespace: spec.namespace.clone(),
-        settings,
-        client,
-        metrics: Metrics::new(),
-        webhook: webhook.unwrap_or_default(),
-        signals,
-        inherited_lock,
-    });
+    let (node, namespace, metrics) = (spec.node.clone(), spec.namespace.clone(), Metrics::new());
+    let webhook = webhook.unwrap_or_default();
+    let parts = Parts { role: Role::Guard, node, namespace, settings, client, metrics, webhook };
+    let context = Context::start(parts, signals, inherited_lock);
     let retiring = tokio::select! {
         biased;
         retiring = serve(&context, &spec) => retiring,

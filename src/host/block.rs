@@ -147,14 +147,11 @@ impl Device {
         // Our claim would get in the driver's way.
         drop(claimed);
         // udev reads a device for a moment after each change.
-        for _ in 0..20 {
+        let is_quiet = files::within(20, Duration::from_millis(10), || {
             let counts = files::text(sysfs(self.number).join("inflight"))?.unwrap_or_default();
-            if counts.split_whitespace().all(|count| count == "0") {
-                return Ok(());
-            }
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        Err(io::Error::other("it has I/O in flight"))
+            Ok(counts.split_whitespace().all(|count| count == "0"))
+        });
+        if is_quiet? { Ok(()) } else { Err(io::Error::other("it has I/O in flight")) }
     }
 
     /// Whether anything has it open, however that is held. `None` if it cannot be read.
@@ -163,13 +160,8 @@ impl Device {
     /// there after our own close only if someone else has it open.
     pub fn has_other_openers(&self) -> Option<bool> {
         // udev reads a device for a moment after each change.
-        for _ in 0..10 {
-            if !self.keeps_its_cache().ok()? {
-                return Some(false);
-            }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        Some(true)
+        let is_alone = || Ok(!self.keeps_its_cache()?);
+        Some(!files::within(10, Duration::from_millis(20), is_alone).ok()?)
     }
 
     fn keeps_its_cache(&self) -> io::Result<bool> {

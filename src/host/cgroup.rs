@@ -93,10 +93,7 @@ impl PodCgroups {
     pub fn count(&self, pod: &PodUid) -> io::Result<(Processes, Vec<PathBuf>)> {
         let groups = self.groups(pod)?;
         let pids = pids_in(&groups)?;
-        let mut writers = 0;
-        for pid in &pids {
-            writers += usize::from(!is_scaffolding(*pid));
-        }
+        let writers = pids.iter().filter(|pid| !is_scaffolding(**pid)).count();
         let events = groups.iter().map(|group| group.join("cgroup.events")).collect();
         Ok((Processes { all: pids.len(), writers }, events))
     }
@@ -123,10 +120,7 @@ impl PodCgroups {
             if fresh.is_empty() {
                 break;
             }
-            fresh
-                .iter()
-                .map(|process| process.signal(Signal::SIGKILL))
-                .fold(Ok(()), Result::and)?;
+            fresh.iter().map(|it| it.signal(Signal::SIGKILL)).fold(Ok(()), Result::and)?;
         }
         // A process that v1 has frozen cannot die.
         for group in self.groups(pod)? {
@@ -197,15 +191,7 @@ fn is_leaf(group: &Path) -> bool {
 }
 
 fn children(group: &Path) -> io::Result<Vec<PathBuf>> {
-    let list = || {
-        let mut children = Vec::new();
-        for entry in fs::read_dir(group)? {
-            let entry = entry?;
-            if entry.file_type()?.is_dir() {
-                children.push(entry.path());
-            }
-        }
-        Ok(children)
-    };
+    let child = |entry: fs::DirEntry| Ok(entry.file_type()?.is_dir().then(|| entry.path()));
+    let list = || fs::read_dir(group)?.filter_map(|it| it.and_then(child).transpose()).collect();
     Ok(present(list())?.unwrap_or_default())
 }

@@ -1,10 +1,11 @@
 //! Reading `/proc`, `/sys` and `/run`, where an entry may vanish at any moment.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
@@ -17,15 +18,24 @@ use super::mountinfo::Dev;
 
 /// Turns "it is not there (any more)" into `None`. Every other error is a missing reading.
 pub fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Ok(value) => Ok(Some(value)),
-        Err(error) => match error.raw_os_error() {
-            Some(libc::ENOENT | libc::ENOTDIR | libc::ESRCH | libc::ENODEV | libc::ENXIO) => {
-                Ok(None)
-            }
-            _ => Err(error),
-        },
+    const ABSENT: [i32; 5] = [libc::ENOENT, libc::ENOTDIR, libc::ESRCH, libc::ENODEV, libc::ENXIO];
+    let is_absent = |error: &io::Error| error.raw_os_error().is_some_and(|it| ABSENT.contains(&it));
+    if result.as_ref().is_err_and(is_absent) { Ok(None) } else { result.map(Some) }
+}
+
+/// Whether the kernel gets there within this many looks. It blocks.
+pub fn within(
+    looks: u32,
+    pause: Duration,
+    is_so: impl Fn() -> io::Result<bool>,
+) -> io::Result<bool> {
+    for _ in 0..looks {
+        if is_so()? {
+            return Ok(true);
+        }
+        std::thread::sleep(pause);
     }
+    Ok(false)
 }
 
 /// Puts what was being done in front of an error.
@@ -74,14 +84,8 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
         if let Some(parent) = path.parent() {
             DirBuilder::new().recursive(true).mode(mode | (mode & 0o444) >> 2).create(parent)?;
         }
-        let mut options = fs::OpenOptions::new();
-        options
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(mode)
-            .open(&draft)?
-            .write_all(bytes)?;
+        let file = File::options().write(true).create(true).truncate(true).mode(mode).open(&draft);
+        file?.write_all(bytes)?;
         fs::rename(&draft, path)
     };
     let written = write().inspect_err(|_| drop(fs::remove_file(&draft)));
@@ -114,11 +118,10 @@ pub fn stat_cached_at(at: impl AsFd, path: impl rustix::path::Arg) -> io::Result
         (u32::from(found.stx_mode) & libc::S_IFMT == kind)
             .then_some(Dev(found.stx_rdev_major, found.stx_rdev_minor))
     };
+    let has_mount_id = found.stx_mask & StatxFlags::MNT_ID.bits() != 0;
     Ok(Cached {
         filesystem: Some(Dev(found.stx_dev_major, found.stx_dev_minor)),
-        mount_id: u32::try_from(found.stx_mnt_id)
-            .ok()
-            .filter(|_| found.stx_mask & StatxFlags::MNT_ID.bits() != 0),
+        mount_id: u32::try_from(found.stx_mnt_id).ok().filter(|_| has_mount_id),
         inode: found.stx_ino,
         node: device(libc::S_IFBLK),
         character: device(libc::S_IFCHR),

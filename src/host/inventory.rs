@@ -91,7 +91,7 @@ impl Inventory {
         journal: &mut Journal,
     ) -> io::Result<Self> {
         let mounts = mountinfo::read()?;
-        let mut mounted = BTreeMap::<Slot, Vec<Mount>>::new();
+        let mut mounted = Mounted::new();
         let mut loose = Vec::new();
         for mount in mounts.iter().filter(|mount| mount.point.starts_with(root)) {
             match Slot::at(root, &mount.point).or_else(|| in_tree_bind(mount, listing, journal)) {
@@ -145,9 +145,8 @@ impl Inventory {
 
 /// The mounts that the node itself lives on, each with the directory that it needs.
 fn vital<'a>(root: &'a Path, mounts: &'a [Mount]) -> impl Iterator<Item = (&'a Mount, &'a Path)> {
-    [Path::new("/"), root]
-        .into_iter()
-        .filter_map(move |path| Some((mountinfo::containing(mounts, path)?, path)))
+    let paths = [Path::new("/"), root].into_iter();
+    paths.filter_map(move |path| Some((mountinfo::containing(mounts, path)?, path)))
 }
 
 /// An in-tree plugin's bind of a device node names the pod, but not the volume.
@@ -155,21 +154,17 @@ fn in_tree_bind(mount: &Mount, listing: Option<&Listing>, journal: &Journal) -> 
     mount.point.iter().find(|name| *name == "volumeDevices")?;
     let node = Some(bound_node(mount)?);
     let listed = listing.into_iter().flatten().map(|(slot, entry)| (slot, entry.node));
-    let noted = journal
-        .notes()
-        .iter()
-        .filter(|(_, note)| !note.gone)
-        .map(|(slot, note)| (slot, note.device().map(|device| device.number)));
+    let noted = journal.notes().iter().filter(|(_, note)| !note.gone);
+    let noted = noted.map(|(slot, note)| (slot, note.device().map(|device| device.number)));
     let is_pods = |slot: &Slot| slot.pod().is_some_and(|pod| mount.point.ends_with(&pod.0));
     let mut links = listed.chain(noted).filter(|(slot, _)| matches!(slot, Slot::BlockLink { .. }));
     links.find(|(slot, target)| *target == node && is_pods(slot)).map(|(slot, _)| slot.clone())
 }
 
-fn note_slots(
-    listing: Option<&Listing>,
-    mounted: &BTreeMap<Slot, Vec<Mount>>,
-    journal: &mut Journal,
-) {
+/// The mounts in each slot.
+type Mounted = BTreeMap<Slot, Vec<Mount>>;
+
+fn note_slots(listing: Option<&Listing>, mounted: &Mounted, journal: &mut Journal) {
     let listed = listing.into_iter().flatten().map(|(slot, entry)| (slot, entry.identity.as_ref()));
     for (slot, identity) in listed.chain(mounted.keys().map(|slot| (slot, None))) {
         if matches!(slot, Slot::SubPath { .. }) {
@@ -322,10 +317,7 @@ fn best_name(slot: &Slot, note: &JournalEntry, journal: &Journal) -> String {
     name.map_or_else(|| slot.path().display().to_string(), str::to_owned)
 }
 
-fn group(
-    mounted: &BTreeMap<Slot, Vec<Mount>>,
-    journal: &Journal,
-) -> BTreeMap<VolumeId, LocalVolume> {
+fn group(mounted: &Mounted, journal: &Journal) -> BTreeMap<VolumeId, LocalVolume> {
     let mut volumes = BTreeMap::<VolumeId, LocalVolume>::new();
     for (slot, note) in journal.notes() {
         let own = mounted.get(slot);

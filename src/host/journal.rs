@@ -104,9 +104,8 @@ impl Journal {
         if std::mem::replace(&mut self.read, version) == version {
             return;
         }
-        for (slot, mut theirs) in
-            files::load::<Vec<(Slot, JournalEntry)>>(&self.file).unwrap_or_default()
-        {
+        let stored: Vec<(Slot, JournalEntry)> = files::load(&self.file).unwrap_or_default();
+        for (slot, mut theirs) in stored {
             let ours = self.notes.entry(slot).or_default();
             if theirs.changed > ours.changed {
                 std::mem::swap(ours, &mut theirs);

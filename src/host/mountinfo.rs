@@ -1,5 +1,6 @@
 //! The kernel's mount table. A reading has every mount that was there while it was taken.
 
+use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fmt;
@@ -212,12 +213,12 @@ fn unescape(mut field: &[u8]) -> Vec<u8> {
 }
 
 /// The mount that a path without symbolic links lies on.
-pub fn containing<'a>(
-    mounts: impl IntoIterator<Item = &'a Mount>,
+pub fn containing<'a, M: Borrow<Mount>>(
+    mounts: impl IntoIterator<Item = &'a M>,
     path: &Path,
-) -> Option<&'a Mount> {
-    let above = mounts.into_iter().filter(|mount| path.starts_with(&mount.point));
-    above.max_by_key(|mount| mount.point.as_os_str().len())
+) -> Option<&'a M> {
+    let above = mounts.into_iter().filter(|mount| path.starts_with(&(*mount).borrow().point));
+    above.max_by_key(|mount| (*mount).borrow().point.as_os_str().len())
 }
 
 /// Hears of changes to the table, at no cost in between.

@@ -83,10 +83,14 @@ impl Namespace {
             }
             work(&|keep| mountinfo::select_from(read("mountinfo")?.into(), keep))
         };
-        thread::scope(|scope| {
-            let visitor =
-                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, visit)?;
-            visitor.join().unwrap_or_else(|_| Err(io::Error::other("the visit failed")))
-        })
+        on_own_thread(visit)
     }
+}
+
+/// For work that changes its thread's namespace. It blocks.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    thread::scope(|scope| {
+        let visitor = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work)?;
+        visitor.join().unwrap_or_else(|_| Err(io::Error::other("the visit failed")))
+    })
 }

@@ -148,9 +148,7 @@ impl Source {
 
     pub fn device(&self) -> Option<&Device> {
         match self {
-            Self::Raw(device) | Self::Filesystem(_, device) | Self::Directory(_, device) => {
-                Some(device)
-            }
+            Self::Raw(it) | Self::Filesystem(_, it) | Self::Directory(_, it) => Some(it),
             Self::Share(_) => None,
         }
     }
@@ -183,9 +181,7 @@ impl Source {
     /// The device's node, or the share's address.
     pub fn name(&self) -> &str {
         match self {
-            Self::Raw(device) | Self::Filesystem(_, device) | Self::Directory(_, device) => {
-                &device.path
-            }
+            Self::Raw(it) | Self::Filesystem(_, it) | Self::Directory(_, it) => &it.path,
             Self::Share(tree) => &tree.place,
         }
     }

@@ -14,7 +14,7 @@ use nix::libc;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::SigSet;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use crate::lock;
 
@@ -107,10 +107,7 @@ impl Threads {
             })
         };
         worker.send(Box::new(job)).map_err(|_| io::Error::other("its thread has ended"))?;
-        match tokio::time::timeout(limit, answered).await {
-            Ok(result) => result.map_err(io::Error::other)?,
-            Err(_) => Err(overdue(limit)),
-        }
+        timeout(limit, answered).await.map_err(|_| overdue(limit))?.map_err(io::Error::other)?
     }
 
     async fn turn(&self, name: &str, limit: Duration) -> io::Result<Turn> {
@@ -124,12 +121,8 @@ impl Threads {
                 };
                 *began
             };
-            match began.checked_add(limit) {
-                Some(due) => {
-                    timeout_at(due, finished).await.map_err(|_| overdue(began.elapsed()))?;
-                }
-                None => finished.await,
-            }
+            let left = limit.saturating_sub(began.elapsed());
+            timeout(left, finished).await.map_err(|_| overdue(began.elapsed()))?;
         }
     }
 }

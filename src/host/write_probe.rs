@@ -5,13 +5,14 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use futures::future::join_all;
 use nix::libc;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Threads, mountinfo};
 use crate::trigger::read_only::{SLOW, State, WriteHistory, WriteResult};
@@ -25,7 +26,7 @@ const LOGS: &str = "/var/log/pods";
 pub struct Probe {
     state: watch::Receiver<State>,
     logs_wanted: watch::Sender<bool>,
-    task: JoinHandle<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl Probe {
@@ -33,20 +34,20 @@ impl Probe {
         let (sender, state) = watch::channel(State::default());
         let (logs_wanted, wanted) = watch::channel(false);
         let task = tokio::spawn(async move {
-            let states = ProbeStates {
-                states: std::sync::Mutex::new(vec![State::default(); directories.len() + 1]),
-                sender,
-            };
+            let states = Mutex::new(vec![State::default(); directories.len() + 1]);
             let logs = (PathBuf::from(LOGS), Some(wanted));
             let targets = directories.into_iter().map(|path| (path, None)).chain([logs]);
-            join_all(targets.enumerate().map(|(at, (directory, wanted))| {
-                let states = &states;
-                ProbedDirectory { directory, wanted, hung_after }
-                    .run(move |state| states.post(at, state))
-            }))
-            .await;
+            let (states, sender) = (&states, &sender);
+            let probes = targets.enumerate().map(|(at, (directory, wanted))| {
+                ProbedDirectory { directory, wanted, hung_after }.run(move |state| {
+                    let mut states = crate::lock(states);
+                    states[at] = state;
+                    sender.send_replace(worst(&states));
+                })
+            });
+            join_all(probes).await;
         });
-        Self { state, logs_wanted, task }
+        Self { state, logs_wanted, _task: AbortOnDropHandle::new(task) }
     }
 
     /// Hears the state after every probe.
@@ -60,29 +61,11 @@ impl Probe {
     }
 }
 
-impl Drop for Probe {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
-/// Each directory's state, and the worst of them for the subscribers.
-struct ProbeStates {
-    states: std::sync::Mutex<Vec<State>>,
-    sender: watch::Sender<State>,
-}
-
-impl ProbeStates {
-    fn post(&self, at: usize, state: State) {
-        let mut states = crate::lock(&self.states);
-        if let Some(old) = states.get_mut(at) {
-            *old = state;
-        }
-        self.sender.send_replace(State {
-            fault: states.iter().find_map(|state| state.fault.clone()),
-            warning: states.iter().find_map(|state| state.warning.clone()),
-            latency: states.iter().map(|state| state.latency).max().unwrap_or_default(),
-        });
+fn worst(states: &[State]) -> State {
+    State {
+        fault: states.iter().find_map(|state| state.fault.clone()),
+        warning: states.iter().find_map(|state| state.warning.clone()),
+        latency: states.iter().map(|state| state.latency).max().unwrap_or_default(),
     }
 }
 

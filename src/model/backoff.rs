@@ -9,9 +9,14 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 pub struct Backoff(ExponentialBuilder);
 
 impl Backoff {
-    pub const fn new(first: Duration, longest: Duration) -> Self {
+    pub const fn millis(first: u64, longest: u64) -> Self {
+        let (first, longest) = (Duration::from_millis(first), Duration::from_millis(longest));
         let doubling = ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest);
         Self(doubling.without_max_times())
+    }
+
+    pub fn longest(self) -> Duration {
+        self.after(u32::MAX)
     }
 
     /// The pause after this many failures in a row.

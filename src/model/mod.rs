@@ -9,47 +9,34 @@ mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 pub use pod::{Controller, Pod, PodRules, PodUid, Preference, Scope, Unmanaged};
 pub use record::Record;
 pub use volume::{Attachment, Volume, VolumeId};
 
-/// Gives enums their stored and printed names, as strum derives them.
-macro_rules! as_str {
-    ($($kind:ty),+) => {$(
-        impl $kind {
+/// An enum whose variants are stored and printed under their names in kebab case.
+macro_rules! named {
+    ($(#[$attribute:meta])* pub enum $name:ident $variants:tt) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize, strum::IntoStaticStr, strum::Display)]
+        #[derive(strum::VariantArray)]
+        #[serde(rename_all = "kebab-case")]
+        #[strum(serialize_all = "kebab-case", const_into_str)]
+        pub enum $name $variants
+
+        impl $name {
             pub const fn as_str(self) -> &'static str {
                 self.into_str()
             }
         }
-    )+};
+    };
 }
-pub(crate) use as_str;
+pub(crate) use named;
 
-/// What starts a release.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::IntoStaticStr,
-    strum::Display,
-    clap::ValueEnum,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum Trigger {
-    Shutdown,
-    ReadOnly,
-    KubeletDown,
-    Request,
+named! {
+    /// What starts a release.
+    #[derive(clap::ValueEnum)]
+    pub enum Trigger { Shutdown, ReadOnly, KubeletDown, Request }
 }
 
 impl Trigger {
@@ -65,15 +52,9 @@ impl Trigger {
     }
 }
 
-/// Which of the two long-running processes is meant.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::Display,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum Role {
-    Agent,
-    Guard,
+named! {
+    /// Which of the two long-running processes is meant.
+    pub enum Role { Agent, Guard }
 }
 
 /// One node's pods and volumes at one moment.
@@ -86,5 +67,3 @@ pub struct Snapshot {
     /// The Node's `status.volumesInUse`.
     pub in_use: BTreeSet<VolumeId>,
 }
-
-as_str!(Trigger);

@@ -1,25 +1,22 @@
 //! What a release needs to know about a pod.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::Duration;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::VolumeId;
 
 /// The UID under which the kubelet runs a pod. Names are reused; this is not.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
 #[serde(transparent)]
 pub struct PodUid(pub String);
 
-impl fmt::Display for PodUid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Display)]
+#[display("{namespace}/{name}")]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
@@ -53,22 +50,17 @@ impl Pod {
         self.finished && self.deleting == Some(Duration::ZERO) && !self.is_static
     }
 
-    /// Something would recreate it elsewhere, and it has not asked to stay.
+    /// Its controller would make a new one on another node.
+    pub(crate) fn is_replaceable(&self) -> bool {
+        self.controller.is_some() && !self.is_static && !self.is_owned_by("DaemonSet")
+    }
+
     pub(crate) fn is_evictable(&self) -> bool {
-        self.controller.is_some()
-            && !self.is_static
-            && !self.is_owned_by("DaemonSet")
-            && self.preference != Some(Preference::Never)
+        self.is_replaceable() && self.preference != Some(Preference::Never)
     }
 
     pub fn is_owned_by(&self, kind: &str) -> bool {
         self.controller.as_ref().is_some_and(|controller| controller.kind == kind)
-    }
-}
-
-impl fmt::Display for Pod {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
     }
 }
 

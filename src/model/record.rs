@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Role, Trigger};
+use super::{Role, Trigger, named};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,41 +30,19 @@ pub struct Record {
     pub notes: Vec<String>,
 }
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Serialize,
-    Deserialize,
-    strum::IntoStaticStr,
-    strum::VariantArray,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum Outcome {
-    /// Every volume that was to move is detached.
-    Released,
-    Incomplete,
-    /// The shutdown was called off or the fault cleared.
-    Cancelled,
-    DryRun,
+named! {
+    pub enum Outcome {
+        /// Every volume that was to move is detached.
+        Released,
+        Incomplete,
+        /// The shutdown was called off or the fault cleared.
+        Cancelled,
+        DryRun,
+    }
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum Step {
-    Close,
-    Delete,
-    Stop,
-    Unmount,
-    Prove,
-    RequestDetach,
-    Detach,
+named! {
+    pub enum Step { Close, Delete, Stop, Unmount, Prove, RequestDetach, Detach }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,30 +69,17 @@ pub struct VolumeRecord {
     pub reason: Option<String>,
 }
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    strum::IntoStaticStr,
-    strum::VariantArray,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum VolumeState {
-    /// Not proven free, so not offered.
-    Blocked,
-    /// Proven free, but its attachment remains.
-    Unmounted,
-    Kept,
-    /// A dry run would have released it.
-    WouldRelease,
-    Detached,
+named! {
+    pub enum VolumeState {
+        /// Not proven free, so it stays in `volumesInUse`.
+        Blocked,
+        /// Proven free, but its attachment remains.
+        Unmounted,
+        Kept,
+        /// A dry run would have released it.
+        WouldRelease,
+        Detached,
+    }
 }
 
 /// A Node's annotations share 256 KiB, and every watcher of Nodes pays for each byte.
@@ -133,15 +98,11 @@ impl Record {
         let counts: Vec<String> = [Detached, WouldRelease, Kept, Unmounted, Blocked]
             .into_iter()
             .filter(|state| self.count(*state) > 0)
-            .map(|state| format!("{} {}", self.count(state), state.as_str()))
+            .map(|state| format!("{} {state}", self.count(state)))
             .collect();
         let volumes = if counts.is_empty() { "none".to_owned() } else { counts.join(", ") };
         let seconds = self.duration_ms as f64 / 1000.0;
-        format!(
-            "{}: {} after {seconds:.1} s; volumes: {volumes}",
-            self.trigger,
-            self.outcome.as_str()
-        )
+        format!("{}: {} after {seconds:.1} s; volumes: {volumes}", self.trigger, self.outcome)
     }
 
     /// JSON of bounded size. What went well is dropped first.
@@ -166,8 +127,6 @@ impl Record {
         }
     }
 }
-
-crate::model::as_str!(Outcome, Step, VolumeState);
 
 #[cfg(test)]
 mod tests {

@@ -25,6 +25,13 @@ impl DataServer {
     }
 }
 
+const CEPH_MONITOR: DataServer = DataServer {
+    label: ("app", "rook-ceph-mon"),
+    what: "a Ceph monitor",
+    driver: Some(".csi.ceph.com"),
+    check: "`ceph mon ok-to-stop`",
+};
+
 const DATA_SERVERS: [DataServer; 7] = [
     DataServer {
         label: ("app", "rook-ceph-osd"),
@@ -32,18 +39,8 @@ const DATA_SERVERS: [DataServer; 7] = [
         driver: Some(".csi.ceph.com"),
         check: "`ceph osd safe-to-destroy`, or for a reboot `ceph osd ok-to-stop`",
     },
-    DataServer {
-        label: ("app", "rook-ceph-mon"),
-        what: "a Ceph monitor",
-        driver: Some(".csi.ceph.com"),
-        check: "`ceph mon ok-to-stop`",
-    },
-    DataServer {
-        label: ("app", "rook-ceph-floating-mon"),
-        what: "a Ceph monitor",
-        driver: Some(".csi.ceph.com"),
-        check: "`ceph mon ok-to-stop`",
-    },
+    CEPH_MONITOR,
+    DataServer { label: ("app", "rook-ceph-floating-mon"), ..CEPH_MONITOR },
     DataServer {
         label: ("app.kubernetes.io/component", "linstor-satellite"),
         what: "a LINSTOR satellite",
@@ -118,10 +115,6 @@ fn has(labels: &Labels, (key, pattern): &Label) -> bool {
     labels.get(*key).is_some_and(|value| matches_glob(pattern, value))
 }
 
-fn has_any(labels: &Labels, wanted: &[Label]) -> bool {
-    wanted.iter().any(|label| has(labels, label))
-}
-
 pub fn data_server(labels: &Labels) -> Option<&'static DataServer> {
     DATA_SERVERS.iter().find(|server| has(labels, &server.label))
 }
@@ -132,11 +125,11 @@ pub fn serves_storage(labels: &Labels) -> bool {
 }
 
 pub fn is_node_helper(labels: &Labels) -> bool {
-    has_any(labels, &NODE_HELPERS)
+    NODE_HELPERS.iter().any(|label| has(labels, label))
 }
 
 pub fn is_managed(labels: &Labels) -> bool {
-    has_any(labels, &MANAGED)
+    MANAGED.iter().any(|label| has(labels, label))
 }
 
 pub fn is_longhorn(labels: &Labels, component: &'static str) -> bool {

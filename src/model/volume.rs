@@ -1,7 +1,5 @@
 //! Volumes, and the names that Kubernetes derives from them.
 
-use std::fmt::{self, Write};
-
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -45,23 +43,18 @@ impl VolumeId {
 
     /// The name that its VolumeAttachment for `node` has, if its driver attaches at all.
     pub fn attachment_name(&self, node: &str) -> Option<String> {
-        self.is_csi().then(|| format!("csi-{}", sha256_hex(&[&self.handle, &self.driver, node])))
+        let hash = || Sha256::digest([&self.handle, &self.driver, node].concat());
+        self.is_csi().then(|| format!("csi-{}", hex::encode(hash())))
     }
 
     /// The directory under the driver's own in which the kubelet stages it.
     pub fn staging_name(&self) -> String {
-        sha256_hex(&[&self.handle])
+        hex::encode(Sha256::digest(&self.handle))
     }
 }
 
-fn sha256_hex(parts: &[&str]) -> String {
-    Sha256::digest(parts.concat()).iter().fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    })
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, derive_more::Display)]
+#[display("{}", persistent_volume.as_ref().unwrap_or(&id.handle))]
 pub struct Volume {
     pub id: VolumeId,
     pub persistent_volume: Option<String>,
@@ -73,12 +66,6 @@ impl Volume {
     /// A volume of which only the id is known.
     pub fn bare(id: VolumeId) -> Self {
         Self { id, ..Self::default() }
-    }
-}
-
-impl fmt::Display for Volume {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.persistent_volume.as_deref().unwrap_or(&self.id.handle))
     }
 }
 

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::model::{Record, Trigger, VolumeId, marks};
 
-/// All that [`edit`] can change.
+/// All that an edit of a Node can change.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Marks {
     pub taints: Vec<Taint>,
@@ -36,15 +36,10 @@ impl Marks {
     }
 
     pub fn set_taint(&mut self, key: &str, value: &str, effect: &str) {
-        let value = Some(value.to_owned());
+        let (key, value, effect) = (key.to_owned(), Some(value.to_owned()), effect.to_owned());
         match self.taints.iter_mut().find(|taint| taint.key == key && taint.effect == effect) {
             Some(taint) => taint.value = value,
-            None => self.taints.push(Taint {
-                key: key.to_owned(),
-                value,
-                effect: effect.to_owned(),
-                time_added: None,
-            }),
+            None => self.taints.push(Taint { key, value, effect, time_added: None }),
         }
     }
 }
@@ -77,8 +72,17 @@ pub fn condition<'a>(node: &'a Node, kind: &str) -> Option<&'a NodeCondition> {
     node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
 
+pub(crate) fn has_condition(node: &Node, kind: &str) -> bool {
+    condition(node, kind).is_some_and(|condition| condition.status == "True")
+}
+
 pub fn is_ready(node: &Node) -> bool {
-    condition(node, "Ready").is_some_and(|ready| ready.status == "True")
+    has_condition(node, "Ready")
+}
+
+/// The one that its kubelet last reported.
+pub(crate) fn boot_id(node: &Node) -> Option<&str> {
+    Some(&*node.status.as_ref()?.node_info.as_ref()?.boot_id).filter(|id| !id.is_empty())
 }
 
 /// A JSON annotation. None if it is absent or cannot be read.

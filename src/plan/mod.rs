@@ -4,7 +4,6 @@
 
 mod policy;
 mod stages;
-crate::model::as_str!(PodAction, VolumeAction);
 
 #[cfg(test)]
 mod tests;
@@ -14,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::model::{
-    Pod, PodRules, PodUid, Preference, Scope, Snapshot, Unmanaged, Volume, VolumeId, systems,
+    Pod, PodRules, PodUid, Preference, Scope, Snapshot, Unmanaged, Volume, VolumeId, named, systems,
 };
 
 pub(crate) use self::policy::{KubeletRole, Policy};
@@ -27,7 +26,8 @@ pub struct Plan {
     pub volumes: Vec<VolumePlan>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, derive_more::Display)]
+#[display("{namespace}/{name}")]
 pub struct PodPlan {
     pub namespace: String,
     pub name: String,
@@ -56,23 +56,18 @@ pub struct VolumePlan {
     pub users: BTreeSet<PodUid>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum PodAction {
-    Release,
-    /// It has a volume that could move, but stays.
-    Keep,
-    /// It is no concern of a release.
-    Ignore,
+named! {
+    pub enum PodAction {
+        Release,
+        /// It has a volume that could move, but stays.
+        Keep,
+        /// It is no concern of a release.
+        Ignore,
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum VolumeAction {
-    Release,
-    Keep,
+named! {
+    pub enum VolumeAction { Release, Keep }
 }
 
 /// Pods that serve storage go after the pods that may be using it.
@@ -93,13 +88,16 @@ pub struct Holds {
     pub spread: bool,
 }
 
-/// Pods that a release takes on although they name no volume that can move.
-#[derive(Clone, Copy)]
-struct Extras<'a> {
+/// Which pods a release takes on, and which it leaves.
+#[derive(Default)]
+pub(crate) struct Selection {
+    pub rules: PodRules,
+    pub holds: Holds,
     /// They have another pod's volume open, and go or stay as if it were their own.
-    holders: &'a BTreeSet<PodUid>,
-    /// Only an operator's release evicts storage servers.
-    evicted_servers: Option<&'a BTreeSet<PodUid>>,
+    pub holders: BTreeSet<PodUid>,
+    /// Only an operator's release evicts Longhorn's share managers and these storage servers, so
+    /// that their budgets are asked and spent.
+    pub evicted_servers: Option<BTreeSet<PodUid>>,
 }
 
 impl Plan {
@@ -108,26 +106,13 @@ impl Plan {
     }
 
     pub fn with_holds(snapshot: &Snapshot, rules: PodRules, holds: &Holds) -> Self {
-        let extras = Extras { holders: &BTreeSet::new(), evicted_servers: None };
-        Self::with_extras(snapshot, rules, holds, extras)
+        Self::of(snapshot, &Selection { rules, holds: holds.clone(), ..Selection::default() })
     }
 
-    /// An operator's release. It also evicts Longhorn's share managers and these storage `servers`,
-    /// so that their budgets are asked and spent.
-    pub(crate) fn for_eviction(
-        snapshot: &Snapshot,
-        rules: PodRules,
-        holds: &Holds,
-        servers: &BTreeSet<PodUid>,
-    ) -> Self {
-        let extras = Extras { holders: &BTreeSet::new(), evicted_servers: Some(servers) };
-        Self::with_extras(snapshot, rules, holds, extras)
-    }
-
-    fn with_extras(snapshot: &Snapshot, rules: PodRules, holds: &Holds, extras: Extras) -> Self {
-        let mut pods: Vec<PodPlan> =
-            snapshot.pods.iter().map(|pod| plan_pod(pod, snapshot, rules, holds, extras)).collect();
-        if holds.spread {
+    pub(crate) fn of(snapshot: &Snapshot, selection: &Selection) -> Self {
+        let mut pods =
+            Vec::from_iter(snapshot.pods.iter().map(|pod| plan_pod(pod, snapshot, selection)));
+        if selection.holds.spread {
             keep_sharers(&mut pods, &snapshot.pods);
         }
 
@@ -154,6 +139,10 @@ impl Plan {
         self.volumes.iter().filter(|volume| volume.action == VolumeAction::Release)
     }
 
+    pub(crate) fn kept_pods(&self) -> impl Iterator<Item = &PodPlan> {
+        self.pods.iter().filter(|pod| pod.action == PodAction::Keep)
+    }
+
     pub fn releases_nothing(&self) -> bool {
         self.released_pods().next().is_none() && self.released_volumes().next().is_none()
     }
@@ -166,22 +155,17 @@ impl VolumePlan {
     }
 }
 
-fn plan_pod(
-    pod: &Pod,
-    snapshot: &Snapshot,
-    rules: PodRules,
-    holds: &Holds,
-    extras: Extras,
-) -> PodPlan {
+fn plan_pod(pod: &Pod, snapshot: &Snapshot, selection: &Selection) -> PodPlan {
+    let Selection { rules, holds, holders, evicted_servers } = selection;
     let can_move = |id: &&VolumeId| !snapshot.volumes.get(id).is_some_and(|v| v.node_bound);
     let volumes: Vec<VolumeId> = pod.volumes.iter().filter(can_move).cloned().collect();
     let goes_last = pod.serves_storage || pod.preference == Some(Preference::Last);
-    let (action, reason) = if volumes.is_empty() && !extras.holders.contains(&pod.uid) {
-        without_volumes(pod, rules, goes_last)
+    let (action, reason) = if volumes.is_empty() && !holders.contains(&pod.uid) {
+        without_volumes(pod, *rules, goes_last)
     } else {
-        with_volumes(pod, rules)
+        with_volumes(pod, *rules)
     };
-    let eviction = (extras.evicted_servers.filter(|_| action == PodAction::Ignore))
+    let eviction = (evicted_servers.as_ref().filter(|_| action == PodAction::Ignore))
         .and_then(|servers| why_evicted(pod, servers));
     let (action, reason) = match (eviction, holds.reasons.get(&pod.uid)) {
         (Some(why), _) => (PodAction::Release, why.to_owned()),
@@ -236,10 +220,8 @@ fn with_volumes(pod: &Pod, rules: PodRules) -> (PodAction, &'static str) {
 }
 
 fn without_volumes(pod: &Pod, rules: PodRules, goes_last: bool) -> (PodAction, &'static str) {
-    let would_move = pod.controller.is_some()
-        && !pod.is_static
+    let would_move = pod.is_replaceable()
         && !pod.finished
-        && !pod.is_owned_by("DaemonSet")
         && !systems::is_node_helper(&pod.labels)
         && pod.preference.is_none();
     if !pod.unread_claims.is_empty() {
@@ -265,7 +247,7 @@ fn keep_sharers(plans: &mut [PodPlan], pods: &[Pod]) {
             let could_go = plan.action == PodAction::Release && pod.deleting.is_none();
             if could_go && plan.volumes.iter().any(|id| keeper.volumes.contains(id)) {
                 plan.action = PodAction::Keep;
-                plan.reason = format!("shares a volume with {}/{}", keeper.namespace, keeper.name);
+                plan.reason = format!("shares a volume with {keeper}");
                 kept.push(other);
             }
         }
@@ -277,10 +259,7 @@ fn plan_volume(id: &VolumeId, users: &[&PodPlan], snapshot: &Snapshot) -> Volume
     let keeper = users.iter().find(|pod| pod.action == PodAction::Keep);
     let (action, reason) = match keeper {
         _ if volume.node_bound => (VolumeAction::Keep, "bound to this node".to_owned()),
-        Some(pod) => {
-            let reason = format!("{}/{} is kept: {}", pod.namespace, pod.name, pod.reason);
-            (VolumeAction::Keep, reason)
-        }
+        Some(pod) => (VolumeAction::Keep, format!("{pod} is kept: {}", pod.reason)),
         None if users.is_empty() => (VolumeAction::Release, "no pod uses it".to_owned()),
         None => (VolumeAction::Release, "every pod that uses it is released".to_owned()),
     };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Extras, Holds, Plan, PodAction, PodPlan, Policy, VolumeAction, VolumePlan, Wave};
+use super::{Holds, Plan, PodAction, PodPlan, Policy, Selection, VolumeAction, VolumePlan, Wave};
 use crate::model::{PodRules, PodUid, Snapshot, VolumeId};
 
 /// Stages run in this order.
@@ -66,8 +66,9 @@ impl StagedPlan {
         observed: &Observed,
     ) -> Self {
         let holds = Holds { reasons: held, spread: !policy.is_final };
-        let extras = Extras { holders: &observed.holders, evicted_servers: None };
-        Plan::with_extras(snapshot, rules, &holds, extras).staged(snapshot, policy, observed)
+        let selection =
+            Selection { rules, holds, holders: observed.holders.clone(), evicted_servers: None };
+        Plan::of(snapshot, &selection).staged(snapshot, policy, observed)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -82,12 +83,7 @@ impl StagedPlan {
 
 impl Plan {
     /// A kept volume is unmounted only if the snapshot has it in use.
-    pub(crate) fn staged(
-        self,
-        snapshot: &Snapshot,
-        policy: Policy,
-        observed: &Observed,
-    ) -> StagedPlan {
+    pub(crate) fn staged(self, node: &Snapshot, policy: Policy, observed: &Observed) -> StagedPlan {
         let is_undeletable = |uid: &PodUid| observed.undeletable.contains(uid);
         let stage_of = |pod: &PodPlan| Stage {
             wave: pod.wave,
@@ -98,7 +94,7 @@ impl Plan {
         let mut volumes = Vec::new();
         for volume in &self.volumes {
             let moves = volume.action == VolumeAction::Release;
-            let is_mounted = !volume.node_bound && snapshot.in_use.contains(&volume.id);
+            let is_mounted = !volume.node_bound && node.in_use.contains(&volume.id);
             if moves || (policy.stops_kept_pods && is_mounted) {
                 let stays = !moves || volume.users.iter().any(is_undeletable);
                 // It cannot be unmounted before the pods that hold it have had their turn.

@@ -1,10 +1,9 @@
 //! What the engine can ask of the world. Every action runs under a time limit of its own.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use super::ports::{Cluster, Failure, Force, Host, Stop, StopOrder, Teardown};
+use super::ports::{Cluster, Failure, Force, Host, PerVolume, Stop, StopOrder, Teardown};
 use crate::model::{Pod, PodUid, Trigger, Volume, VolumeId};
 use crate::safety::{
     Deletable, Evidence, HostSnapshot, Idle, PodHolder, PodReleased, Released, Round, Stoppable,
@@ -58,34 +57,23 @@ pub enum Key {
     TearDown(VolumeId),
 }
 
-/// What an action that succeeded has to tell.
+/// What an action that succeeded has to tell. The effect of one that is only `Done` shows in a
+/// later reading, and `lacks` is what a pod's containers had to go without.
 pub enum Reply {
-    /// Its effect shows in a later reading.
     Done,
     Tainted,
     Refreshed,
     BudgetsBreached(Vec<String>),
     DataAtRisk(Vec<String>),
-    Attacher {
-        driver: String,
-        why_missing: Option<String>,
-    },
+    Attacher(String, Option<String>),
     RemovedFromVolumesInUse(Vec<Released>),
-    Host {
-        snapshot: HostSnapshot,
-        asked_for: Vec<PodUid>,
-    },
-    Holders(Vec<(VolumeId, Vec<PodHolder>)>),
-    Scanned(BTreeMap<VolumeId, Evidence>),
+    Host { snapshot: HostSnapshot, asked_for: Vec<PodUid> },
+    Holders(Vec<(Vec<PodHolder>, VolumeId)>),
+    Scanned(PerVolume<Evidence>),
     KubeletShutsDown(bool),
     KubeletStopped,
-    /// `lacks` is what its containers had to go without.
-    PodStopped {
-        uid: PodUid,
-        how: Stop,
-        lacks: Vec<String>,
-    },
-    TornDown(VolumeId),
+    PodStopped { uid: PodUid, how: Stop, lacks: Vec<String> },
+    TornDown(VolumeId, Option<Shortfall>),
 }
 
 pub enum Shortfall {
@@ -116,7 +104,7 @@ impl Shortfall {
 impl Key {
     /// The release needs the API server for it, so its fate says whether the server answers.
     pub const fn needs_api(&self) -> bool {
-        use Key::{CheckAttacher, Delete, ForceDelete, Refresh, RemoveFromVolumesInUse, Taint};
+        use Key::*;
         matches!(
             self,
             Taint
@@ -129,16 +117,9 @@ impl Key {
     }
 
     pub const fn changes_host(&self) -> bool {
-        use Key::{EndHolders, Signal, SignalSidecars, StopKubelet, StopThroughRuntime, TearDown};
-        matches!(
-            self,
-            EndHolders(_)
-                | StopKubelet
-                | StopThroughRuntime(_)
-                | Signal(_)
-                | SignalSidecars(_)
-                | TearDown(_)
-        )
+        use Key::*;
+        let stops_pod = matches!(self, StopThroughRuntime(_) | Signal(_) | SignalSidecars(_));
+        stops_pod || matches!(self, EndHolders(_) | StopKubelet | TearDown(_))
     }
 }
 
@@ -180,59 +161,47 @@ impl Action {
     }
 
     async fn perform(self, cluster: &impl Cluster, host: &impl Host) -> Result<Reply, Failure> {
-        let done = |()| Reply::Done;
-        match self {
-            Self::Taint(trigger) => cluster.close_node(trigger).await.map(|()| Reply::Tainted),
-            Self::Refresh => cluster.refresh().await.map(|()| Reply::Refreshed),
-            Self::CheckBudgets(pods) => {
-                cluster.breached_budgets(&pods).await.map(Reply::BudgetsBreached)
+        use Reply::*;
+        Ok(match self {
+            Self::Taint(trigger) => cluster.close_node(trigger).await.map(|()| Tainted)?,
+            Self::Refresh => cluster.refresh().await.map(|()| Refreshed)?,
+            Self::CheckBudgets(pods) => BudgetsBreached(cluster.breached_budgets(&pods).await?),
+            Self::CheckData => DataAtRisk(cluster.data_at_risk().await?),
+            Self::CheckAttacher(it) => Attacher(it.clone(), cluster.missing_attacher(&it).await?),
+            Self::Delete(it, grace, why) => {
+                cluster.delete_pod(it.pod(), grace, why).await.map(|()| Done)?
             }
-            Self::CheckData => cluster.data_at_risk().await.map(Reply::DataAtRisk),
-            Self::CheckAttacher(driver) => {
-                let why_missing = cluster.missing_attacher(&driver).await?;
-                Ok(Reply::Attacher { driver, why_missing })
-            }
-            Self::Delete(pod, grace, why) => {
-                cluster.delete_pod(pod.pod(), grace, why).await.map(done)
-            }
-            Self::ForceDelete(pod) => cluster.finish_pod(&pod).await.map(done),
+            Self::ForceDelete(pod) => cluster.finish_pod(&pod).await.map(|()| Done)?,
             Self::RemoveFromVolumesInUse(volumes) => {
-                cluster.offer(&volumes).await?;
-                Ok(Reply::RemovedFromVolumesInUse(volumes))
+                cluster.offer(&volumes).await.map(|()| RemovedFromVolumesInUse(volumes))?
             }
             Self::ReadHost(asked_for, volumes) => {
-                let snapshot = host.glance(&asked_for, &volumes).await?;
-                Ok(Reply::Host { snapshot, asked_for })
+                Host { snapshot: host.glance(&asked_for, &volumes).await?, asked_for }
             }
             Self::FindHolders(of) => {
                 let mut found = host.outsiders_with_pods(&of).await?;
-                let holders = |it: UsedVolume| {
-                    let holders = found.remove(&it.volume.id).unwrap_or_default();
-                    (it.volume.id, holders)
-                };
-                Ok(Reply::Holders(of.into_iter().map(holders).collect()))
+                let holders = |id| (found.remove(&id).unwrap_or_default(), id);
+                Holders(of.into_iter().map(|it| it.volume.id).map(holders).collect())
             }
             Self::Scan(idle) => {
-                let volumes: Vec<UsedVolume> = idle.iter().map(Idle::volume).cloned().collect();
-                host.inspect(&volumes).await.map(Reply::Scanned)
+                let volumes = Vec::from_iter(idle.iter().map(Idle::volume).cloned());
+                Scanned(Ok(host.inspect(&volumes).await?))
             }
-            Self::EndHolders(of, force) => host.end_outsiders(&of, force).await.map(done),
-            Self::CheckKubeletsShutdown => {
-                host.kubelet_shuts_down().await.map(Reply::KubeletShutsDown)
-            }
-            Self::StopKubelet => host.stop_kubelet().await.map(|()| Reply::KubeletStopped),
+            Self::EndHolders(of, force) => host.end_outsiders(&of, force).await.map(|()| Done)?,
+            Self::CheckKubeletsShutdown => KubeletShutsDown(host.kubelet_shuts_down().await?),
+            Self::StopKubelet => host.stop_kubelet().await.map(|()| KubeletStopped)?,
             Self::StopPod(pod, how, order) => {
                 let lacks = host.stop_pod_in_order(pod.uid(), how, &order).await?;
-                Ok(Reply::PodStopped { uid: pod.uid().clone(), how, lacks })
+                PodStopped { uid: pod.uid().clone(), how, lacks }
             }
             Self::SignalSidecars(pod, grace, order) => {
-                host.signal_sidecars(pod.uid(), grace, &order).await.map(done)
+                host.signal_sidecars(pod.uid(), grace, &order).await.map(|()| Done)?
             }
             Self::TearDown(idle, how, _) => {
                 host.tear_down(idle.volume(), how).await?;
-                Ok(Reply::TornDown(idle.volume().volume.id.clone()))
+                TornDown(idle.volume().volume.id.clone(), None)
             }
-        }
+        })
     }
 }
 
@@ -240,12 +209,10 @@ impl Task {
     pub async fn run(self, cluster: &impl Cluster, host: &impl Host) -> Completion {
         let Self { action, asked_in, limit } = self;
         let key = action.key();
+        let late = || Failure(format!("no answer within {} s", limit.as_secs()));
         let result = match tokio::time::timeout(limit, action.perform(cluster, host)).await {
             Ok(result) => result.map_err(Shortfall::Failed),
-            Err(_) => {
-                let why = Failure(format!("no answer within {} s", limit.as_secs()));
-                Err(Shortfall::Unfinished(why))
-            }
+            Err(_) => Err(Shortfall::Unfinished(late())),
         };
         Completion { key, asked_in, result }
     }

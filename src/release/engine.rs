@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::action::{Action, Completion, Key, Reply};
 use super::context::{Context, PREPARATION_WAIT};
+use super::facts::Facts;
 use super::holders::Holders;
 use super::kubelet::KubeletUnit;
 use super::pod::PodMachine;
@@ -19,7 +20,7 @@ use super::volumes::Volumes;
 use crate::model::record::Step;
 use crate::model::{Attachment, PodRules, PodUid, Role, Trigger};
 use crate::plan::{KubeletRole, Stage, StagedPlan, StagedVolume};
-use crate::safety::{KnownPod, KnownVolume, Ledger};
+use crate::safety::{KnownPod, Ledger};
 
 /// The most that a node with nothing to release waits for the API server.
 const EMPTY_NODE_WAIT: Duration = Duration::from_secs(1);
@@ -42,8 +43,7 @@ pub struct Order {
 pub struct Engine<'a> {
     pub order: Order,
     pub cx: Context<'a>,
-    pub ledger: Ledger,
-    pub plan: StagedPlan,
+    pub facts: Facts,
     pub pods: Pods,
     pub volumes: Volumes,
     pub kubelet: KubeletUnit,
@@ -54,23 +54,15 @@ pub struct Engine<'a> {
 impl<'a> Engine<'a> {
     pub fn new(order: Order, reporter: &'a dyn Reporter, now: Instant) -> Self {
         let cx = Context::new(order.trigger, order.time, reporter, now);
-        let (plan, pods, volumes, kubelet, poll, holders) = Default::default();
-        Self {
-            order,
-            ledger: Ledger::new(cx.policy),
-            cx,
-            plan,
-            pods,
-            volumes,
-            kubelet,
-            poll,
-            holders,
-        }
+        let facts = Facts { ledger: Ledger::new(cx.policy), plan: StagedPlan::default() };
+        let (pods, volumes, kubelet, poll, holders) = Default::default();
+        Self { order, cx, facts, pods, volumes, kubelet, poll, holders }
     }
 
     /// Takes in the cluster's view, and plans anew.
     pub fn observe(&mut self, cluster: &impl Cluster, now: Instant) {
-        let Self { order, cx, ledger, plan, pods, volumes, holders, .. } = self;
+        let Self { order, cx, facts, pods, volumes, holders, .. } = self;
+        let ledger = &mut facts.ledger;
         let snapshot = cluster.snapshot();
         pods.see_arrivals(ledger, &snapshot, cluster);
         ledger.see_cluster(snapshot);
@@ -78,30 +70,28 @@ impl<'a> Engine<'a> {
 
         let observed = pods.observe(cx, ledger, holders);
         let held = order.holds.clone().into_iter().chain(pods.holds(cx, ledger)).collect();
-        *plan = StagedPlan::new(&ledger.snapshot(), order.rules, cx.policy, held, &observed);
-        for (known, pod) in pods::staged(ledger, plan) {
+        facts.plan = StagedPlan::new(&ledger.snapshot(), order.rules, cx.policy, held, &observed);
+        for (known, pod) in facts.staged_pods() {
             cx.schedule.expect(pod.stage, known.pod.grace);
         }
-        for volume in &plan.volumes {
-            let Some(known) = ledger.volumes().get(&volume.plan.id) else { continue };
-            let mut users = known.users.iter().filter_map(|uid| ledger.pods().get(uid));
-            let attachment = if !volume.moves() || volume.plan.attachment.is_none() || order.dry_run
-            {
+        for (id, known, volume) in facts.staged_volumes() {
+            let mut users = known.users.iter().filter_map(|uid| facts.pod(uid));
+            let attachment = if !volume.moves() || !id.is_csi() || order.dry_run {
                 Attachment::Gone
             } else if users.all(KnownPod::is_ending) {
-                cluster.attachment(&volume.plan.id)
+                cluster.attachment(id)
             } else {
                 // A watch costs two requests, which must not get ahead of the deletions.
                 Attachment::Unknown
             };
-            volumes.machine(&volume.plan.id).see(known, attachment);
+            volumes.machine(id).see(known, attachment);
         }
-        self.poll.measure_progress(cx, ledger, plan);
+        self.poll.measure_progress(cx, facts);
     }
 
     /// The steps of a release, in their order. Each does what is due, and none waits.
     pub fn act(&mut self) {
-        self.poll.read_host(&mut self.cx, &self.ledger, &self.plan);
+        self.poll.read_host(&mut self.cx, &self.facts);
         self.refresh();
         if self.order.dry_run {
             return;
@@ -114,29 +104,27 @@ impl<'a> Engine<'a> {
         }
         self.advance_stage();
 
-        let Self { cx, ledger, plan, pods, volumes, kubelet, holders, .. } = self;
-        pods.delete(cx, ledger, plan, holders);
-        let kubelet_is_in_the_way = pods.stop(cx, ledger, plan, holders);
+        let Self { cx, facts, pods, volumes, kubelet, holders, .. } = self;
+        pods.delete(cx, facts, holders);
+        let kubelet_is_in_the_way = pods.stop(cx, facts, holders);
         if kubelet_is_in_the_way {
-            kubelet.stop(cx, ledger, plan, pods, volumes);
+            kubelet.stop(cx, facts, pods, volumes);
         }
-        pods::report_stopped(cx, ledger, plan);
-        volumes.free(cx, ledger, plan, pods, holders);
-        pods::force_delete(cx, ledger, plan);
-        volumes.request_detaches(cx, ledger, plan);
+        cx.log.milestone(Step::Stop, facts.count_if_all(cx, |known| !known.may_write()), cx.now);
+        volumes.free(cx, facts, pods, holders);
+        pods::force_delete(cx, facts);
+        volumes.request_detaches(cx, facts);
     }
 
     pub fn apply(&mut self, completion: Completion, now: Instant) {
-        let Self { cx, ledger, pods, volumes, kubelet, holders, .. } = self;
+        let Self { cx, facts: Facts { ledger, .. }, pods, volumes, kubelet, holders, .. } = self;
         cx.see_completion(&completion, now);
         let Completion { key, asked_in, result } = completion;
         self.poll.see_end_of(&key, now);
         let reply = match (result, key) {
             (Ok(reply), _) => reply,
-            (Err(why), Key::Scan) => {
-                return volumes.see_scan(cx, ledger, holders, Err(why.failure()));
-            }
-            (Err(why), Key::TearDown(id)) => return volumes.see_teardown(&id, Some(why), now),
+            (Err(why), Key::Scan) => Reply::Scanned(Err(why.failure().clone())),
+            (Err(why), Key::TearDown(id)) => Reply::TornDown(id, Some(why)),
             // Any other is asked for again while it is needed.
             (Err(_), _) => return,
         };
@@ -150,7 +138,9 @@ impl<'a> Engine<'a> {
             Reply::Refreshed => ledger.see_refresh(asked_in),
             Reply::BudgetsBreached(lines) => cx.log.warn(Event::BudgetBreached, lines),
             Reply::DataAtRisk(lines) => cx.log.warn(Event::DataAtRisk, lines),
-            Reply::Attacher { driver, why_missing } => volumes.see_attacher(driver, why_missing),
+            Reply::Attacher(driver, missing) => {
+                _ = volumes.missing_attachers.insert(driver, missing)
+            }
             Reply::RemovedFromVolumesInUse(released) => volumes.see_removal(&released, now),
             Reply::Host { snapshot, asked_for } => {
                 cx.see_kubelet(snapshot.kubelet);
@@ -158,25 +148,25 @@ impl<'a> Engine<'a> {
                 ledger.see_host(snapshot, &asked_for, asked_in);
             }
             Reply::Holders(all) => {
-                for (id, found) in all {
+                for (found, id) in all {
                     ledger.see_holders(&id, found, now);
                     holders.see_search(cx, ledger, &id);
                 }
             }
-            Reply::Scanned(evidence) => volumes.see_scan(cx, ledger, holders, Ok(&evidence)),
+            Reply::Scanned(evidence) => volumes.see_scan(cx, ledger, holders, &evidence),
             Reply::KubeletShutsDown(is_under_way) => kubelet.shuts_down = Some(is_under_way),
             Reply::KubeletStopped => ledger.see_kubelet_stopped(),
             Reply::PodStopped { uid, how, lacks } => {
-                if let Some(known) = ledger.pods().get(&uid) {
-                    pods.see_stop(cx, known, how, lacks);
-                }
+                let Some(KnownPod { pod, .. }) = ledger.pod(&uid) else { return };
+                pods.machine(&uid).see_stop(how, now);
+                lacks.into_iter().for_each(|lack| cx.log.note(format!("pod {pod}: {lack}")));
             }
-            Reply::TornDown(id) => volumes.see_teardown(&id, None, now),
+            Reply::TornDown(id, shortfall) => volumes.machine(&id).see_teardown(shortfall, now),
         }
     }
 
     pub fn is_finished(&self) -> bool {
-        let Self { cx, ledger, plan, .. } = self;
+        let Self { cx, facts: facts @ Facts { ledger, plan }, .. } = self;
         let (waited, has_looked) = (cx.now - cx.schedule.start, ledger.has_read_host());
         if self.order.dry_run {
             return (has_looked && ledger.cluster_read().is_some()) || waited >= EMPTY_NODE_WAIT;
@@ -185,24 +175,20 @@ impl<'a> Engine<'a> {
         let saw_late_pods = cx.tainted.is_some() && ledger.cluster_read() >= cx.tainted;
         if plan.is_empty() {
             let has_asked = saw_late_pods && !cx.tasks.is_running(&Key::CheckData);
-            let has_waited = has_asked || waited >= EMPTY_NODE_WAIT;
-            return if has_looked {
-                is_explained && has_waited
-            } else {
-                waited >= cx.stall_timeout()
-            };
+            let is_empty = is_explained && (has_asked || waited >= EMPTY_NODE_WAIT);
+            return if has_looked { is_empty } else { waited >= cx.stall_timeout() };
         }
         self.leaves_it_to_next_pass()
             || (has_looked
                 && is_explained
                 && (saw_late_pods || waited >= PREPARATION_WAIT)
-                && pods::are_finished(cx, ledger, plan)
+                && pods::are_finished(cx, facts)
                 && plan.volumes.iter().all(|volume| self.volumes.is_finished(cx, volume)))
     }
 
     /// The next pass starts afresh, and meanwhile the pods that stay get their kubelet back.
     fn leaves_it_to_next_pass(&self) -> bool {
-        let Self { cx, ledger, pods, .. } = self;
+        let Self { cx, facts: Facts { ledger, .. }, pods, .. } = self;
         let is_being_stopped = |(uid, known): (&PodUid, &KnownPod)| {
             known.may_write() && pods.get(uid).is_some_and(PodMachine::is_taken_over)
         };
@@ -211,7 +197,8 @@ impl<'a> Engine<'a> {
             && cx.now >= cx.progressed + cx.stall_timeout() * 2
             && self.count_blocked() > 0
             && !ledger.pods().iter().any(is_being_stopped);
-        !cx.policy.is_final && !cx.tasks.is_changing_host() && (cx.is_api_lost() || needs_kubelet)
+        let is_changing_host = cx.tasks.running().any(Key::changes_host);
+        !cx.policy.is_final && !is_changing_host && (cx.is_api_lost() || needs_kubelet)
     }
 
     /// For a release that was cancelled then. A driver may take minutes, and needs no one to wait.
@@ -222,15 +209,13 @@ impl<'a> Engine<'a> {
     }
 
     pub fn count_blocked(&self) -> usize {
-        let is_blocked = |StagedVolume { plan, .. }: &&StagedVolume| {
-            self.volumes.get(&plan.id).is_some_and(|machine| machine.refusal.is_some())
-                || self.ledger.volumes().get(&plan.id).and_then(KnownVolume::first_holder).is_some()
-        };
-        self.plan.volumes.iter().filter(is_blocked).count()
+        let is_refused = |id| self.volumes.get(id).is_some_and(|machine| machine.refusal.is_some());
+        let volumes = self.facts.staged_volumes();
+        volumes.filter(|(id, known, _)| is_refused(id) || known.first_holder().is_some()).count()
     }
 
     fn refresh(&mut self) {
-        let Self { order, cx, ledger, .. } = self;
+        let Self { order, cx, facts: Facts { ledger, .. }, .. } = self;
         let is_first = ledger.cluster_read().is_none()
             && (order.dry_run || cx.now >= cx.schedule.start + EMPTY_NODE_WAIT);
         let is_old = ledger.cluster_read() < cx.tainted || ledger.has_unexplained_pod();
@@ -242,7 +227,7 @@ impl<'a> Engine<'a> {
 
     /// A later stage stops the kubelet or a storage pod, which an earlier one may still need.
     fn advance_stage(&mut self) {
-        let Self { cx, ledger, plan, .. } = self;
+        let Self { cx, facts: Facts { ledger, plan }, .. } = self;
         let is_unsure = ledger.cluster_read().is_none() || ledger.has_unexplained_pod();
         if !ledger.has_read_host() || (is_unsure && !cx.is_api_lost()) {
             return;
@@ -251,7 +236,7 @@ impl<'a> Engine<'a> {
             // Waiting for such a teardown would cost a later stage's pods their grace.
             let is_slow = cx.tasks.is_running(&Key::TearDown(plan.id.clone()))
                 && cx.schedule.is_due(*stage, cx.now);
-            !is_slow && !ledger.volumes().get(&plan.id).is_some_and(KnownVolume::is_free)
+            !is_slow && !ledger.is_free(&plan.id)
         };
         let pods = plan.pods.iter().filter(|(uid, _)| !ledger.is_stopped(uid)).map(|it| it.1.stage);
         let volumes = plan.volumes.iter().filter(is_awaited).map(|volume| volume.stage);

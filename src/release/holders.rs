@@ -10,9 +10,10 @@ use tokio::time::Instant;
 
 use super::action::{Action, Key};
 use super::context::Context;
+use super::facts::Facts;
 use super::ports::{Event, Force};
 use crate::model::{PodUid, VolumeId};
-use crate::plan::{StagedPlan, StagedVolume};
+use crate::plan::StagedVolume;
 use crate::safety::{KnownPod, KnownVolume, Ledger, PodHolder, SEARCH_IS_FRESH};
 
 /// A pod that only looks into a volume, as a monitor does, is gone from it sooner.
@@ -35,11 +36,9 @@ struct OfVolume {
 }
 
 pub fn held_by(ledger: &Ledger, (holder, pod): &PodHolder) -> String {
-    match pod.as_ref().map(|uid| (uid, ledger.pods().get(uid))) {
-        None => format!("held by {holder}"),
-        Some((uid, None)) => format!("held by pod {uid}: {holder}"),
-        Some((_, Some(known))) => format!("held by pod {}: {holder}", known.pod),
-    }
+    let Some(uid) = pod else { return format!("held by {holder}") };
+    let name = ledger.pod(uid).map_or(uid.to_string(), |known| known.pod.to_string());
+    format!("held by pod {name}: {holder}")
 }
 
 impl Holders {
@@ -52,19 +51,14 @@ impl Holders {
     }
 
     /// `awaited` are the volumes of the pods that are next to be deleted.
-    pub fn search(
-        &mut self,
-        cx: &mut Context,
-        ledger: &Ledger,
-        plan: &StagedPlan,
-        awaited: &[&VolumeId],
-    ) {
+    pub fn search(&mut self, cx: &mut Context, facts: &Facts, awaited: &[&VolumeId]) {
+        let Facts { ledger, plan } = facts;
         let others = plan.volumes.iter().filter(|volume| self.needs_search(cx, ledger, volume));
         let ids: BTreeSet<&VolumeId> =
             others.map(|volume| &volume.plan.id).chain(awaited.iter().copied()).collect();
         let mut stale = Vec::new();
-        for known in ids.into_iter().filter_map(|id| ledger.volumes().get(id)) {
-            let runs = |uid: &PodUid| ledger.pods().get(uid).is_some_and(KnownPod::may_write);
+        for known in ids.into_iter().filter_map(|id| ledger.volume(id)) {
+            let runs = |uid: &PodUid| ledger.pod(uid).is_some_and(KnownPod::may_write);
             let is_held = self.lasting(&known.volume.id).any(runs);
             let gap = if is_held { WHILE_HELD } else { SEARCH_IS_FRESH / 2 };
             if known.search.as_ref().is_none_or(|(at, _)| cx.now >= *at + gap) {
@@ -81,7 +75,7 @@ impl Holders {
 
     /// A release that stops holders has to know them before it unmounts.
     fn needs_search(&self, cx: &Context, ledger: &Ledger, volume: &StagedVolume) -> bool {
-        let Some(known) = ledger.volumes().get(&volume.plan.id) else { return false };
+        let Some(known) = ledger.volume(&volume.plan.id) else { return false };
         let is_first = volume.stage.stays && known.search.is_none();
         let was_met = self.0.get(&volume.plan.id).is_some_and(|it| it.was_met_by_scan);
         cx.policy.ends_holders
@@ -91,7 +85,7 @@ impl Holders {
     }
 
     pub fn see_search(&mut self, cx: &mut Context, ledger: &Ledger, id: &VolumeId) {
-        let Some(known) = ledger.volumes().get(id) else { return };
+        let Some(known) = ledger.volume(id) else { return };
         if let Some(first) = known.first_holder() {
             let message = format!("{}: {}; its pods stay", known.volume, held_by(ledger, first));
             cx.log.report_once(Event::VolumeBlocked, message);
@@ -113,9 +107,7 @@ impl Holders {
     }
 
     pub fn see_free(&mut self, id: &VolumeId) {
-        if let Some(own) = self.0.get_mut(id) {
-            (own.pods, own.lasting) = Default::default();
-        }
+        self.0.entry(id.clone()).and_modify(|own| (own.pods, own.lasting) = Default::default());
     }
 
     /// The shutdown would end them in a moment anyway.
@@ -143,9 +135,9 @@ impl Holders {
     pub fn delay_teardown(&self, cx: &Context, ledger: &Ledger, volume: &StagedVolume) -> bool {
         let id = &volume.plan.id;
         let runs = |uid: &PodUid| {
-            ledger.pods().get(uid).is_none_or(|it| !it.pod.serves_storage && !it.is_empty())
+            ledger.pod(uid).is_none_or(|it| !it.pod.serves_storage && !it.is_empty())
         };
-        let is_unknown = ledger.volumes().get(id).is_some_and(|known| known.search.is_none())
+        let is_unknown = ledger.volume(id).is_some_and(|known| known.search.is_none())
             && self.needs_search(cx, ledger, volume)
             && cx.tasks.failure(&Key::FindHolders).is_none();
         cx.policy.ends_holders

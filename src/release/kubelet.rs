@@ -2,11 +2,12 @@
 
 use super::action::{Action, Key};
 use super::context::{Context, KubeletHealth};
-use super::pods::{self, Pods};
+use super::facts::Facts;
+use super::pods::Pods;
 use super::ports::Event;
 use super::volumes::Volumes;
 use crate::plan::{KubeletRole, StagedPlan};
-use crate::safety::{KnownPod, Ledger};
+use crate::safety::KnownPod;
 
 /// A logind that fails the first few questions holds no shutdown back for the kubelet either.
 const MOST_UNANSWERED: u32 = 3;
@@ -20,24 +21,15 @@ pub struct KubeletUnit {
 }
 
 impl KubeletUnit {
-    pub fn stop(
-        &self,
-        cx: &mut Context,
-        ledger: &Ledger,
-        plan: &StagedPlan,
-        pods: &Pods,
-        volumes: &Volumes,
-    ) {
+    pub fn stop(&self, cx: &mut Context, facts: &Facts, pods: &Pods, volumes: &Volumes) {
         let in_grace = |known: &KnownPod| {
             pods.get(&known.pod.uid).is_some_and(|machine| machine.is_in_grace(known, cx.now))
         };
         let runs_hooks = cx.kubelet == KubeletHealth::Answering
             && !cx.stage.stays
-            && pods::staged(ledger, plan).any(|(known, _)| in_grace(known));
-        if ledger.has_stopped_kubelet()
-            || runs_hooks
-            || (self.hosts_api && needs_api(cx, plan, volumes))
-        {
+            && facts.staged_pods().any(|(known, _)| in_grace(known));
+        let serves_api = self.hosts_api && needs_api(cx, &facts.plan, volumes);
+        if facts.has_stopped_kubelet() || runs_hooks || serves_api {
             return;
         }
         if self.awaits_own_shutdown(cx) {

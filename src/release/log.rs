@@ -59,20 +59,15 @@ impl<'a> ReleaseLog<'a> {
         self.steps.push(StepTime { step, at_ms: milliseconds(now - self.start) });
     }
 
-    /// A step that `count` pods have now passed. It is news when they are more than before.
-    pub fn milestone(
-        &mut self,
-        step: Step,
-        event: Event,
-        count: usize,
-        text: String,
-        now: Instant,
-    ) {
+    /// `count` pods are now deleted, or stopped. It is news when they are more than before.
+    pub fn milestone(&mut self, step: Step, count: Option<usize>, now: Instant) {
         let before = self.counts.entry(step).or_default();
-        if count > *before {
-            *before = count;
-            self.step(step, now);
-            self.report(event, text);
+        let Some(count) = count.filter(|count| count > before) else { return };
+        *before = count;
+        self.step(step, now);
+        match step {
+            Step::Delete => self.report(Event::PodsDeleted, format!("{count} pod(s) deleted")),
+            _ => self.report(Event::PodsStopped, format!("{count} pod(s) stopped")),
         }
     }
 }

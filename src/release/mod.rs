@@ -7,6 +7,7 @@
 mod action;
 mod context;
 mod engine;
+mod facts;
 mod holders;
 mod kubelet;
 mod log;

@@ -5,40 +5,35 @@ use super::engine::Engine;
 use super::holders::held_by;
 use super::log::milliseconds;
 use super::pod::PodMachine;
-use super::pods;
-use super::volume::{Detach, VolumeMachine};
+use super::volume::Detach;
 use crate::model::record::{Outcome, Step, VolumeRecord, VolumeState};
 use crate::model::{Attachment, PodUid, Record, marks};
 use crate::plan::{StagedVolume, VolumePlan};
 use crate::safety::{Blocked, KnownVolume};
 
-pub fn record(mut engine: Engine, is_cancelled: bool) -> Record {
-    let judged = engine.plan.volumes.iter().map(|volume| judge(&engine, volume));
-    let volumes: Vec<VolumeRecord> = judged.chain(engine.plan.untouched().map(kept)).collect();
+pub fn record(engine: Engine, is_cancelled: bool) -> Record {
+    let plan = &engine.facts.plan;
+    let judged = plan.volumes.iter().map(|volume| judge(&engine, volume));
+    let volumes: Vec<VolumeRecord> = judged.chain(plan.untouched().map(kept)).collect();
     let mut fell_short = volumes.iter().any(|volume| volume.step.is_some());
 
-    let Engine { order, cx, ledger, plan, volumes: machines, .. } = &mut engine;
-    for (known, pod) in pods::staged(ledger, plan) {
+    let Engine { order, mut cx, facts, volumes: machines, .. } = engine;
+    for (known, pod) in facts.staged_pods() {
         if pod.leaves && pod.moving.is_empty() && !known.is_gone() && !order.dry_run {
             cx.log.note(format!("pod {} is not gone", known.pod));
             fell_short = true;
         }
     }
-    for id in plan.volumes.iter().map(|volume| &volume.plan.id) {
-        let both = machines.get(id).zip(ledger.volumes().get(id));
-        if let Some(note) = both.and_then(|(machine, known)| machine.failed_teardown(ledger, known))
-        {
-            cx.log.note(note);
-        }
-    }
+    let failed = |(id, known, _)| machines.get(id)?.failed_teardown(&facts, known);
+    facts.staged_volumes().filter_map(failed).for_each(|note| cx.log.note(note));
     if let Some(failure) = cx.tasks.failure(&Key::ReadHost) {
-        fell_short |= !ledger.has_read_host();
+        fell_short |= !facts.has_read_host();
         cx.log.note(format!("the host could not be read: {failure}"));
     }
     if let Some(failure) = cx.tasks.failure(&Key::Taint) {
         cx.log.note(format!("the node could not be tainted: {failure}"));
     }
-    let Engine { order, cx, .. } = engine;
+
     Record {
         version: marks::FORMAT,
         trigger: order.trigger,
@@ -61,14 +56,15 @@ pub fn record(mut engine: Engine, is_cancelled: bool) -> Record {
 
 fn judge(engine: &Engine, volume: &StagedVolume) -> VolumeRecord {
     let (id, as_kept) = (&volume.plan.id, kept(&volume.plan));
-    let Some((known, machine)) = engine.ledger.volumes().get(id).zip(engine.volumes.get(id)) else {
+    let Some((known, machine)) = engine.facts.volume(id).zip(engine.volumes.get(id)) else {
         return as_kept;
     };
-    let unfinished = machine.unfinished_teardown(&engine.ledger, known);
+    let unfinished =
+        machine.unfinished_teardown(&engine.facts, known).map(|it| (Step::Unmount, it));
     let (state, shortfall) = match (volume.moves(), machine.detach()) {
         (true, _) if engine.order.dry_run => (VolumeState::WouldRelease, None),
         (false, _) if engine.order.dry_run => return as_kept,
-        (_, None) => (VolumeState::Blocked, Some(why_not_free(engine, volume, known, machine))),
+        (_, None) => (VolumeState::Blocked, Some(why_not_free(engine, volume, known))),
         (false, Some(_)) if unfinished.is_none() => return as_kept,
         (false, Some(_)) => (VolumeState::Kept, unfinished),
         (true, Some(detach)) if detach.is_done() => (VolumeState::Detached, unfinished),
@@ -81,28 +77,22 @@ fn judge(engine: &Engine, volume: &StagedVolume) -> VolumeRecord {
     VolumeRecord { state, step, reason, ..as_kept }
 }
 
-fn why_not_free(
-    engine: &Engine,
-    volume: &StagedVolume,
-    known: &KnownVolume,
-    machine: &VolumeMachine,
-) -> (Step, String) {
-    let Engine { cx, ledger, kubelet, .. } = engine;
+fn why_not_free(engine: &Engine, volume: &StagedVolume, known: &KnownVolume) -> (Step, String) {
+    let Engine { cx, facts: ledger, kubelet, volumes, .. } = engine;
+    let refusal = volumes.get(&volume.plan.id).and_then(|machine| machine.refusal.as_ref());
     let of_a_pod = known.first_holder().filter(|(_, pod)| pod.is_some());
-    match (machine.refusal.as_ref().map(|refusal| &refusal.blocked), of_a_pod) {
+    match (refusal.map(|refusal| &refusal.blocked), of_a_pod) {
         (Some(_), Some(holder)) => return (Step::Prove, held_by(ledger, holder)),
         (Some(mounted @ Blocked::Mounted(_)), None) => return (Step::Unmount, mounted.to_string()),
         (Some(blocked), None) => return (Step::Prove, blocked.to_string()),
         (None, _) => {}
     }
     let running = known.users.iter().find(|uid| !ledger.is_stopped(uid));
-    let Some(pod) = running.and_then(|uid| ledger.pods().get(uid)) else {
+    let Some(pod) = running.and_then(|uid| ledger.pod(uid)) else {
         let keys = [Key::TearDown(volume.plan.id.clone()), Key::ReadHost, Key::Refresh];
         let reason = match of_a_pod {
             Some(holder) => held_by(ledger, holder),
-            None if cx.tasks.is_running(&keys[0]) => {
-                "its teardown did not finish in time".to_owned()
-            }
+            None if cx.tasks.is_running(&keys[0]) => "its teardown did not finish in time".into(),
             None => explain(engine, "not unmounted in time".to_owned(), &keys),
         };
         return (Step::Unmount, reason);
@@ -133,13 +123,8 @@ fn why_not_detached(engine: &Engine, volume: &StagedVolume, detach: &Detach) -> 
     let in_vain = engine.volumes.why_not_to_wait(&engine.cx, &volume.plan.id, detach);
     if detach.requested.is_none() {
         let of_pod = |uid: &PodUid| [Key::Delete(uid.clone()), Key::ForceDelete(uid.clone())];
-        let keys: Vec<Key> = volume
-            .plan
-            .users
-            .iter()
-            .flat_map(of_pod)
-            .chain([Key::RemoveFromVolumesInUse])
-            .collect();
+        let mut keys = Vec::from_iter(volume.plan.users.iter().flat_map(of_pod));
+        keys.push(Key::RemoveFromVolumesInUse);
         let waiting = || explain(engine, "a pod that uses it is not gone yet".to_owned(), &keys);
         return (Step::RequestDetach, in_vain.unwrap_or_else(waiting));
     }

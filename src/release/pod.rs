@@ -7,10 +7,11 @@ use tokio::time::Instant;
 
 use super::action::{Action, Key};
 use super::context::Context;
+use super::facts::Facts;
 use super::ports::{Event, Stop, StopOrder};
 use super::schedule::LONGEST_TIME;
-use crate::plan::{Plan, Stage};
-use crate::safety::{KnownPod, Ledger, Stoppable};
+use crate::plan::Stage;
+use crate::safety::{KnownPod, Stoppable};
 
 /// How long after a pod's grace the kubelet or the runtime may take to kill it.
 const KILL_SLACK: Duration = Duration::from_secs(3);
@@ -117,14 +118,7 @@ impl PodMachine {
         };
     }
 
-    pub fn delete(
-        &self,
-        cx: &mut Context,
-        ledger: &Ledger,
-        plan: &Plan,
-        known: &KnownPod,
-        stage: Stage,
-    ) {
+    pub fn delete(&self, cx: &mut Context, facts: &Facts, known: &KnownPod, stage: Stage) {
         let own = known.pod.deleting.unwrap_or(known.pod.grace);
         let grace = cx.schedule.grace(stage, own, self.deletion().map_or(cx.now, |it| it.seen));
         let is_wanted = match known.pod.deleting {
@@ -132,7 +126,7 @@ impl PodMachine {
             // Someone else's deletion is shortened where it would outlast the node.
             Some(granted) => known.may_write() && granted > grace + KILL_SLACK,
         };
-        if is_wanted && let Some(pod) = ledger.deletable(&known.pod.uid, plan, cx.now) {
+        if is_wanted && let Some(pod) = facts.deletable(&known.pod.uid, &facts.plan.plan, cx.now) {
             let seconds = u32::try_from(grace.as_secs()).ok().and_then(NonZeroU32::new);
             let is_repeat = cx.tasks.has_succeeded(&Key::Delete(known.pod.uid.clone()));
             let delete = Action::Delete(pod, seconds.unwrap_or(NonZeroU32::MIN), cx.trigger);
@@ -140,7 +134,7 @@ impl PodMachine {
         }
     }
 
-    /// `kubelet_is_done` says that it has done all that it can, and need not be waited for.
+    /// `kubelet_is_done` says that the kubelet has done all that it can, and need not be waited for.
     pub fn needs_takeover(
         &self,
         cx: &Context,

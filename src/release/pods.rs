@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::action::{Action, Key};
 use super::context::{Context, KubeletHealth};
+use super::facts::Facts;
 use super::holders::Holders;
 use super::pod::PodMachine;
-use super::ports::{Cluster, Event, Stop};
+use super::ports::Cluster;
 use crate::model::record::Step;
 use crate::model::{PodUid, Snapshot};
-use crate::plan::{KubeletRole, Observed, Stage, StagedPlan, StagedPod};
+use crate::plan::{KubeletRole, Observed, Stage, StagedPod};
 use crate::safety::{KnownPod, Ledger, Listing};
 
 /// A controller that gets this many pods past the taint would do so for ever.
@@ -27,12 +28,15 @@ impl Pods {
         self.machines.get(uid)
     }
 
+    pub fn machine(&mut self, uid: &PodUid) -> &mut PodMachine {
+        self.machines.entry(uid.clone()).or_default()
+    }
+
     /// For a snapshot that the ledger has not seen yet.
     pub fn see_arrivals(&mut self, ledger: &Ledger, snapshot: &Snapshot, cluster: &impl Cluster) {
-        let is_listed =
-            |uid| ledger.pods().get(uid).is_some_and(|it| it.listing == Listing::Listed);
+        let is_listed = |uid| ledger.pod(uid).is_some_and(|it| it.listing == Listing::Listed);
         for pod in snapshot.pods.iter().filter(|pod| !is_listed(&pod.uid)) {
-            self.machines.entry(pod.uid.clone()).or_default().sidecars = cluster.sidecars(pod);
+            self.machine(&pod.uid).sidecars = cluster.sidecars(pod);
             let is_replaced =
                 |it: &KnownPod| it.deleted.is_some() && it.pod.controller == pod.controller;
             if let Some(controller) = &pod.controller
@@ -49,7 +53,7 @@ impl Pods {
         let holding: BTreeSet<&PodUid> = held_by.values().flatten().collect();
         holding.iter().for_each(|uid| ledger.follow_pod(uid));
         for (uid, known) in ledger.pods() {
-            let machine = self.machines.entry(uid.clone()).or_default();
+            let machine = self.machine(uid);
             machine.see(known, cx.now);
             if holding.contains(uid) {
                 machine.holds_volume = !known.pod.serves_storage;
@@ -77,14 +81,8 @@ impl Pods {
         others.chain(late).map(|(uid, reason)| (uid.clone(), reason.to_owned())).collect()
     }
 
-    pub fn delete(
-        &self,
-        cx: &mut Context,
-        ledger: &Ledger,
-        plan: &StagedPlan,
-        holders: &mut Holders,
-    ) {
-        let leaving = || staged(ledger, plan).filter(|(_, pod)| pod.leaves);
+    pub fn delete(&self, cx: &mut Context, facts: &Facts, holders: &mut Holders) {
+        let leaving = || facts.staged_pods().filter(|(_, pod)| pod.leaves);
         let wave = cx.stage.wave;
         let due = || {
             leaving().filter(|(known, pod)| {
@@ -93,50 +91,39 @@ impl Pods {
         };
         let undeleted = leaving().filter(|(known, _)| known.deleted.is_none());
         let undeleted: Vec<_> = undeleted.map(|(known, _)| known.pod.clone()).collect();
-        if cx.policy.reports_risks
-            && !undeleted.is_empty()
-            && !cx.tasks.has_ended(&Key::CheckBudgets)
-        {
+        let is_checked = cx.tasks.has_ended(&Key::CheckBudgets);
+        if cx.policy.reports_risks && !undeleted.is_empty() && !is_checked {
             cx.ask(Action::CheckBudgets(undeleted));
         }
         let next = due().filter(|(known, _)| known.deleted.is_none());
-        holders.search(cx, ledger, plan, &Vec::from_iter(next.flat_map(|(_, pod)| &pod.moving)));
+        holders.search(cx, facts, &Vec::from_iter(next.flat_map(|(_, pod)| &pod.moving)));
         for (known, pod) in due() {
             if let Some(machine) = self.get(&known.pod.uid) {
-                machine.delete(cx, ledger, &plan.plan, known, pod.stage);
+                machine.delete(cx, facts, known, pod.stage);
             }
         }
 
         let is_deleted = |known: &KnownPod| known.deleted.is_some() || known.pod.finished;
-        if let Some(count) = count_if_all(cx, ledger, plan, is_deleted) {
-            let message = format!("{count} pod(s) deleted");
-            cx.log.milestone(Step::Delete, Event::PodsDeleted, count, message, cx.now);
-        }
+        cx.log.milestone(Step::Delete, facts.count_if_all(cx, is_deleted), cx.now);
     }
 
     /// Stops the pods that the kubelet does not. Says whether the kubelet is in the way of that.
     #[must_use]
-    pub fn stop(
-        &mut self,
-        cx: &mut Context,
-        ledger: &Ledger,
-        plan: &StagedPlan,
-        holders: &Holders,
-    ) -> bool {
+    pub fn stop(&mut self, cx: &mut Context, facts: &Facts, holders: &Holders) -> bool {
+        let Facts { ledger, plan } = facts;
         // With no word from the cluster, any volume may have a pod that the view lacks.
         let is_blind =
             cx.policy.stops_kept_pods && ledger.cluster_read().is_none() && cx.is_api_lost();
-        let mut kubelet_is_in_the_way = is_blind && !plan.volumes.is_empty();
+        let mut is_in_the_way = is_blind && !plan.volumes.is_empty();
         let kubelet_is_done = cx.policy.kubelet == KubeletRole::WithoutDisk
-            && count_if_all(cx, ledger, plan, |known| !known.may_write()).is_some();
-        for (known, pod) in staged(ledger, plan) {
+            && facts.count_if_all(cx, |known| !known.may_write()).is_some();
+        for (known, pod) in facts.staged_pods() {
             // Where kept pods are stopped, so is one that cannot be deleted.
             let is_undeleted = cx.policy.stops_kept_pods && pod.leaves && !known.is_ending();
-            let is_held_up =
-                is_undeleted && !self.can_await_holders(cx, ledger, plan, holders, known, pod);
+            let is_held_up = is_undeleted && !self.can_await_holders(cx, facts, holders, known);
             let to_leave = Stage { stays: false, ..pod.stage };
             let is_too_late = cx.is_api_lost() || cx.schedule.is_over(to_leave, cx.now);
-            let machine = self.machines.entry(known.pod.uid.clone()).or_default();
+            let machine = self.machine(&known.pod.uid);
             machine.reconsider(is_held_up, is_undeleted && is_too_late);
 
             if pod.stage > cx.stage
@@ -147,27 +134,24 @@ impl Pods {
             match ledger.stoppable(&known.pod.uid) {
                 Some(stoppable) => machine.take_over(cx, known, stoppable, pod.stage),
                 // A deleted pod is settled by the next snapshot that has no kubelet.
-                None => {
-                    kubelet_is_in_the_way |= pod.stage.stays || cx.kubelet != KubeletHealth::Absent
-                }
+                None => is_in_the_way |= pod.stage.stays || cx.kubelet != KubeletHealth::Absent,
             }
         }
-        kubelet_is_in_the_way
+        is_in_the_way
     }
 
     /// Each pod that holds one of its volumes will be gone in time for it to be deleted afterwards.
     fn can_await_holders(
         &self,
         cx: &Context,
-        ledger: &Ledger,
-        plan: &StagedPlan,
+        facts: &Facts,
         holders: &Holders,
         own: &KnownPod,
-        pod: &StagedPod,
     ) -> bool {
+        let Some(pod) = facts.plan.pods.get(&own.pod.uid) else { return false };
         let is_held = |pod: &StagedPod| pod.moving.iter().any(|id| holders.lasting(id).count() > 0);
         let is_in_time = |uid: &PodUid| {
-            let Some((known, holder)) = ledger.pods().get(uid).zip(plan.pods.get(uid)) else {
+            let Some((known, holder)) = facts.pod(uid).zip(facts.plan.pods.get(uid)) else {
                 return false;
             };
             let ends = self.get(uid).and_then(PodMachine::due).unwrap_or(cx.now + known.pod.grace);
@@ -179,30 +163,10 @@ impl Pods {
         };
         pod.moving.iter().flat_map(|id| holders.lasting(id)).all(is_in_time)
     }
-
-    pub fn see_stop(&mut self, cx: &mut Context, known: &KnownPod, how: Stop, lacks: Vec<String>) {
-        self.machines.entry(known.pod.uid.clone()).or_default().see_stop(how, cx.now);
-        lacks.into_iter().for_each(|lack| cx.log.note(format!("pod {}: {lack}", known.pod)));
-    }
-}
-
-/// The pods that the release acts on.
-pub fn staged<'a>(
-    ledger: &'a Ledger,
-    plan: &'a StagedPlan,
-) -> impl Iterator<Item = (&'a KnownPod, &'a StagedPod)> {
-    plan.pods.iter().filter_map(|(uid, pod)| Some((ledger.pods().get(uid)?, pod)))
-}
-
-pub fn report_stopped(cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
-    if let Some(count) = count_if_all(cx, ledger, plan, |known| !known.may_write()) {
-        let message = format!("{count} pod(s) stopped");
-        cx.log.milestone(Step::Stop, Event::PodsStopped, count, message, cx.now);
-    }
 }
 
 /// A pod's object keeps its volumes attached for as long as it exists.
-pub fn force_delete(cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
+pub fn force_delete(cx: &mut Context, Facts { ledger, plan }: &Facts) {
     for (uid, _) in plan.pods.iter().filter(|(_, pod)| pod.leaves) {
         if let Some(released) = ledger.pod_released(uid, &plan.plan) {
             let is_repeat = cx.tasks.has_succeeded(&Key::ForceDelete(uid.clone()));
@@ -211,20 +175,8 @@ pub fn force_delete(cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
     }
 }
 
-pub fn are_finished(cx: &Context, ledger: &Ledger, plan: &StagedPlan) -> bool {
-    staged(ledger, plan).all(|(known, pod)| {
-        ledger.is_stopped(&known.pod.uid) && (known.is_gone() || !pod.leaves || cx.is_api_lost())
+pub fn are_finished(cx: &Context, facts: &Facts) -> bool {
+    facts.staged_pods().all(|(known, pod)| {
+        facts.is_stopped(&known.pod.uid) && (known.is_gone() || !pod.leaves || cx.is_api_lost())
     })
-}
-
-/// How many pods have had their turn, if all of those pass the test.
-fn count_if_all(
-    cx: &Context,
-    ledger: &Ledger,
-    plan: &StagedPlan,
-    test: impl Fn(&KnownPod) -> bool,
-) -> Option<usize> {
-    let mut due =
-        staged(ledger, plan).filter(|(_, it)| it.leaves && it.stage.wave <= cx.stage.wave);
-    due.try_fold(0, |count, (known, _)| test(known).then_some(count + 1))
 }

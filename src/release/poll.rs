@@ -8,9 +8,9 @@ use tokio::time::Instant;
 
 use super::action::{Action, Key};
 use super::context::{Context, KubeletHealth};
-use super::pods;
-use crate::plan::{StagedPlan, StagedVolume};
-use crate::safety::{KnownPod, KnownVolume, Ledger};
+use super::facts::Facts;
+use crate::plan::StagedVolume;
+use crate::safety::{KnownPod, KnownVolume};
 
 /// Not every host announces a cgroup that empties or a directory that goes, so the engine looks.
 const BUSY_TICK: Duration = Duration::from_millis(100);
@@ -32,11 +32,11 @@ pub struct Poll {
 }
 
 impl Poll {
-    pub fn read_host(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
-        self.next = (!cx.tasks.is_running(&Key::ReadHost)).then(|| self.due_at(cx, ledger, plan));
+    pub fn read_host(&mut self, cx: &mut Context, facts: &Facts) {
+        self.next = (!cx.tasks.is_running(&Key::ReadHost)).then(|| self.due_at(cx, facts));
         if self.next.is_some_and(|due| due <= cx.now) {
-            let volumes = ledger.volumes().values().map(|known| known.volume.clone()).collect();
-            if cx.ask(Action::ReadHost(plan.pods.keys().cloned().collect(), volumes)) {
+            let volumes = facts.volumes().values().map(|known| known.volume.clone()).collect();
+            if cx.ask(Action::ReadHost(facts.plan.pods.keys().cloned().collect(), volumes)) {
                 (self.last, self.is_stale) = (Some((cx.now, Duration::ZERO)), false);
             }
         }
@@ -55,19 +55,13 @@ impl Poll {
         self.next.filter(|due| *due > cx.now).map_or(tick, |due| due.min(tick))
     }
 
-    pub fn measure_progress(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
-        let pods = pods::staged(ledger, plan).map(|(known, _)| {
-            let left = [
-                known.deleted.is_none(),
-                known.may_write(),
-                !known.is_empty(),
-                known.settled.is_none(),
-                !known.is_gone(),
-            ];
-            left.into_iter().filter(|undone| *undone).count()
+    pub fn measure_progress(&mut self, cx: &mut Context, facts: &Facts) {
+        let pods = facts.staged_pods().map(|(known, _)| {
+            let to_stop = [known.deleted.is_none(), known.may_write(), !known.is_empty()];
+            let left = to_stop.into_iter().chain([known.settled.is_none(), !known.is_gone()]);
+            left.filter(|undone| *undone).count()
         });
-        let volumes = plan.volumes.iter().filter_map(|it| ledger.volumes().get(&it.plan.id));
-        let volumes = volumes.map(|KnownVolume { footprint, .. }| {
+        let volumes = facts.staged_volumes().map(|(_, KnownVolume { footprint, .. }, _)| {
             footprint.mounts + footprint.pods.len() + usize::from(footprint.staged)
         });
         let remaining = pods.chain(volumes).sum();
@@ -76,9 +70,9 @@ impl Poll {
         }
     }
 
-    fn due_at(&self, cx: &Context, ledger: &Ledger, plan: &StagedPlan) -> Instant {
+    fn due_at(&self, cx: &Context, facts: &Facts) -> Instant {
         let Some((began, took)) = self.last else { return cx.now };
-        let has_no_kubelet = cx.kubelet == KubeletHealth::Absent || ledger.has_stopped_kubelet();
+        let has_no_kubelet = cx.kubelet == KubeletHealth::Absent || facts.has_stopped_kubelet();
         let is_awaited = |known: &KnownPod| match known.processes {
             None => true,
             Some(_) if known.settled.is_some() => !known.is_empty(),
@@ -87,11 +81,10 @@ impl Poll {
             }
         };
         let awaits_unmount = |StagedVolume { plan, .. }: &StagedVolume| {
-            !ledger.volumes().get(&plan.id).is_some_and(KnownVolume::is_free)
-                && plan.users.iter().all(|uid| ledger.stoppable(uid).is_some())
+            !facts.is_free(&plan.id) && plan.users.iter().all(|uid| facts.stoppable(uid).is_some())
         };
-        let is_urgent = pods::staged(ledger, plan).any(|(known, _)| is_awaited(known))
-            || plan.volumes.iter().any(awaits_unmount);
+        let is_urgent = facts.staged_pods().any(|(known, _)| is_awaited(known))
+            || facts.plan.volumes.iter().any(awaits_unmount);
         let gap = match (is_urgent, self.is_stale) {
             (true, true) => Duration::ZERO,
             (true, false) => tick(cx),
@@ -120,14 +113,14 @@ mod tests {
 
     #[test]
     fn a_reading_that_had_to_wait_does_not_wait_for_the_tick_as_well() {
-        let (start, ledger, plan) = (Instant::now(), Ledger::default(), StagedPlan::default());
+        let (start, facts) = (Instant::now(), Facts::default());
         let mut cx = Context::new(Trigger::Shutdown, Duration::from_secs(60), &Deaf, start);
         let mut poll = Poll::default();
-        poll.read_host(&mut cx, &ledger, &plan);
+        poll.read_host(&mut cx, &facts);
         cx.tasks.ended(&Key::ReadHost, None, start);
 
         cx.now = start + LAZY_GAP - BUSY_TICK / 2;
-        poll.read_host(&mut cx, &ledger, &plan);
+        poll.read_host(&mut cx, &facts);
         assert_eq!(poll.wake_at(&cx), start + LAZY_GAP);
 
         // A cancelled release reads nothing, and must not spin on the reading that is due.

@@ -62,6 +62,10 @@ pub trait Cluster {
     async fn data_at_risk(&self) -> Result<Vec<String>, Failure>;
 }
 
+pub type PerVolume<T> = Result<BTreeMap<VolumeId, T>, Failure>;
+/// A line for each thing that a container had to go without.
+pub type Stopped = Result<Vec<String>, Failure>;
+
 pub trait Host {
     /// Resolves when the mount table, or a pod or volume of the last snapshot, may have changed
     /// since it last resolved. It may miss a change to a pod or a directory.
@@ -70,20 +74,14 @@ pub trait Host {
     /// `volumes` are those that the cluster knows of.
     async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostSnapshot, Failure>;
     /// Who uses each volume, other than its pods and the storage stack. One scan for all.
-    async fn outsiders(
-        &self,
-        of: &[UsedVolume],
-    ) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure>;
+    async fn outsiders(&self, of: &[UsedVolume]) -> PerVolume<Vec<Holder>>;
     /// The same, each with the pod that it belongs to.
-    async fn outsiders_with_pods(
-        &self,
-        of: &[UsedVolume],
-    ) -> Result<BTreeMap<VolumeId, Vec<PodHolder>>, Failure> {
+    async fn outsiders_with_pods(&self, of: &[UsedVolume]) -> PerVolume<Vec<PodHolder>> {
         let of_no_pod = |all: Vec<Holder>| all.into_iter().map(|holder| (holder, None)).collect();
         Ok(self.outsiders(of).await?.into_iter().map(|(id, all)| (id, of_no_pod(all))).collect())
     }
     /// All that the proof needs. One scan for all; a device that hangs spoils only its own entry.
-    async fn inspect(&self, of: &[UsedVolume]) -> Result<BTreeMap<VolumeId, Evidence>, Failure>;
+    async fn inspect(&self, of: &[UsedVolume]) -> PerVolume<Evidence>;
 
     /// Whether the kubelet's own graceful shutdown is under way.
     async fn kubelet_shuts_down(&self) -> Result<bool, Failure> {
@@ -96,24 +94,13 @@ pub trait Host {
     /// Stops the kubelet's unit so that it stays stopped, and notes that it must be started again.
     async fn stop_kubelet(&self) -> Result<(), Failure>;
     async fn stop_pod(&self, pod: &PodUid, how: Stop) -> Result<(), Failure>;
-    /// The same, with hooks first and sidecars last: [`Stop::Terminate`] spares those. It gives a
-    /// line for each thing that a container has to go without.
-    async fn stop_pod_in_order(
-        &self,
-        pod: &PodUid,
-        how: Stop,
-        _order: &StopOrder,
-    ) -> Result<Vec<String>, Failure> {
+    /// The same, with hooks first and sidecars last: [`Stop::Terminate`] spares those.
+    async fn stop_pod_in_order(&self, pod: &PodUid, how: Stop, _order: &StopOrder) -> Stopped {
         self.stop_pod(pod, how).await.map(|()| Vec::new())
     }
     /// Follows [`Stop::Terminate`]: signals each sidecar once those before it have exited, and all
-    /// that are left after `grace`.
-    async fn signal_sidecars(
-        &self,
-        _pod: &PodUid,
-        _grace: Duration,
-        _order: &StopOrder,
-    ) -> Result<(), Failure> {
+    /// that are left after this grace.
+    async fn signal_sidecars(&self, _: &PodUid, _: Duration, _: &StopOrder) -> Result<(), Failure> {
         Ok(())
     }
     /// Takes the volume's mounts down, and leaves the kubelet's own files in place. It fails within
@@ -195,14 +182,10 @@ impl Event {
     }
 
     pub const fn is_warning(self) -> bool {
+        use Event::*;
         matches!(
             self,
-            Self::TookOver
-                | Self::VolumeBlocked
-                | Self::BudgetBreached
-                | Self::DataAtRisk
-                | Self::FaultDetected
-                | Self::FaultHeld
+            TookOver | VolumeBlocked | BudgetBreached | DataAtRisk | FaultDetected | FaultHeld
         )
     }
 }

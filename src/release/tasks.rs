@@ -10,7 +10,7 @@ use super::ports::Failure;
 use crate::model::backoff::Backoff;
 use crate::safety::Round;
 
-pub const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+pub const RETRIES: Backoff = Backoff::millis(100, 2000);
 
 #[derive(Default)]
 pub struct Tasks {
@@ -29,20 +29,14 @@ struct Attempts {
 }
 
 impl Tasks {
-    /// Says whether the action will start.
-    pub fn ask(
-        &mut self,
-        action: Action,
-        round: Round,
-        now: Instant,
-        stall_timeout: Duration,
-    ) -> bool {
+    /// Says whether the action will start. `stall` is the schedule's stall timeout.
+    pub fn ask(&mut self, action: Action, round: Round, now: Instant, stall: Duration) -> bool {
         let attempts = self.attempts.entry(action.key()).or_default();
         if attempts.running || attempts.not_before.is_some_and(|at| now < at) {
             return false;
         }
         attempts.running = true;
-        let limit = action.limit(stall_timeout, attempts.failures_in_a_row);
+        let limit = action.limit(stall, attempts.failures_in_a_row);
         self.due.push(Task { action, asked_in: round, limit });
         true
     }
@@ -89,21 +83,15 @@ impl Tasks {
     pub fn running(&self) -> impl Iterator<Item = &Key> {
         self.attempts.iter().filter(|(_, attempts)| attempts.running).map(|(key, _)| key)
     }
-
-    pub fn is_changing_host(&self) -> bool {
-        self.running().any(Key::changes_host)
-    }
 }
 
 /// Time for the effect to show before the same thing is asked again.
 const fn pause_after_success(key: &Key) -> Duration {
-    match key {
-        Key::CheckAttacher(_) => Duration::from_secs(3),
-        Key::Delete(_) | Key::ForceDelete(_) | Key::StopKubelet | Key::EndHolders(_) => {
-            Duration::from_secs(1)
-        }
-        Key::CheckKubeletsShutdown => Duration::from_millis(500),
-        Key::Signal(_) | Key::FindHolders | Key::Refresh => Duration::from_millis(250),
-        _ => Duration::ZERO,
-    }
+    Duration::from_millis(match key {
+        Key::CheckAttacher(_) => 3000,
+        Key::Delete(_) | Key::ForceDelete(_) | Key::StopKubelet | Key::EndHolders(_) => 1000,
+        Key::CheckKubeletsShutdown => 500,
+        Key::Signal(_) | Key::FindHolders | Key::Refresh => 250,
+        _ => 0,
+    })
 }

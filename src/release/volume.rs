@@ -8,9 +8,10 @@ use tokio::time::Instant;
 
 use super::action::{Action, Shortfall};
 use super::context::Context;
+use super::pod::PodMachine;
+use super::pods::Pods;
 use super::ports::{Event, Teardown};
 use super::tasks::RETRIES;
-use crate::model::record::Step;
 use crate::model::{Attachment, PodUid};
 use crate::safety::{Blocked, Evidence, Idle, KnownPod, KnownVolume, Ledger};
 
@@ -38,10 +39,7 @@ pub enum VolumePhase {
     TeardownDue(Teardown, Instant),
     TearingDown(Teardown),
     ScanDue,
-    Scanning {
-        idle: Idle,
-        since: Instant,
-    },
+    Scanning(Idle, Instant),
     Free(Detach),
 }
 
@@ -72,7 +70,7 @@ impl Detach {
 /// The driver has work after the unmount, such as closing a mapping. The kubelet removes its
 /// directories only when that is done.
 fn is_unstaged(ledger: &Ledger, known: &KnownVolume) -> bool {
-    let is_leftover = |uid: &PodUid| ledger.pods().get(uid).is_none_or(KnownPod::is_gone);
+    let is_leftover = |uid: &PodUid| ledger.pod(uid).is_none_or(KnownPod::is_gone);
     let footprint = &known.footprint;
     footprint.mounts == 0 && !footprint.staged && footprint.pods.iter().all(is_leftover)
 }
@@ -91,15 +89,17 @@ impl VolumeMachine {
         }
     }
 
-    /// For an idle volume. `was_taken_over` says that unmoor has stopped one of its pods.
+    /// For an idle volume.
     pub fn stop_waiting(
         &mut self,
         cx: &Context,
         ledger: &Ledger,
         known: &KnownVolume,
-        was_taken_over: bool,
+        pods: &Pods,
     ) {
         let VolumePhase::Waiting = self.state else { return };
+        let was_taken_over =
+            known.users.iter().filter_map(|uid| pods.get(uid)).any(PodMachine::is_taken_over);
         let was_torn_down = self.last_teardown.is_some() && known.footprint.mounts == 0;
         if is_unstaged(ledger, known) || was_torn_down {
             self.state = VolumePhase::ScanDue;
@@ -122,11 +122,9 @@ impl VolumeMachine {
 
     pub fn see_teardown(&mut self, shortfall: Option<Shortfall>, now: Instant) {
         let VolumePhase::TearingDown(how) = self.state else { return };
-        self.state = match how {
-            Teardown::Driver if shortfall.is_some() => {
-                VolumePhase::TeardownDue(Teardown::Unmount, now)
-            }
-            Teardown::Driver | Teardown::Unmount => VolumePhase::ScanDue,
+        self.state = match (how, &shortfall) {
+            (Teardown::Driver, Some(_)) => VolumePhase::TeardownDue(Teardown::Unmount, now),
+            _ => VolumePhase::ScanDue,
         };
         self.last_teardown = Some(how);
         match how {
@@ -165,22 +163,16 @@ impl VolumeMachine {
     }
 
     /// Why a volume that is free may still not be usable elsewhere.
-    pub fn unfinished_teardown(
-        &self,
-        ledger: &Ledger,
-        known: &KnownVolume,
-    ) -> Option<(Step, String)> {
-        let why = match (&self.driver, &self.unmount) {
+    pub fn unfinished_teardown(&self, ledger: &Ledger, known: &KnownVolume) -> Option<String> {
+        let (whose, why) = match (&self.driver, &self.unmount) {
             _ if is_unstaged(ledger, known) => return None,
-            (Some(Shortfall::Unfinished(why)), _) => {
-                format!("the driver's teardown did not finish in time: {why}")
-            }
+            (Some(Shortfall::Unfinished(why)), _) => ("the driver's teardown", why),
             (Some(_), Some(Shortfall::Unfinished(why))) => {
-                format!("the teardown in the driver's place did not finish in time: {why}")
+                ("the teardown in the driver's place", why)
             }
             _ => return None,
         };
-        Some((Step::Unmount, why))
+        Some(format!("{whose} did not finish in time: {why}"))
     }
 
     /// A note for a volume that unmoor took down in the driver's place.

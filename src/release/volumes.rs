@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::action::{Action, Shortfall};
+use super::action::Action;
 use super::context::Context;
+use super::facts::Facts;
 use super::holders::Holders;
-use super::pod::PodMachine;
 use super::pods::Pods;
-use super::ports::{Event, Failure};
+use super::ports::{Event, PerVolume};
 use super::volume::{Detach, VolumeMachine, VolumePhase};
 use crate::model::record::Step;
 use crate::model::{PodUid, VolumeId};
-use crate::plan::{StagedPlan, StagedVolume};
+use crate::plan::StagedVolume;
 use crate::safety::{Blocked, Evidence, KnownPod, Ledger, Released, ScanVerdict};
 
 /// A live kubelet puts a name back in `volumesInUse` while it still counts the volume.
@@ -29,7 +29,7 @@ const CONTROLLER_WAIT: Duration = Duration::from_secs(2);
 pub struct Volumes {
     machines: BTreeMap<VolumeId, VolumeMachine>,
     /// Why nothing will detach a driver's volumes.
-    missing_attachers: BTreeMap<String, Option<String>>,
+    pub missing_attachers: BTreeMap<String, Option<String>>,
 }
 
 impl Volumes {
@@ -42,37 +42,23 @@ impl Volumes {
     }
 
     /// Unmounts and scans the idle volumes whose turn it is.
-    pub fn free(
-        &mut self,
-        cx: &mut Context,
-        ledger: &Ledger,
-        plan: &StagedPlan,
-        pods: &Pods,
-        holders: &Holders,
-    ) {
+    pub fn free(&mut self, cx: &mut Context, facts: &Facts, pods: &Pods, holders: &Holders) {
         let (mut to_scan, stage) = (Vec::new(), cx.stage);
-        for volume in plan.volumes.iter().filter(|volume| volume.stage <= stage) {
-            let id = &volume.plan.id;
-            let Some((known, idle)) = ledger.volumes().get(id).zip(ledger.idle(id)) else {
-                continue;
-            };
-            let was_taken_over = |uid| pods.get(uid).is_some_and(PodMachine::is_taken_over);
+        for (id, known, volume) in facts.staged_volumes().filter(|it| it.2.stage <= stage) {
+            let Some(idle) = facts.idle(id) else { continue };
             let machine = self.machine(id);
-            machine.stop_waiting(cx, ledger, known, known.users.iter().any(was_taken_over));
+            machine.stop_waiting(cx, facts, known, pods);
+            let is_due = |at| cx.now >= at && !holders.delay_teardown(cx, facts, volume);
             match machine.state {
                 VolumePhase::ScanDue => to_scan.push(idle),
-                VolumePhase::TeardownDue(how, at)
-                    if cx.now >= at && !holders.delay_teardown(cx, ledger, volume) =>
-                {
-                    machine.tear_down(cx, idle, how);
-                }
+                VolumePhase::TeardownDue(how, at) if is_due(at) => machine.tear_down(cx, idle, how),
                 _ => {}
             }
         }
         if !to_scan.is_empty() && cx.ask(Action::Scan(to_scan.clone())) {
             for idle in to_scan {
                 let machine = self.machine(&idle.volume().volume.id);
-                machine.state = VolumePhase::Scanning { idle, since: cx.now };
+                machine.state = VolumePhase::Scanning(idle, cx.now);
             }
         }
     }
@@ -83,17 +69,16 @@ impl Volumes {
         cx: &mut Context,
         ledger: &mut Ledger,
         holders: &mut Holders,
-        scan: Result<&BTreeMap<VolumeId, Evidence>, &Failure>,
+        scan: &PerVolume<Evidence>,
     ) {
         for (id, machine) in &mut self.machines {
-            let VolumePhase::Scanning { idle, since } = &machine.state else { continue };
-            let evidence = scan.map_err(Failure::to_string);
-            let evidence =
-                evidence.and_then(|all| all.get(id).ok_or_else(|| "no reading".to_owned()));
+            let VolumePhase::Scanning(idle, since) = &machine.state else { continue };
+            let evidence = scan.as_ref().map_err(|failure| &*failure.0);
+            let evidence = evidence.and_then(|all| all.get(id).ok_or("no reading"));
             let evidence =
                 evidence.map_err(|why| Blocked::Busy(format!("it could not be inspected: {why}")));
             let verdict = ledger.see_scan(idle, evidence.clone());
-            let Some(known) = ledger.volumes().get(id) else { continue };
+            let Some(known) = ledger.volume(id) else { continue };
             match (verdict, evidence) {
                 (ScanVerdict::Free { is_for_good }, Ok(evidence)) => {
                     cx.log.step(Step::Unmount, *since);
@@ -112,12 +97,8 @@ impl Volumes {
         }
     }
 
-    pub fn see_teardown(&mut self, id: &VolumeId, shortfall: Option<Shortfall>, now: Instant) {
-        self.machine(id).see_teardown(shortfall, now);
-    }
-
     /// Removes each released volume from `volumesInUse`, and follows its detach.
-    pub fn request_detaches(&mut self, cx: &mut Context, ledger: &Ledger, plan: &StagedPlan) {
+    pub fn request_detaches(&mut self, cx: &mut Context, Facts { ledger, plan }: &Facts) {
         let (mut to_remove, mut is_repeat, mut slow_drivers) = (Vec::new(), false, BTreeSet::new());
         for volume in plan.volumes.iter().filter(|volume| volume.moves()) {
             let id = &volume.plan.id;
@@ -135,7 +116,7 @@ impl Volumes {
             }
             let has_let_go = |uid: &PodUid| {
                 !plan.pods.get(uid).is_some_and(|pod| pod.leaves)
-                    || ledger.pods().get(uid).is_some_and(KnownPod::is_gone)
+                    || ledger.pod(uid).is_some_and(KnownPod::is_gone)
             };
             if (!is_listed || detach.removed.is_some()) && volume.plan.users.iter().all(has_let_go)
             {
@@ -156,10 +137,6 @@ impl Volumes {
                 detach.removed = Some(now);
             }
         }
-    }
-
-    pub fn see_attacher(&mut self, driver: String, why_missing: Option<String>) {
-        self.missing_attachers.insert(driver, why_missing);
     }
 
     /// Why waiting any longer for the detach would be in vain.

@@ -23,10 +23,6 @@ const UNTIL_BOOT_ENDS: &str = "untilBootEnds";
 const RIVAL_LOOKS: usize = 8;
 const RIVAL_PAUSE: Duration = Duration::from_millis(500);
 
-pub fn boot_id(node: &Node) -> Option<String> {
-    Some(node.status.as_ref()?.node_info.as_ref()?.boot_id.clone()).filter(|id| !id.is_empty())
-}
-
 /// A standing request is never cut short, and keeps the fields that a later version gave it.
 /// Returns whether the request now ends as asked.
 fn request(annotations: &mut BTreeMap<String, String>, until_boot_ends: Option<&str>) -> bool {
@@ -59,21 +55,19 @@ impl Run<'_> {
         let (name, until_reboot) = (&self.order.node, self.order.mode == Mode::UntilReboot);
         let mut ends_as_asked = true;
         let node = node::edit(self.client, name, |node, edit| {
-            let boot = boot_id(node).filter(|_| until_reboot);
-            ends_as_asked = request(&mut edit.annotations, boot.as_deref());
+            ends_as_asked =
+                request(&mut edit.annotations, node::boot_id(node).filter(|_| until_reboot));
             taint(node, edit);
         })
         .await?;
         if plan.released_pods().next().is_some() {
             self.yield_to_rivals().await?;
         }
-        self.progress
-            .say(&format!("{name} is closed to new pods; `unmoor restore {name}` reopens it"));
+        self.say(format!("{name} is closed to new pods; `unmoor restore {name}` reopens it"));
         if !ends_as_asked {
-            self.progress.say("warning: an earlier release stands, and will outlast the reboot");
+            self.warn(" an earlier release stands, and will outlast the reboot");
         } else if until_reboot && !node.annotations().contains_key(marks::STATUS) {
-            self.progress
-                .say("warning: it has no agent, so nothing will reopen it after the reboot");
+            self.warn(" it has no agent, so nothing will reopen it after the reboot");
         }
         Ok(())
     }
@@ -130,9 +124,9 @@ impl Run<'_> {
         if !stands(&node) {
             return Err(Interruption::Withdrawn);
         } else if was_open {
-            let remedy = format!("`unmoor restore {name}` ends a release");
-            self.progress
-                .say(&format!("warning: someone removed the taint, and it is back; {remedy}"));
+            self.warn(format!(
+                "someone removed the taint, and it is back; `unmoor restore {name}` ends a release"
+            ));
         }
         Ok(node)
     }
@@ -147,7 +141,7 @@ impl Run<'_> {
             Ok(true) => self.progress.say("cordoned the node, since an eviction is refused"),
             Ok(false) => {}
             Err(error) => {
-                self.progress.say(&format!("warning: {error}"));
+                self.warn(error);
                 return "; the node could not be cordoned";
             }
         }

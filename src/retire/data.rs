@@ -97,10 +97,7 @@ impl Data<'_> {
     /// The servers that may stop only when their budgets say so.
     pub fn budgeted_servers(&self, longhorn: &Holdings) -> Vec<&Pod> {
         let held = self.held_pods(longhorn);
-        let is_budgeted = |found: &&DataPod| match found.evidence {
-            DataUse::Server(server) => self.has_budget(&found.pod, server),
-            _ => false,
-        };
+        let is_budgeted = |it: &&DataPod| matches!(it.evidence, DataUse::Server(server) if self.has_budget(&it.pod, server));
         let pods = self.found.pods.iter().filter(|_| self.order.mode != Mode::PoweredOff);
         let pods = pods.filter(|found| found.is_scheduled).filter(is_budgeted);
         pods.map(|found| &found.pod).filter(|pod| !held.contains(&pod.uid)).collect()
@@ -137,8 +134,7 @@ impl Data<'_> {
                 format!("it holds Longhorn's replicas, and longhorn.io/v1beta2 lists none; {CHECK}")
             }
             DataUse::Exports(volumes) => {
-                let volumes = volumes.iter().map(|name| volume_key(name));
-                let volumes = Vec::from_iter(volumes).join(", ");
+                let volumes = Vec::from_iter(volumes.iter().map(|it| volume_key(it))).join(", ");
                 format!("it serves {volumes} from this machine's own disks; move the data")
             }
             DataUse::Listens(_) | DataUse::Mounts(_) if self.comes_back() => return None,

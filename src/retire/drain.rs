@@ -10,15 +10,18 @@ use super::pass::{Blockers, Left, volume_key};
 use super::run::{Interruption, Run};
 use crate::cluster::operator::attachment;
 use crate::cluster::operator::eviction::{self, Effect, EvictionAnswer};
-use crate::cluster::{ApiError, ErrorKind, longhorn, node, snapshot};
+use crate::cluster::{ApiError, longhorn, node, snapshot};
 use crate::model::record::VolumeState;
 use crate::model::{Pod, PodUid, Record, Snapshot, VolumeId, marks};
-use crate::plan::PodPlan;
+use crate::plan::{Plan, PodPlan};
+
+/// What holds each pod, such as the answer to its eviction.
+type Notes = BTreeMap<PodUid, String>;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// The names of the node's attachments.
-struct AttachmentNames {
+/// The node's attachments, by name.
+struct Attachments {
     may_exist: BTreeSet<String>,
     ever_seen: BTreeSet<String>,
 }
@@ -28,7 +31,7 @@ impl Run<'_> {
     pub(super) async fn drain(&mut self) -> Result<Blockers, Interruption> {
         let known = self.before.survey.attachments.iter().map(|known| known.name.clone());
         let mut names =
-            AttachmentNames { may_exist: known.clone().collect(), ever_seen: known.collect() };
+            Attachments { may_exist: known.clone().collect(), ever_seen: known.collect() };
         let mut staying = Blockers::new();
         self.wait_for(INTERVAL, async |run| {
             let mut left = run.look(&mut names, &[]).await?;
@@ -49,12 +52,12 @@ impl Run<'_> {
     /// `engines` are the Longhorn volumes that run on the node.
     async fn look(
         &mut self,
-        names: &mut AttachmentNames,
+        names: &mut Attachments,
         engines: &[String],
     ) -> Result<Left, Interruption> {
         let node = self.node().await?;
         let mut snapshot = snapshot::read_for(self.client, &node).await?;
-        let planned = self.planner.plan(&snapshot).volumes.into_iter();
+        let planned = Plan::of(&snapshot, &self.planner.selection).volumes.into_iter();
         names.may_exist.extend(planned.filter_map(|volume| volume.attachment));
         let mut attachments = Vec::new();
         for name in &names.may_exist {
@@ -64,7 +67,7 @@ impl Run<'_> {
         names.ever_seen.extend(names.may_exist.clone());
         let mut notes = self.pass_over_records(&mut snapshot, names).await?;
 
-        let plan = &self.planner.plan(&snapshot);
+        let plan = &Plan::of(&snapshot, &self.planner.selection);
         let pass = self.pass(plan, &snapshot, &attachments);
         let gates = plan.pods.iter().filter(|pod| self.planner.gates.contains(&pod.uid));
         let asked = pass.to_evict().into_iter().map(|pod| (pod.clone(), Effect::Real));
@@ -84,10 +87,7 @@ impl Run<'_> {
     }
 
     /// Gives each pod its turn, whatever the others' answers. Says what holds those that stay.
-    async fn evict(
-        &mut self,
-        pods: Vec<(PodPlan, Effect)>,
-    ) -> Result<BTreeMap<PodUid, String>, Interruption> {
+    async fn evict(&mut self, pods: Vec<(PodPlan, Effect)>) -> Result<Notes, Interruption> {
         let (mut answers, mut failure) = (Vec::new(), None);
         for (index, (pod, effect)) in pods.into_iter().enumerate() {
             if index > 0 {
@@ -96,7 +96,7 @@ impl Run<'_> {
             }
             match eviction::evict(self.client, &pod, effect).await {
                 Ok(answer) => answers.push((pod.uid, answer)),
-                Err(error) if error.kind() == ErrorKind::Unreachable => return Err(error.into()),
+                Err(error) if error.is_unreachable() => return Err(error.into()),
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
@@ -114,7 +114,7 @@ impl Run<'_> {
     }
 
     /// A budget that is only asked is not spent, so it would say yes to two releases.
-    async fn rival_of_gates(&self) -> Result<BTreeMap<PodUid, String>, ApiError> {
+    async fn rival_of_gates(&self) -> Result<Notes, ApiError> {
         let (gates, mut rival) = (&self.planner.gates, None);
         if !gates.is_empty() {
             node::visit(self.client, |other| {
@@ -125,12 +125,11 @@ impl Run<'_> {
             })
             .await?;
         }
-        let note = |rival| {
-            format!(
-                "keeps data, and its budget may be counting on {rival}, which is being released too"
-            )
-        };
-        Ok(gates.iter().filter_map(|uid| Some((uid.clone(), note(rival.as_ref()?)))).collect())
+        let Some(rival) = rival else { return Ok(Notes::new()) };
+        let note = format!(
+            "keeps data, and its budget may be counting on {rival}, which is being released too"
+        );
+        Ok(gates.iter().map(|uid| (uid.clone(), note.clone())).collect())
     }
 
     /// Drops the pods that have ended and hold no volume, which only a finalizer keeps. Names the
@@ -138,8 +137,8 @@ impl Run<'_> {
     async fn pass_over_records(
         &self,
         snapshot: &mut Snapshot,
-        names: &AttachmentNames,
-    ) -> Result<BTreeMap<PodUid, String>, ApiError> {
+        names: &Attachments,
+    ) -> Result<Notes, ApiError> {
         let (node, powered_off) = (&self.order.node, self.order.mode == Mode::PoweredOff);
         let is_among = |names: &BTreeSet<String>, id: &VolumeId| {
             id.attachment_name(node).is_some_and(|name| names.contains(&name))
@@ -155,7 +154,7 @@ impl Run<'_> {
         };
         let (mut records, mut notes) = (BTreeSet::new(), BTreeMap::new());
         for pod in snapshot.pods.iter().filter(has_ended) {
-            let finalizers = eviction::finalizers(self.client, &pod.namespace, &pod.name).await?;
+            let finalizers = eviction::finalizers(self.client, pod).await?;
             if finalizers.is_empty() {
                 continue;
             } else if pod.volumes.iter().any(holds) {

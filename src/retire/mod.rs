@@ -114,20 +114,14 @@ pub(crate) async fn plan(
     node: &str,
     overrides: Overrides,
 ) -> Result<StagedPlan, ApiError> {
-    let order = Order {
-        node: node.to_owned(),
-        mode: Mode::UntilRestore,
-        dry_run: true,
-        timeout: Duration::ZERO,
-        accept_local_data: false,
-        ignore: Vec::new(),
-        overrides,
-    };
+    let (node, mode, timeout, ignore) = (node.into(), Mode::UntilRestore, Duration::ZERO, vec![]);
+    let order =
+        Order { node, mode, dry_run: true, timeout, accept_local_data: false, ignore, overrides };
     let preflight = Preflight::read(client, &order).await?;
     let planner = preflight.planner(&preflight.data(&order, &Choices::default()));
     let snapshot = snapshot::read_for(client, &preflight.node).await?;
     let policy = Policy::of(Trigger::Request);
-    Ok(planner.plan(&snapshot).staged(&snapshot, policy, &Observed::default()))
+    Ok(Plan::of(&snapshot, &planner.selection).staged(&snapshot, policy, &Observed::default()))
 }
 
 pub async fn release(
@@ -152,7 +146,8 @@ pub(crate) async fn release_with(
     )??;
     let (before, data) = (&before, &before.data(order, choices));
     let (findings, planner) = (before.findings(data), &before.planner(data));
-    let plan = before.subject().map(|it| planner.plan(&it.snapshot)).unwrap_or_default();
+    let plan =
+        before.subject().map(|it| Plan::of(&it.snapshot, &planner.selection)).unwrap_or_default();
     let waiting = Blockers::new();
     let mut run = Run { client, order, choices, before, data, planner, started, progress, waiting };
 
@@ -167,12 +162,12 @@ pub(crate) async fn release_with(
     if ended.is_err() && must_uncordon && !order.dry_run {
         let lifted = timeout(UNCORDON_LIMIT, run.uncordon()).await;
         if !lifted.is_ok_and(|lifted| lifted.is_ok()) {
-            run.progress
-                .say("warning: a cordon of unmoor's may be left; `unmoor restore` lifts it");
+            run.warn("a cordon of unmoor's may be left; `unmoor restore` lifts it");
         }
     }
     let (outcome, remaining) = match ended {
-        Ok(ended) => ended,
+        Ok(remaining) if remaining.is_empty() => (Outcome::Safe, remaining),
+        Ok(remaining) => (Outcome::NotSafe, remaining),
         Err(Interruption::Refused(refusals)) => (Outcome::Refused, refusals),
         Err(Interruption::TimedOut) => (Outcome::TimedOut, run.waiting),
         Err(Interruption::Withdrawn) => (Outcome::Withdrawn, Blockers::new()),

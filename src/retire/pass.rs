@@ -53,15 +53,12 @@ impl DrainRound<'_> {
     /// `notes` say what holds a pod, such as the answer to its eviction.
     pub fn waiting(&self, notes: &BTreeMap<PodUid, String>) -> Blockers {
         let due = self.to_evict();
-        let state_of = |pod: &PodPlan| {
-            let name = format!("{}/{}", pod.namespace, pod.name);
-            match notes.get(&pod.uid) {
-                Some(note) => format!("{name} {note}"),
-                None if !due.contains(&pod) && !self.is_deleting(&pod.uid) => {
-                    format!("{name} goes last")
-                }
-                None => format!("{name} is stopping"),
+        let state_of = |pod: &PodPlan| match notes.get(&pod.uid) {
+            Some(note) => format!("{pod} {note}"),
+            None if !due.contains(&pod) && !self.is_deleting(&pod.uid) => {
+                format!("{pod} goes last")
             }
+            None => format!("{pod} is stopping"),
         };
         let mut waiting = Blockers::new();
         let mut shown = BTreeSet::new();
@@ -80,10 +77,8 @@ impl DrainRound<'_> {
         }
         let is_awaited =
             |pod: &&PodPlan| pod.action == PodAction::Release || notes.contains_key(&pod.uid);
-        for pod in self.plan.pods.iter().filter(is_awaited).filter(|pod| !shown.contains(&pod.uid))
-        {
-            waiting.insert(format!("pod/{}/{}", pod.namespace, pod.name), state_of(pod));
-        }
+        let rest = self.plan.pods.iter().filter(is_awaited).filter(|pod| !shown.contains(&pod.uid));
+        waiting.extend(rest.map(|pod| (format!("pod/{pod}"), state_of(pod))));
         let planned: BTreeSet<_> = self.plan.volumes.iter().flat_map(|v| &v.attachment).collect();
         for attachment in self.attachments.iter().filter(|found| !planned.contains(&found.name)) {
             waiting.insert(volume_key(attachment.volume_name()), detach_state(attachment));
@@ -143,13 +138,10 @@ impl DrainRound<'_> {
     }
 
     fn moves(&self, volume: &VolumePlan) -> bool {
-        let outlasts = |pod: &PodPlan| {
-            pod.action == PodAction::Keep
-                && volume.users.contains(&pod.uid)
-                && self.outlasting.contains(&pod.uid)
-        };
+        let outlasts =
+            |pod: &PodPlan| volume.users.contains(&pod.uid) && self.outlasting.contains(&pod.uid);
         volume.action == VolumeAction::Release
-            || (self.powered_off && !volume.node_bound && !self.plan.pods.iter().any(outlasts))
+            || (self.powered_off && !volume.node_bound && !self.plan.kept_pods().any(outlasts))
     }
 
     fn is_in_use(&self, volume: &VolumePlan) -> bool {

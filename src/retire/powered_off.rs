@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::run::Run;
 use crate::cluster::{ApiError, node, operator};
 use crate::model::marks::{DATA_PODS, OUT_OF_SERVICE_TAINT, OUT_OF_SERVICE_VALUE};
-use crate::plan::{Plan, PodAction};
+use crate::plan::Plan;
 
 /// The kubelet's default. It renews the Lease four times as often.
 const LEASE_SECONDS: u64 = 40;
@@ -54,15 +54,11 @@ impl Run<'_> {
     }
 
     pub(super) fn warn_of_the_word_given(&mut self, plan: &Plan) {
-        self.progress.say(&format!(
-            "warning: {} is taken to be powered off; if it still writes to a volume, that data is at risk",
-            self.order.node
-        ));
-        self.progress.say("warning: Kubernetes deletes its pods, those without a controller too");
-        let kept = plan.pods.iter().filter(|pod| pod.action == PodAction::Keep);
-        for pod in kept.filter(|pod| !self.planner.outlasting.contains(&pod.uid)) {
-            let (namespace, name, reason) = (&pod.namespace, &pod.name, &pod.reason);
-            self.progress.say(&format!("warning: {namespace}/{name} is not spared ({reason})"));
+        let risk = "if it still writes to a volume, that data is at risk";
+        self.warn(format!("{} is taken to be powered off; {risk}", self.order.node));
+        self.warn("Kubernetes deletes its pods, those without a controller too");
+        for pod in plan.kept_pods().filter(|pod| !self.planner.outlasting.contains(&pod.uid)) {
+            self.warn(format!("{pod} is not spared ({})", pod.reason));
         }
     }
 

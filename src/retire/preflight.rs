@@ -14,8 +14,8 @@ use crate::cluster::operator::data_pods::{self, DataOnNode};
 use crate::cluster::{ApiError, node};
 use crate::doctor::survey::{Details, Survey, SurveyedNode};
 use crate::doctor::{self, Check, Finding, Intent, Severity};
-use crate::model::{PodRules, PodUid, Snapshot, marks};
-use crate::plan::{Holds, Plan};
+use crate::model::{PodUid, marks};
+use crate::plan::{Holds, Plan, Selection};
 
 pub struct Preflight {
     pub node: Node,
@@ -28,11 +28,8 @@ pub struct Preflight {
 
 /// How an operator's release departs from the plan of a shutdown.
 pub struct Planner {
-    rules: PodRules,
-    holds: Holds,
-    /// Storage servers that are evicted, so that their budgets are asked and spent.
-    servers: BTreeSet<PodUid>,
-    /// Those that must not be evicted, or would be put back. Their budgets are only asked.
+    pub selection: Selection,
+    /// Storage servers that must not be evicted, or would be put back. Their budgets are only asked.
     pub gates: BTreeSet<PodUid>,
     /// Pods that Kubernetes will not delete from a machine that is off.
     pub outlasting: BTreeSet<PodUid>,
@@ -51,9 +48,9 @@ impl Preflight {
             data_pods::read(client, &node, &details.servers, &on_volumes),
             longhorn::holdings(client, name),
         )?;
-        let remembered = node::annotation(&node, marks::DATA_PODS);
-        let remembered = remembered.filter(|_| powered_off::is_out_of_service(&node));
-        let remembered = remembered.unwrap_or_default();
+        let noted = node::annotation(&node, marks::DATA_PODS);
+        let remembered =
+            noted.filter(|_| powered_off::is_out_of_service(&node)).unwrap_or_default();
         Ok(Self { node, survey, details, longhorn, found, remembered })
     }
 
@@ -86,30 +83,22 @@ impl Preflight {
     pub fn planner(&self, data: &Data) -> Planner {
         let held = data.held_pods(&self.longhorn).into_iter();
         let reasons = held.map(|uid| (uid, "it may keep data on this node".to_owned())).collect();
-        let (gates, servers): (Vec<_>, Vec<_>) =
-            (data.budgeted_servers(&self.longhorn).into_iter())
-                .partition(|pod| !pod.is_evictable());
+        let budgeted = data.budgeted_servers(&self.longhorn).into_iter();
+        let (servers, gates): (Vec<_>, Vec<_>) = budgeted.partition(|pod| pod.is_evictable());
         let demands = self.subject().into_iter().flat_map(|subject| &subject.demands);
         let outlasting = demands.filter(|(_, demands)| {
-            data.order.mode == Mode::PoweredOff
-                && demands.tolerates(
-                    marks::OUT_OF_SERVICE_TAINT,
-                    marks::OUT_OF_SERVICE_VALUE,
-                    "NoExecute",
-                )
+            let (key, value) = (marks::OUT_OF_SERVICE_TAINT, marks::OUT_OF_SERVICE_VALUE);
+            data.order.mode == Mode::PoweredOff && demands.tolerates(key, value, "NoExecute")
         });
         Planner {
-            rules: self.subject().map(|subject| subject.rules).unwrap_or_default(),
-            holds: Holds { reasons, spread: false },
-            servers: servers.iter().map(|pod| pod.uid.clone()).collect(),
+            selection: Selection {
+                rules: self.subject().map(|subject| subject.rules).unwrap_or_default(),
+                holds: Holds { reasons, spread: false },
+                holders: BTreeSet::new(),
+                evicted_servers: Some(servers.iter().map(|pod| pod.uid.clone()).collect()),
+            },
             gates: gates.iter().map(|pod| pod.uid.clone()).collect(),
             outlasting: outlasting.map(|(uid, _)| uid.clone()).collect(),
         }
-    }
-}
-
-impl Planner {
-    pub fn plan(&self, snapshot: &Snapshot) -> Plan {
-        Plan::for_eviction(snapshot, self.rules, &self.holds, &self.servers)
     }
 }

@@ -1,13 +1,12 @@
 //! Has Longhorn rebuild elsewhere what the node cannot take with it.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Mode;
 use super::pass::Blockers;
 use super::run::{Interruption, Run};
 use crate::cluster::longhorn::{self, Holding, Kind};
-use crate::cluster::{ApiError, node};
+use crate::cluster::{ApiError, node, permitted};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
@@ -34,8 +33,7 @@ impl Run<'_> {
         if has_work && node::is_ready(&self.node().await?) {
             self.wait_for(INTERVAL, async |run| run.rebuilding().await).await?;
         } else if has_work {
-            self.progress
-                .say(&format!("warning: Longhorn moves nothing off {name}, as it is not Ready"));
+            self.warn(format!("Longhorn moves nothing off {name}, as it is not Ready"));
         }
         if !permanent && longhorn::withdraw_eviction(client, name).await? {
             self.progress.say(&format!("put back Longhorn's settings for {name}"));
@@ -51,7 +49,8 @@ impl Run<'_> {
 
     async fn rebuilding(&mut self) -> Result<Blockers, Interruption> {
         self.node().await?;
-        let rebuilds = self.rebuilds().await?;
+        // The percentages are a nicety, for which no release should fail.
+        let rebuilds = permitted(longhorn::rebuilds(self.client).await)?.unwrap_or_default();
         let state = |holding: Holding| {
             let Holding { name, elsewhere, wanted, .. } = &holding;
             let doing = match rebuilds.get(name) {
@@ -60,19 +59,9 @@ impl Run<'_> {
             };
             let kind =
                 if holding.kind == Kind::BackingImage { "backingimage" } else { noun(&holding) };
-            (
-                format!("{kind}/{name}"),
-                format!("{doing}; {elsewhere} of {wanted} healthy elsewhere"),
-            )
+            let state = format!("{doing}; {elsewhere} of {wanted} healthy elsewhere");
+            (format!("{kind}/{name}"), state)
         };
         Ok(self.to_move().await?.into_iter().map(state).collect())
-    }
-
-    /// The percentages are a nicety, for which no release should fail.
-    async fn rebuilds(&self) -> Result<BTreeMap<String, i64>, ApiError> {
-        match longhorn::rebuilds(self.client).await {
-            Err(error) if error.is_forbidden() => Ok(BTreeMap::new()),
-            result => result,
-        }
     }
 }

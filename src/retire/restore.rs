@@ -55,11 +55,8 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
         )
     });
     let out = unclean.map(|why| format!("the out-of-service taint stays: {why}"));
-    Ok(Restored {
-        node: name.to_owned(),
-        undone,
-        remaining: by_agent.into_iter().chain(out).collect(),
-    })
+    let remaining = by_agent.into_iter().chain(out).collect();
+    Ok(Restored { node: name.to_owned(), undone, remaining })
 }
 
 /// Without the taint, Kubernetes would leave off cleaning up after the machine that died.

@@ -1,5 +1,6 @@
 //! A release that is under way: its steps in order, and its waits.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use kube::Client;
@@ -8,10 +9,10 @@ use tokio::time::{Instant, sleep};
 use super::data::Data;
 use super::pass::{Blockers, DrainRound, pod_key};
 use super::preflight::{Planner, Preflight};
-use super::{Choices, Mode, Order, Outcome, Progress, closing, replicas};
+use super::{Choices, Mode, Order, Progress, replicas};
 use crate::cluster::longhorn::{self, Holdings};
 use crate::cluster::operator::access::{self, Write};
-use crate::cluster::{ApiError, ErrorKind, node};
+use crate::cluster::{ApiError, node};
 use crate::doctor::{Finding, Severity};
 use crate::model::Snapshot;
 use crate::model::systems::matches_glob;
@@ -32,17 +33,13 @@ pub struct Run<'a> {
 }
 
 /// Why a step ended before its work was done.
+#[derive(derive_more::From)]
 pub enum Interruption {
     Refused(Blockers),
     TimedOut,
     Withdrawn,
+    #[from]
     Failed(ApiError),
-}
-
-impl From<ApiError> for Interruption {
-    fn from(error: ApiError) -> Self {
-        Self::Failed(error)
-    }
 }
 
 impl Run<'_> {
@@ -50,21 +47,27 @@ impl Run<'_> {
         &mut self,
         findings: &[Finding],
         plan: &Plan,
-    ) -> Result<(Outcome, Blockers), Interruption> {
+    ) -> Result<Blockers, Interruption> {
         self.check(findings).await?;
         if self.order.mode == Mode::PoweredOff {
             self.warn_of_the_word_given(plan);
         }
-        let remaining =
-            if self.order.dry_run { self.foresee(plan).await? } else { self.act(plan).await? };
-        Ok((if remaining.is_empty() { Outcome::Safe } else { Outcome::NotSafe }, remaining))
+        if self.order.dry_run { Ok(self.foresee(plan).await?) } else { self.act(plan).await }
+    }
+
+    pub fn say(&mut self, line: impl AsRef<str>) {
+        self.progress.say(line.as_ref());
+    }
+
+    pub fn warn(&mut self, line: impl Display) {
+        self.say(format!("warning: {line}"));
     }
 
     async fn check(&mut self, findings: &[Finding]) -> Result<(), Interruption> {
         let Preflight { node, details, longhorn, .. } = self.before;
         let about_node = |reason: String| (format!("node/{}", self.order.node), reason);
         let mut refusals = self.refusals(findings);
-        if self.order.mode == Mode::UntilReboot && closing::boot_id(node).is_none() {
+        if self.order.mode == Mode::UntilReboot && node::boot_id(node).is_none() {
             refusals
                 .extend([about_node("it reports no boot id, so leave out --until-reboot".into())]);
         }
@@ -72,14 +75,14 @@ impl Run<'_> {
             refusals.extend(self.sign_of_life(node).await?.map(about_node));
         }
         let passing = findings.iter().filter(|finding| !self.binds(finding));
-        let mut lines: Vec<String> = passing.map(Finding::headline).collect();
-        lines.extend(details.unreadable_marks.iter().map(|line| format!("warning: {line}")));
+        let lines: Vec<String> = passing.map(Finding::headline).collect();
+        lines.iter().for_each(|line| self.say(line));
+        details.unreadable_marks.iter().for_each(|line| self.warn(line));
         let at_risk = self.data.at_risk(longhorn);
         let is_idle = |name: &&String| !at_risk.keys().any(|object| matches_glob(name, object));
-        lines.extend(self.choices.accept.iter().filter(is_idle).map(|name| {
-            format!("warning: --accept {name} names nothing that is at risk on this node")
-        }));
-        lines.iter().for_each(|line| self.progress.say(line));
+        for name in self.choices.accept.iter().filter(is_idle) {
+            self.warn(format!("--accept {name} names nothing that is at risk on this node"));
+        }
         if refusals.is_empty() { Ok(()) } else { Err(Interruption::Refused(refusals)) }
     }
 
@@ -94,7 +97,7 @@ impl Run<'_> {
         let mut refusals = Blockers::new();
         for finding in findings.iter().filter(|finding| self.binds(finding)) {
             let Finding { message, remedy, check, .. } = finding;
-            let reason = format!("{message}; {remedy} (or use --ignore {})", check.name());
+            let reason = format!("{message}; {remedy} (or use --ignore {check})");
             let reasons = refusals.entry(finding.object.clone()).or_default();
             *reasons = if reasons.is_empty() { reason } else { format!("{reasons}; {reason}") };
         }
@@ -110,8 +113,7 @@ impl Run<'_> {
             longhorn.items.extract_if(.., |it| can_rebuild && self.data.must_move(it)).collect();
         for holding in &moving {
             let (noun, name) = (replicas::noun(holding), &holding.name);
-            self.progress
-                .say(&format!("would have the Longhorn {noun} of {name} rebuilt elsewhere"));
+            self.say(format!("would have the Longhorn {noun} of {name} rebuilt elsewhere"));
         }
 
         let mut writes = vec![Write::Node(name)];
@@ -119,9 +121,7 @@ impl Run<'_> {
         let namespace = longhorn.namespace.as_deref().filter(|_| asks_longhorn);
         writes.extend(namespace.map(|namespace| Write::LonghornNode { namespace, name }));
         let gates = plan.pods.iter().filter(|pod| self.planner.gates.contains(&pod.uid));
-        let evicted = plan.released_pods().chain(gates);
-        writes
-            .extend(evicted.map(|it| Write::Eviction { namespace: &it.namespace, name: &it.name }));
+        writes.extend(plan.released_pods().chain(gates).map(Write::Eviction));
         access::require(self.client, &writes).await?;
 
         let snapshot = &Default::default();
@@ -170,14 +170,9 @@ impl Run<'_> {
         snapshot: &'a Snapshot,
         attachments: &'a [Attachment],
     ) -> DrainRound<'a> {
-        let powered_off = self.order.mode == Mode::PoweredOff;
-        DrainRound {
-            plan,
-            snapshot,
-            attachments,
-            powered_off,
-            outlasting: &self.planner.outlasting,
-        }
+        let (powered_off, outlasting) =
+            (self.order.mode == Mode::PoweredOff, &self.planner.outlasting);
+        DrainRound { plan, snapshot, attachments, powered_off, outlasting }
     }
 
     /// Repeats `look` until nothing is left to wait for, through any outage of the API server.
@@ -199,10 +194,8 @@ impl Run<'_> {
                         return Err(Interruption::TimedOut);
                     }
                 }
-                Err(Interruption::Failed(error))
-                    if error.kind() == ErrorKind::Unreachable && !time_is_up =>
-                {
-                    self.progress.say(&format!("warning: {error}"));
+                Err(Interruption::Failed(error)) if error.is_unreachable() && !time_is_up => {
+                    self.warn(error)
                 }
                 Err(stop) => return Err(stop),
             }

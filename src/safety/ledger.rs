@@ -258,12 +258,24 @@ impl Ledger {
         self.round
     }
 
-    pub const fn pods(&self) -> &BTreeMap<PodUid, KnownPod> {
+    pub fn pods(&self) -> &BTreeMap<PodUid, KnownPod> {
         &self.pods
     }
 
     pub const fn volumes(&self) -> &BTreeMap<VolumeId, KnownVolume> {
         &self.volumes
+    }
+
+    pub fn pod(&self, uid: &PodUid) -> Option<&KnownPod> {
+        self.pods.get(uid)
+    }
+
+    pub fn volume(&self, id: &VolumeId) -> Option<&KnownVolume> {
+        self.volumes.get(id)
+    }
+
+    pub fn is_free(&self, id: &VolumeId) -> bool {
+        self.volume(id).is_some_and(KnownVolume::is_free)
     }
 
     pub const fn has_read_host(&self) -> bool {

@@ -38,10 +38,9 @@ pub struct PodReleased(Pod);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum ScanVerdict {
-    /// `is_for_good` unless it rests on a kubelet that is only held.
-    Free {
-        is_for_good: bool,
-    },
+    /// It rests on a kubelet that is only held, unless it is for good.
+    Free { is_for_good: bool },
+    /// By the first obstacle.
     Blocked(Blocked),
     /// The volume has gained a user since, of which the scan knew nothing.
     Outdated,

@@ -1,33 +1,30 @@
 //! What to do about an attachment whose Node is gone. Pure.
 
-use serde::Serialize;
-
+use crate::model::named;
 use crate::objects::attachment::Attachment;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum Action {
-    /// Ask the attacher to detach it, which nobody has yet.
-    Delete,
-    /// Let it go although the detach fails.
-    StripFinalizer,
-    Report,
+named! {
+    pub enum Action {
+        /// Ask the attacher to detach it, which nobody has yet.
+        Delete,
+        /// Let it go although the detach fails.
+        StripFinalizer,
+        Report,
+    }
 }
 
 /// `strippable` are the drivers whose finalizers the operator has given up on.
 pub fn judge(attachment: &Attachment, strippable: &[String]) -> (Action, String) {
     let Attachment { driver, finalizers, .. } = attachment;
+    let holders = finalizers.join(", ");
     if attachment.deleted_at.is_none() {
         return (Action::Delete, "its Node is gone and it was never deleted".into());
     }
     let Some(error) = &attachment.detach_error else {
-        let holders = finalizers.join(", ");
         return (Action::Report, format!("it is being deleted, and waits for {holders}"));
     };
     let failing = format!("its Node is gone and the detach fails: {error}");
     if foreign_finalizers(attachment).len() == finalizers.len() {
-        let holders = finalizers.join(", ");
         (Action::Report, format!("{failing}; what holds it is not the driver's: {holders}"))
     } else if strippable.contains(driver) {
         (Action::StripFinalizer, failing)
@@ -39,14 +36,13 @@ pub fn judge(attachment: &Attachment, strippable: &[String]) -> (Action, String)
 
 /// The finalizers that a strip leaves alone: all but the attacher's.
 pub fn foreign_finalizers(attachment: &Attachment) -> Vec<&String> {
-    let is_attachers = |finalizer: &str| match finalizer.split_once('/') {
-        Some((owner, _)) => owner == "external-attacher" || owner == attachment.driver,
-        None => false,
+    let is_attachers = |finalizer: &str| {
+        finalizer
+            .split_once('/')
+            .is_some_and(|it| it.0 == "external-attacher" || it.0 == attachment.driver)
     };
     attachment.finalizers.iter().filter(|finalizer| !is_attachers(finalizer)).collect()
 }
-
-crate::model::as_str!(Action);
 
 #[cfg(test)]
 mod tests {

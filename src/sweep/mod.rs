@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use self::watch::Watch;
 use crate::cluster::ApiError;
 use crate::cluster::operator::{self, attachment};
+use crate::model::named;
 use crate::objects::attachment::Attachment;
 
 pub use judge::Action;
@@ -34,15 +35,14 @@ pub struct Entry {
     attachment: Attachment,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case", const_into_str)]
-pub enum State {
-    Untouched,
-    /// The action was taken, and the attachment may still be there.
-    Applied,
-    Gone,
-    NodeIsBack,
+named! {
+    pub enum State {
+        Untouched,
+        /// The action was taken, and the attachment may still be there.
+        Applied,
+        Gone,
+        NodeIsBack,
+    }
 }
 
 impl State {
@@ -113,12 +113,10 @@ impl Sweeper {
             return Ok(());
         }
         let (client, orphan) = (&self.client, &entry.attachment);
+        let foreign = judge::foreign_finalizers(orphan);
         let applied = match action {
             Action::Delete => attachment::delete(client, orphan).await?,
-            Action::StripFinalizer => {
-                attachment::set_finalizers(client, orphan, &judge::foreign_finalizers(orphan))
-                    .await?
-            }
+            Action::StripFinalizer => attachment::set_finalizers(client, orphan, &foreign).await?,
             Action::Report => false,
         };
         if applied {
@@ -155,5 +153,3 @@ impl Sweeper {
         }
     }
 }
-
-crate::model::as_str!(State);

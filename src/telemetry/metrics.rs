@@ -32,7 +32,7 @@ struct Series {
     fault: Labelled<Gauge>,
     probe: Histogram,
     releases: Labelled<Counter>,
-    last_timestamp: Labelled<Seconds>,
+    last_end: Labelled<Seconds>,
     last_duration: Labelled<Seconds>,
     last_steps: Labelled<Seconds>,
     last_volumes: Labelled<Gauge>,
@@ -67,11 +67,7 @@ impl Metrics {
             fault: add(to, "fault", "1 while the node has this fault"),
             probe,
             releases: add(to, "releases", "Releases that this process ran"),
-            last_timestamp: add(
-                to,
-                "last_release_timestamp_seconds",
-                "When the last release ended",
-            ),
+            last_end: add(to, "last_release_timestamp_seconds", "When the last release ended"),
             last_duration: add(to, "last_release_duration_seconds", "How long it took"),
             last_steps: add(to, "last_release_step_seconds", "The time that each step added to it"),
             last_volumes: add(to, "last_release_volumes", "Its volumes, by where they ended"),
@@ -129,9 +125,9 @@ impl Metrics {
         series.last_duration.clear();
         series.last_duration.get_or_create(&labels).set(seconds(record.duration_ms));
 
-        series.last_timestamp.clear();
+        series.last_end.clear();
         if let Some(started) = unix_time(&record.started_at) {
-            series.last_timestamp.get_or_create(&labels).set(started + seconds(record.duration_ms));
+            series.last_end.get_or_create(&labels).set(started + seconds(record.duration_ms));
         }
 
         series.last_steps.clear();

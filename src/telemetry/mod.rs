@@ -22,9 +22,6 @@ fn thread(name: &str) -> std::thread::Builder {
 
 /// A runtime for one thread, whose work cannot be seen by the runtime that runs a release.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .max_blocking_threads(1)
-        .thread_stack_size(STACK_BYTES)
-        .build()
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    builder.enable_all().max_blocking_threads(1).thread_stack_size(STACK_BYTES).build()
 }

@@ -58,9 +58,10 @@ impl WriteHistory {
                 let limit = humantime::format_duration(self.hung_after);
                 self.fault.get_or_insert(format!("has not finished a write in {limit}"));
             }
-            WriteResult::InFlight => {
-                warning = (latency >= SLOW).then(|| "is slow to take a write".into())
+            WriteResult::InFlight if latency >= SLOW => {
+                warning = Some("is slow to take a write".into())
             }
+            WriteResult::InFlight => {}
         }
         State { fault: self.fault.clone(), warning, latency }
     }

@@ -5,10 +5,10 @@ use std::ops::ControlFlow;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 
 use super::sources::named;
-use crate::cluster::{ApiError, collect, node, visit_until};
+use crate::cluster::{ApiError, all, collect, node, visit_until};
 
 /// Time for a standby to take an expired Lease, and for clocks to differ.
 const TAKEOVER_SECONDS: i64 = 15;
@@ -18,8 +18,7 @@ const NODE_PAGE: u32 = 20;
 pub async fn missing(client: &Client, own: &str, driver: &str) -> Result<Option<String>, ApiError> {
     let name = lease_name(driver);
     let params = ListParams::default().fields(&named(&name));
-    let leases =
-        collect(&Api::<Lease>::all(client.clone()), &params, "leases", |it| it.spec).await?;
+    let leases = collect(&all::<Lease>(client), &params, "leases", |it| it.spec).await?;
     if !leases.is_empty() {
         let now = Timestamp::now();
         let stale = leases.iter().all(|lease| is_stale(lease, now));
@@ -27,13 +26,10 @@ pub async fn missing(client: &Client, own: &str, driver: &str) -> Result<Option<
     }
 
     let params = ListParams::default().limit(NODE_PAGE);
-    let search = visit_until(&node::api(client), &params, "nodes", |other| {
+    let search = visit_until(&all(client), &params, "nodes", |other| {
         let serves = node::is_ready(&other) && node::closed_for(&other).is_none();
-        if serves && other.name_any() != own {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
+        let is_found = serves && other.name_any() != own;
+        if is_found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })
     .await?;
     Ok(search.is_continue().then(|| format!("no other node is left to run {driver}'s attacher")))

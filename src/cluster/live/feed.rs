@@ -2,50 +2,39 @@
 //!
 //! One task does both in turn, so an older watch event can never undo a newer list.
 
-use std::fmt::Debug;
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
 use std::time::Duration;
 
 use futures::StreamExt;
-use kube::api::{WatchEvent, WatchParams};
-use kube::{Api, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
+use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::{Api, ResourceExt};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
+use crate::cluster::list::Object;
 use crate::cluster::{ApiError, ErrorKind, call};
 use crate::model::backoff::Backoff;
 
 /// A watch that outlives its time by this much is on a dead connection.
 const OVERDUE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Timing {
     /// How long the server is asked to keep a watch open.
     watch_seconds: u32,
-    first_retry: Duration,
-    last_retry: Duration,
+    retries: Backoff,
 }
 
 impl Timing {
     /// Two watches each for agent and guard make four requests in three minutes.
-    pub const REST: Self = Self {
-        watch_seconds: 180,
-        first_retry: Duration::from_secs(1),
-        last_retry: Duration::from_secs(30),
-    };
-    pub const RELEASE: Self = Self {
-        watch_seconds: 10,
-        first_retry: Duration::from_millis(100),
-        last_retry: Duration::from_secs(1),
-    };
+    pub const REST: Self = Self { watch_seconds: 180, retries: Backoff::millis(1000, 30_000) };
+    pub const RELEASE: Self = Self { watch_seconds: 10, retries: Backoff::millis(100, 1000) };
 
     /// Doubles with each failure, and is spread so that a cluster's agents do not return at once.
     pub fn retry_after(self, failures: u32) -> Duration {
-        let full =
-            Backoff::new(self.first_retry, self.last_retry).after(failures.saturating_add(1));
+        let full = self.retries.after(failures.saturating_add(1));
         let spread = (RandomState::new().hash_one(failures) % 500) as f64 / 1000.0;
         full.mul_f64(0.5 + spread)
     }
@@ -53,10 +42,10 @@ impl Timing {
 
 /// Some objects, and the place where their copy is kept.
 pub trait Source: 'static {
-    type Object: Resource + Clone + DeserializeOwned + Debug;
+    type Object: Object;
 
-    fn api(&self) -> Api<Self::Object>;
-    fn field_selector(&self) -> String;
+    /// With the field selector that picks them.
+    fn api(&self) -> (Api<Self::Object>, String);
     fn timing(&self) -> Timing;
     /// Whether to list again and again instead of watching.
     fn polls(&self) -> bool {
@@ -64,9 +53,15 @@ pub trait Source: 'static {
     }
     /// Replaces the copy, and returns the list's resource version.
     async fn list(&self) -> Result<String, ApiError>;
-    fn apply(&self, object: Self::Object);
-    fn remove(&self, object: Self::Object);
+    fn apply(&self, object: Self::Object, exists: bool);
     fn failed(&self, error: &ApiError);
+
+    /// For a source of one object. A get would not do: its version may be too old to watch from.
+    async fn list_one(&self, doing: String) -> Result<(Option<Self::Object>, String), ApiError> {
+        let (api, selector) = self.api();
+        let mut list = call(doing, api.list(&ListParams::default().fields(&selector))).await?;
+        Ok((list.items.pop(), list.metadata.resource_version.unwrap_or_default()))
+    }
 }
 
 /// A round of listing, and how its latest list went.
@@ -76,7 +71,7 @@ type Listed = (u64, Result<(), ApiError>);
 pub struct Feed {
     asked: watch::Sender<u64>,
     answered: watch::Receiver<Listed>,
-    task: JoinHandle<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl Feed {
@@ -93,7 +88,7 @@ impl Feed {
                 }
             }
         });
-        Self { asked, answered, task }
+        Self { asked, answered, _task: AbortOnDropHandle::new(task) }
     }
 
     /// Abandons whatever is under way, which may be hanging, and resolves with the outcome of a
@@ -108,12 +103,6 @@ impl Feed {
     }
 }
 
-impl Drop for Feed {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
 async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
     let mut failures = 0;
     loop {
@@ -122,13 +111,13 @@ async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
         let error = match listed {
             Err(error) => error,
             Ok(_) if source.polls() => {
-                sleep(source.timing().last_retry).await;
+                sleep(source.timing().retries.longest()).await;
                 continue;
             }
             Ok(mut version) => loop {
                 let (timing, began) = (source.timing(), Instant::now());
                 let ended = watch_once(source, &mut version).await;
-                let lasted = began.elapsed() >= timing.last_retry;
+                let lasted = began.elapsed() >= timing.retries.longest();
                 if lasted {
                     failures = 0;
                 }
@@ -152,8 +141,7 @@ async fn follow(source: &impl Source, answer: impl Fn(Result<(), ApiError>)) {
 
 /// Applies events until the server ends the watch, and leaves `version` where the next resumes.
 async fn watch_once<S: Source>(source: &S, version: &mut String) -> Result<(), ApiError> {
-    let (api, selector) = (source.api(), source.field_selector());
-    let seconds = source.timing().watch_seconds;
+    let ((api, selector), seconds) = (source.api(), source.timing().watch_seconds);
     let params = WatchParams::default().fields(&selector).timeout(seconds);
     let doing = format!("watch {}", api.resource_url().rsplit('/').next().unwrap_or_default());
     let failed = |error| ApiError::new(&doing, &error);
@@ -165,14 +153,12 @@ async fn watch_once<S: Source>(source: &S, version: &mut String) -> Result<(), A
             if matches!(event, Err(kube::Error::ReadEvents(_))) {
                 break;
             }
-            match event.map_err(failed)? {
-                WatchEvent::Added(object) | WatchEvent::Modified(object) => {
-                    *version = object.resource_version().unwrap_or_default();
-                    source.apply(object);
-                }
-                WatchEvent::Deleted(object) => {
-                    *version = object.resource_version().unwrap_or_default();
-                    source.remove(object);
+            let event = event.map_err(failed)?;
+            let exists = !matches!(event, WatchEvent::Deleted(_));
+            match event {
+                WatchEvent::Added(it) | WatchEvent::Modified(it) | WatchEvent::Deleted(it) => {
+                    *version = it.resource_version().unwrap_or_default();
+                    source.apply(it, exists);
                 }
                 WatchEvent::Bookmark(mark) => *version = mark.metadata.resource_version,
                 WatchEvent::Error(status) => return Err(failed(kube::Error::Api(status))),

@@ -16,11 +16,12 @@ use std::rc::Rc;
 use k8s_openapi::api::core::v1::Node;
 use kube::Client;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::spawn_local;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::feed::Feed;
 use self::sources::{OneAttachment, OwnNode, OwnPods, Shared, ViewPart};
-use super::{ApiError, ErrorKind, budgets, longhorn};
+use super::{ApiError, budgets, longhorn};
 use crate::model::{Attachment, Pod, Snapshot, Trigger, VolumeId};
 use crate::release::{Cluster, Failure};
 use crate::safety::{PodReleased, Released};
@@ -37,7 +38,7 @@ struct Watches {
     shared: Rc<Shared>,
     node: Feed,
     pods: Feed,
-    claims: JoinHandle<()>,
+    _claims: AbortOnDropHandle<()>,
     attachments: RefCell<BTreeMap<VolumeId, Followed>>,
 }
 
@@ -58,7 +59,7 @@ impl Live {
         Self(Rc::new(Watches {
             node: Feed::start(OwnNode(shared.clone())),
             pods: Feed::start(OwnPods(shared.clone())),
-            claims: tokio::task::spawn_local(shared.clone().follow_claims()),
+            _claims: AbortOnDropHandle::new(spawn_local(shared.clone().follow_claims())),
             attachments: RefCell::default(),
             shared,
         }))
@@ -85,9 +86,8 @@ impl Live {
     /// Whether the Node, its pods and their claims have been read, and are being followed.
     pub fn is_synced(&self) -> bool {
         let health = self.0.shared.health.borrow();
-        [ViewPart::Node, ViewPart::Pods, ViewPart::Claims]
-            .iter()
-            .all(|part| health.get(part) == Some(&Ok(())))
+        let parts = [ViewPart::Node, ViewPart::Pods, ViewPart::Claims];
+        parts.iter().all(|part| health.get(part) == Some(&Ok(())))
     }
 
     /// Why the view is not current. It clears by itself.
@@ -112,12 +112,6 @@ impl Drop for Releasing {
     }
 }
 
-impl Drop for Watches {
-    fn drop(&mut self) {
-        self.claims.abort();
-    }
-}
-
 impl Cluster for Live {
     fn snapshot(&self) -> Snapshot {
         self.0.shared.view.borrow().snapshot(self.node_name())
@@ -130,7 +124,7 @@ impl Cluster for Live {
     async fn refresh(&self) -> Result<(), Failure> {
         tokio::try_join!(self.0.node.refresh(), self.0.pods.refresh())?;
         match self.0.shared.read_claims().await {
-            Err(error) if error.kind() == ErrorKind::Unreachable => Err(error.into()),
+            Err(error) if error.is_unreachable() => Err(error.into()),
             // A claim that is refused stays refused. Its pod names it as unread.
             _ => Ok(()),
         }
@@ -154,16 +148,11 @@ impl Cluster for Live {
     }
 
     async fn close_node(&self, trigger: Trigger) -> Result<(), Failure> {
-        Ok(writes::close(self.client(), self.node_name(), self.node().as_deref(), trigger).await?)
+        Ok(writes::close(self, trigger).await?)
     }
 
-    async fn delete_pod(
-        &self,
-        pod: &Pod,
-        seconds: NonZeroU32,
-        why: Trigger,
-    ) -> Result<(), Failure> {
-        Ok(writes::delete_pod(self.client(), self.node_name(), pod, seconds, why).await?)
+    async fn delete_pod(&self, pod: &Pod, grace: NonZeroU32, why: Trigger) -> Result<(), Failure> {
+        Ok(writes::delete_pod(self, pod, grace, why).await?)
     }
 
     async fn finish_pod(&self, proof: &PodReleased) -> Result<(), Failure> {
@@ -171,13 +160,7 @@ impl Cluster for Live {
     }
 
     async fn offer(&self, proofs: &[Released]) -> Result<(), Failure> {
-        Ok(writes::remove_from_volumes_in_use(
-            self.client(),
-            self.node_name(),
-            self.node().as_deref(),
-            proofs,
-        )
-        .await?)
+        Ok(writes::remove_from_volumes_in_use(self, proofs).await?)
     }
 
     async fn missing_attacher(&self, driver: &str) -> Result<Option<String>, Failure> {

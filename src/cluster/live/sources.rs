@@ -7,14 +7,13 @@ use std::rc::Rc;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
-use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::{Notify, watch};
 
 use super::feed::{Source, Timing};
 use super::view::View;
 use crate::cluster::snapshot::{PARALLEL_READS, current_pods, follow_claim, list_pods, on_node};
-use crate::cluster::{ApiError, call};
+use crate::cluster::{ApiError, all};
 use crate::model::Attachment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,16 +38,9 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(client: Client, node: String) -> Self {
-        Self {
-            client,
-            node,
-            view: RefCell::default(),
-            health: RefCell::default(),
-            releases: Cell::new(0),
-            for_engine: Notify::new(),
-            for_subscribers: watch::Sender::new(()),
-            pods_changed: Notify::new(),
-        }
+        let (view, health, releases, for_engine, for_subscribers, pods_changed) =
+            Default::default();
+        Self { client, node, view, health, releases, for_engine, for_subscribers, pods_changed }
     }
 
     /// Reads every claim that is not known yet. One that fails does not hold back the others.
@@ -123,12 +115,8 @@ pub struct OwnNode(pub Rc<Shared>);
 impl Source for OwnNode {
     type Object = Node;
 
-    fn api(&self) -> Api<Node> {
-        Api::all(self.0.client.clone())
-    }
-
-    fn field_selector(&self) -> String {
-        named(&self.0.node)
+    fn api(&self) -> (Api<Node>, String) {
+        (all(&self.0.client), named(&self.0.node))
     }
 
     fn timing(&self) -> Timing {
@@ -136,17 +124,13 @@ impl Source for OwnNode {
     }
 
     async fn list(&self) -> Result<String, ApiError> {
-        let (node, version) = list_one(self, format!("read node {}", self.0.node)).await?;
+        let (node, version) = self.list_one(format!("read node {}", self.0.node)).await?;
         self.0.set_node(node);
         Ok(version)
     }
 
-    fn apply(&self, node: Node) {
-        self.0.set_node(Some(node));
-    }
-
-    fn remove(&self, _: Node) {
-        self.0.set_node(None);
+    fn apply(&self, node: Node, exists: bool) {
+        self.0.set_node(exists.then_some(node));
     }
 
     fn failed(&self, error: &ApiError) {
@@ -159,12 +143,8 @@ pub struct OwnPods(pub Rc<Shared>);
 impl Source for OwnPods {
     type Object = Pod;
 
-    fn api(&self) -> Api<Pod> {
-        Api::all(self.0.client.clone())
-    }
-
-    fn field_selector(&self) -> String {
-        on_node(&self.0.node)
+    fn api(&self) -> (Api<Pod>, String) {
+        (all(&self.0.client), on_node(&self.0.node))
     }
 
     fn timing(&self) -> Timing {
@@ -173,18 +153,15 @@ impl Source for OwnPods {
 
     async fn list(&self) -> Result<String, ApiError> {
         let Shared { client, node, .. } = &*self.0;
-        let (drafts, version) = list_pods(client, node, current_pods(node)).await?;
+        let mut drafts = Vec::new();
+        let version = list_pods(client, None, current_pods(node), |it| drafts.push(it)).await?;
         self.0.change_pods(|view| view.set_pods(drafts));
         Ok(version)
     }
 
-    fn apply(&self, pod: Pod) {
-        self.0.change_pods(|view| view.put_pod(pod.into()));
-    }
-
-    fn remove(&self, pod: Pod) {
+    fn apply(&self, pod: Pod, exists: bool) {
         let key = (pod.namespace().unwrap_or_default(), pod.name_any());
-        self.0.change_pods(|view| view.remove_pod(&key));
+        self.0.change_pods(|it| if exists { it.put_pod(pod.into()) } else { it.remove_pod(&key) });
     }
 
     fn failed(&self, error: &ApiError) {
@@ -215,12 +192,8 @@ impl OneAttachment {
 impl Source for OneAttachment {
     type Object = VolumeAttachment;
 
-    fn api(&self) -> Api<VolumeAttachment> {
-        Api::all(self.shared.client.clone())
-    }
-
-    fn field_selector(&self) -> String {
-        named(&self.name)
+    fn api(&self) -> (Api<VolumeAttachment>, String) {
+        (all(&self.shared.client), named(&self.name))
     }
 
     fn timing(&self) -> Timing {
@@ -232,17 +205,13 @@ impl Source for OneAttachment {
     }
 
     async fn list(&self) -> Result<String, ApiError> {
-        let (object, version) = list_one(self, format!("read attachment {}", self.name)).await?;
+        let (object, version) = self.list_one(format!("read attachment {}", self.name)).await?;
         self.set(object);
         Ok(version)
     }
 
-    fn apply(&self, object: VolumeAttachment) {
-        self.set(Some(object));
-    }
-
-    fn remove(&self, _: VolumeAttachment) {
-        self.set(None);
+    fn apply(&self, object: VolumeAttachment, exists: bool) {
+        self.set(exists.then_some(object));
     }
 
     fn failed(&self, error: &ApiError) {
@@ -252,14 +221,4 @@ impl Source for OneAttachment {
 
 pub fn named(name: &str) -> String {
     format!("metadata.name={name}")
-}
-
-/// A list, not a get: an object's own resource version may be too old to watch from.
-async fn list_one<S: Source>(
-    source: &S,
-    doing: String,
-) -> Result<(Option<S::Object>, String), ApiError> {
-    let params = ListParams::default().fields(&source.field_selector());
-    let mut list = call(doing, source.api().list(&params)).await?;
-    Ok((list.items.pop(), list.metadata.resource_version.unwrap_or_default()))
 }

@@ -38,9 +38,7 @@ impl View {
     pub fn set_node(&mut self, node: Option<Node>) {
         self.node = node.map(|mut node| {
             node.metadata.managed_fields = None;
-            if let Some(status) = &mut node.status {
-                status.images = None;
-            }
+            node.status.iter_mut().for_each(|status| status.images = None);
             Rc::new(node)
         });
         self.forget_unlisted();

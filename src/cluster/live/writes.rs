@@ -12,22 +12,19 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::Live;
 use crate::cluster::node::{self, ATTEMPTS};
-use crate::cluster::{ApiError, ErrorKind, call, optional};
+use crate::cluster::{ApiError, ErrorKind, all, call, optional};
 use crate::model::{Pod, Trigger};
 use crate::objects::convert;
 use crate::release::Failure;
 use crate::safety::{PodReleased, Released};
 
-pub async fn close(
-    client: &Client,
-    name: &str,
-    cached: Option<&core::Node>,
-    trigger: Trigger,
-) -> Result<(), ApiError> {
-    if let Some(cached) = cached
+pub async fn close(live: &Live, trigger: Trigger) -> Result<(), ApiError> {
+    let (client, name) = (live.client(), live.node_name());
+    if let Some(cached) = live.node().as_deref()
         && let Some(patch) = node::marks_patch(cached, |_, marks| marks.close(trigger))
     {
         match node::patch_version(client, cached, &PatchParams::default(), patch).await {
@@ -39,13 +36,12 @@ pub async fn close(
 }
 
 pub async fn delete_pod(
-    client: &Client,
-    node: &str,
+    live: &Live,
     pod: &Pod,
     seconds: NonZeroU32,
     why: Trigger,
 ) -> Result<(), ApiError> {
-    let pods = Api::namespaced(client.clone(), &pod.namespace);
+    let (pods, node) = (Api::namespaced(live.client().clone(), &pod.namespace), live.node_name());
     let at_once = ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(ATTEMPTS - 1);
     let delete = || delete_if_running(&pods, node, pod, seconds.get(), why);
     optional(delete.retry(at_once).when(ApiError::is_conflict).await).map(drop)
@@ -62,7 +58,7 @@ async fn delete_if_running(
 ) -> Result<(), ApiError> {
     let object = call(format!("read pod {pod}"), pods.get(&pod.name)).await?;
     let now = convert::pod(&object);
-    let is_here = object.spec.as_ref().and_then(|spec| spec.node_name.as_deref()) == Some(node);
+    let is_here = convert::node_of(&object) == Some(node);
     let soon_enough = now.deleting.is_some_and(|grace| grace.as_secs() <= seconds.into());
     if now.uid != pod.uid || !is_here || now.finished || soon_enough {
         return Ok(());
@@ -70,36 +66,39 @@ async fn delete_if_running(
     let mut version = object.resource_version();
     drop(object);
     if now.deleting.is_none() {
-        match mark_disrupted(pods, pod, version.as_deref(), why).await {
+        let condition = json!({
+            "type": "DisruptionTarget",
+            "status": "True",
+            "reason": "DeletionByUnmoor",
+            "message": format!("The node gives its volumes back: {why}"),
+            "lastTransitionTime": Time(Timestamp::now()),
+        });
+        match mark(pods, pod, &version, "disrupted", json!({"conditions": [condition]})).await {
             Ok(marked) => version = marked.resource_version(),
             // The condition is a courtesy to Jobs. A refusal must not keep the volume here.
-            Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::Invalid) => {
-                tracing::warn!("{error}");
-            }
+            Err(error) if is_refusal(&error) => tracing::warn!("{error}"),
             Err(error) => return Err(error),
         }
     }
     delete(pods, pod, seconds, version).await.map(drop)
 }
 
-async fn mark_disrupted(
+/// Writes to the status of this version of the pod.
+async fn mark(
     pods: &Api<core::Pod>,
     pod: &Pod,
-    version: Option<&str>,
-    why: Trigger,
+    version: &Option<String>,
+    what: &str,
+    status: Value,
 ) -> Result<core::Pod, ApiError> {
-    let patch = Patch::Strategic(json!({
-        "metadata": {"resourceVersion": version},
-        "status": {"conditions": [{
-            "type": "DisruptionTarget",
-            "status": "True",
-            "reason": "DeletionByUnmoor",
-            "message": format!("The node gives its volumes back: {why}"),
-            "lastTransitionTime": Time(Timestamp::now()),
-        }]},
-    }));
-    let doing = format!("mark pod {pod} as disrupted");
+    let patch =
+        Patch::Strategic(json!({"metadata": {"resourceVersion": version}, "status": status}));
+    let doing = format!("mark pod {pod} as {what}");
     call(doing, pods.patch_status(&pod.name, &PatchParams::default(), &patch)).await
+}
+
+fn is_refusal(error: &ApiError) -> bool {
+    matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::Invalid)
 }
 
 pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), Failure> {
@@ -110,29 +109,18 @@ pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), Fail
         Err(error) if error.is_not_found() || error.is_conflict() => None,
         result => result?,
     };
-    let is_kept = |left: &core::Pod| !left.finalizers().is_empty() && !convert::pod(left).finished;
+    let is_kept = |left: &core::Pod| !left.finalizers().is_empty() && !convert::is_finished(left);
     let Some(left) = left.filter(is_kept) else { return Ok(()) };
-    match optional(mark_failed(&pods, pod, left.resource_version()).await) {
-        Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::Invalid) => {
-            Err(Failure(format!(
-                "a finalizer keeps pod {pod}, and unmoor may not mark it Failed; \
-                 upgrade the chart or the manifests ({error})"
-            )))
-        }
+    // Until its status says that it has stopped, a pod that a finalizer keeps holds its volumes,
+    // and a Job may wait with its replacement. The kubelet that would say so may be gone.
+    let failed = json!({"phase": "Failed"});
+    match optional(mark(&pods, pod, &left.resource_version(), "failed", failed).await) {
+        Err(error) if is_refusal(&error) => Err(Failure(format!(
+            "a finalizer keeps pod {pod}, and unmoor may not mark it Failed; \
+             upgrade the chart or the manifests ({error})"
+        ))),
         result => Ok(result.map(drop)?),
     }
-}
-
-/// Until its status says that it has stopped, a pod that a finalizer keeps holds its volumes, and a
-/// Job may wait with its replacement. The kubelet that would say so may be gone.
-async fn mark_failed(
-    pods: &Api<core::Pod>,
-    pod: &Pod,
-    version: Option<String>,
-) -> Result<core::Pod, ApiError> {
-    let patch = json!({"metadata": {"resourceVersion": version}, "status": {"phase": "Failed"}});
-    let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
-    call(format!("mark pod {pod} as failed"), pods.patch_status(&pod.name, &params, &patch)).await
 }
 
 /// Gives the pod as the deletion left it.
@@ -142,22 +130,15 @@ async fn delete(
     seconds: u32,
     resource_version: Option<String>,
 ) -> Result<Option<core::Pod>, ApiError> {
-    let params = DeleteParams {
-        grace_period_seconds: Some(seconds),
-        preconditions: Some(Preconditions { uid: Some(pod.uid.0.clone()), resource_version }),
-        ..DeleteParams::default()
-    };
+    let same = Preconditions { uid: Some(pod.uid.0.clone()), resource_version };
+    let params = DeleteParams::default().grace_period(seconds).preconditions(same);
     Ok(call(format!("delete pod {pod}"), pods.delete(&pod.name, &params)).await?.left())
 }
 
-pub async fn remove_from_volumes_in_use(
-    client: &Client,
-    name: &str,
-    cached: Option<&core::Node>,
-    proofs: &[Released],
-) -> Result<(), ApiError> {
+pub async fn remove_from_volumes_in_use(live: &Live, proofs: &[Released]) -> Result<(), ApiError> {
+    let (client, name) = (live.client(), live.node_name());
     let released: Vec<String> = proofs.iter().map(|proof| proof.volume().unique_name()).collect();
-    let mut listed = match cached.map(node::names_in_use) {
+    let mut listed = match live.node().as_deref().map(node::names_in_use) {
         Some(listed) if released.iter().all(|one| listed.contains(one)) => listed.to_vec(),
         _ => node::names_in_use(&node::get(client, name).await?).to_vec(),
     };
@@ -167,7 +148,7 @@ pub async fn remove_from_volumes_in_use(
         if rest.len() == listed.len() {
             return Ok(());
         }
-        let Err(error) = replace_in_use(client, name, &listed, &rest).await else { return Ok(()) };
+        let Err(error) = replace_in_use(live, &listed, &rest).await else { return Ok(()) };
         if error.kind() != ErrorKind::Invalid || attempt == ATTEMPTS {
             return Err(error);
         }
@@ -181,12 +162,8 @@ pub async fn remove_from_volumes_in_use(
 }
 
 /// The list is atomic, so without the `test` a name that the kubelet has just added would be lost.
-async fn replace_in_use(
-    client: &Client,
-    name: &str,
-    from: &[String],
-    to: &[&String],
-) -> Result<(), ApiError> {
+async fn replace_in_use(live: &Live, from: &[String], to: &[&String]) -> Result<(), ApiError> {
+    let (nodes, name) = (all::<core::Node>(live.client()), live.node_name());
     const PATH: &str = "/status/volumesInUse";
     call(format!("change the volumes in use on node {name}"), async {
         let steps = serde_json::from_value(json!([
@@ -194,7 +171,7 @@ async fn replace_in_use(
             {"op": "replace", "path": PATH, "value": to},
         ]));
         let patch = Patch::<()>::Json(steps.map_err(kube::Error::SerdeError)?);
-        node::api(client).patch_status(name, &PatchParams::default(), &patch).await
+        nodes.patch_status(name, &PatchParams::default(), &patch).await
     })
     .await
     .map(drop)

@@ -54,14 +54,10 @@ async fn edit(
 ) -> Result<bool, ApiError> {
     let doing = format!("change nodes.longhorn.io/{name}");
     let attempt = || async {
-        let mut found = None;
-        each(client, "Node", |node| {
-            if node.name_any() == name {
-                found = Some((part(node, "spec")?, node.clone()));
-            }
-            Ok(())
-        })
-        .await?;
+        let named = |it: &DynamicObject| {
+            (it.name_any() == name).then(|| Ok((part(it, "spec")?, it.clone()))).transpose()
+        };
+        let found = each(client, "Node", named).await?.into_iter().flatten().last();
         let Some((now, node)) = found else { return Ok(false) };
         let changed = change(now, node.annotations().get(SAVED)).map_err(|error| {
             let cause =

@@ -7,13 +7,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::{Client, ResourceExt};
 
-use super::{each, nodes, part, volumes};
+use super::{each, nodes, part, parts, volumes};
 use crate::cluster::{ApiError, node, optional};
 use crate::doctor::placement::CandidateNode;
 use crate::objects::longhorn::resources::{ImageStatus, ShardSpec, ShardStatus};
 use crate::objects::longhorn::{Layout, Volume};
 
 const PARALLEL_READS: usize = 8;
+
+type Nodes = BTreeSet<String>;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Holdings {
@@ -122,10 +124,7 @@ fn replica(name: &str, volume: &Volume, here: &str) -> Option<Holding> {
 }
 
 /// Those of these nodes on which a copy counts.
-pub(super) async fn staying(
-    client: &Client,
-    names: BTreeSet<String>,
-) -> Result<BTreeSet<String>, ApiError> {
+pub(super) async fn staying(client: &Client, names: Nodes) -> Result<Nodes, ApiError> {
     let read = |name: String| async move {
         let found = optional(node::get(client, &name).await)?;
         let found = found.filter(|node| node.metadata.deletion_timestamp.is_none());
@@ -139,8 +138,7 @@ pub(super) async fn staying(
 async fn shards(client: &Client) -> Result<BTreeMap<String, Vec<(String, bool)>>, ApiError> {
     let mut shards: BTreeMap<_, Vec<_>> = BTreeMap::new();
     each(client, "Shard", |shard| {
-        let (spec, status): (ShardSpec, ShardStatus) =
-            (part(shard, "spec")?, part(shard, "status")?);
+        let (spec, status): (ShardSpec, ShardStatus) = parts(shard)?;
         let is_normal = status.state == "normal" && shard.metadata.deletion_timestamp.is_none();
         // A shard group has the name of its volume.
         shards.entry(spec.shard_group_name).or_default().push((spec.node, is_normal));
@@ -151,12 +149,8 @@ async fn shards(client: &Client) -> Result<BTreeMap<String, Vec<(String, bool)>>
 }
 
 /// By backing image, the nodes that have or had a whole copy.
-async fn images(
-    client: &Client,
-    layout: &Layout,
-) -> Result<BTreeMap<String, BTreeSet<String>>, ApiError> {
-    let mut images = BTreeMap::new();
-    each(client, "BackingImage", |image| {
+async fn images(client: &Client, layout: &Layout) -> Result<BTreeMap<String, Nodes>, ApiError> {
+    let images = each(client, "BackingImage", |image| {
         let status: ImageStatus = part(image, "status")?;
         let nodes = status.disk_file_status_map.iter().filter_map(|(disk, file)| {
             let (name, _) = layout.nodes.iter().find(|(_, node)| node.disk(disk).is_some())?;
@@ -165,9 +159,7 @@ async fn images(
             let state = file.as_ref()?.state.as_str();
             (state == "ready" || (state == "unknown" && is_lost)).then(|| name.clone())
         });
-        images.insert(image.name_any(), nodes.collect());
-        Ok(())
-    })
-    .await?;
-    Ok(images)
+        Ok((image.name_any(), nodes.collect()))
+    });
+    Ok(images.await?.into_iter().collect())
 }

@@ -9,7 +9,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 
-use super::{ApiError, ErrorKind, call, for_each, optional};
+use super::{ApiError, ErrorKind, call, collect, optional};
 use crate::objects::longhorn::resources::{EngineSpec, EngineStatus, VolumeSpec, VolumeStatus};
 use crate::objects::longhorn::{Node, Replica};
 
@@ -37,58 +37,44 @@ pub async fn layout(client: &Client) -> Result<Layout, ApiError> {
         return Ok(layout);
     }
     layout.nodes = nodes(client).await?;
-    each(client, "Setting", |setting| {
-        layout.settings.insert(setting.name_any(), part(setting, "value")?);
-        Ok(())
-    })
-    .await?;
+    let setting = |it: &DynamicObject| Ok((it.name_any(), part(it, "value")?));
+    layout.settings.extend(each(client, "Setting", setting).await?);
     Ok(layout)
 }
 
 async fn nodes(client: &Client) -> Result<BTreeMap<String, Node>, ApiError> {
-    let mut nodes = BTreeMap::new();
-    each(client, "Node", |node| {
-        let (spec, status) = (part(node, "spec")?, part(node, "status")?);
-        let namespace = node.namespace().unwrap_or_default();
-        nodes.insert(node.name_any(), Node { namespace, spec, status });
-        Ok(())
-    })
-    .await?;
-    Ok(nodes)
+    let nodes = each(client, "Node", |node| {
+        let ((spec, status), namespace) = (parts(node)?, node.namespace().unwrap_or_default());
+        Ok((node.name_any(), Node { namespace, spec, status }))
+    });
+    Ok(nodes.await?.into_iter().collect())
 }
 
 /// Each volume with its replicas.
 pub async fn volumes(client: &Client) -> Result<BTreeMap<String, Volume>, ApiError> {
-    let mut volumes = BTreeMap::new();
-    each(client, "Volume", |volume| {
-        let (spec, status): (_, VolumeStatus) = (part(volume, "spec")?, part(volume, "status")?);
+    let volumes = each(client, "Volume", |volume| {
+        let (spec, status): (_, VolumeStatus) = parts(volume)?;
         let (attached_to, is_detached) = (status.current_node, status.state == "detached");
         let (spec, replicas) = (VolumeSpec { attached_to, is_detached, ..spec }, Vec::new());
-        volumes.insert(volume.name_any(), Volume { spec, used: status.actual_size, replicas });
-        Ok(())
-    })
-    .await?;
-    with_replicas(client, volumes).await
+        Ok((volume.name_any(), Volume { spec, used: status.actual_size, replicas }))
+    });
+    with_replicas(client, volumes.await?.into_iter().collect()).await
 }
 
 /// For each volume that is being rebuilt, the percentage of its slowest new replica.
 pub async fn rebuilds(client: &Client) -> Result<BTreeMap<String, i64>, ApiError> {
-    let mut progress = BTreeMap::new();
-    each(client, "Engine", |engine| {
-        let spec: EngineSpec = part(engine, "spec")?;
-        let status: EngineStatus = part(engine, "status")?;
+    let slowest = each(client, "Engine", |engine| {
+        let (spec, status): (EngineSpec, EngineStatus) = parts(engine)?;
         let running = status.rebuild_status.values().flatten().filter(|one| one.is_rebuilding);
-        progress.extend(running.map(|one| one.progress).min().map(|at| (spec.volume_name, at)));
-        Ok(())
-    })
-    .await?;
-    Ok(progress)
+        Ok(running.map(|one| one.progress).min().map(|at| (spec.volume_name, at)))
+    });
+    Ok(slowest.await?.into_iter().flatten().collect())
 }
 
-async fn with_replicas(
-    client: &Client,
-    mut volumes: BTreeMap<String, Volume>,
-) -> Result<BTreeMap<String, Volume>, ApiError> {
+/// By name.
+type Volumes = BTreeMap<String, Volume>;
+
+async fn with_replicas(client: &Client, mut volumes: Volumes) -> Result<Volumes, ApiError> {
     each(client, "Replica", |replica| {
         let spec = part(replica, "spec")?;
         let compact = Replica::of(&spec, replica.metadata.deletion_timestamp.is_some());
@@ -105,25 +91,22 @@ fn resource(kind: &str) -> ApiResource {
 
 /// Looks in every namespace. An object that cannot be understood is an error, since to pass over
 /// it could hide the last copy of a volume.
-async fn each(
+async fn each<T>(
     client: &Client,
     kind: &str,
-    mut visit: impl FnMut(&DynamicObject) -> serde_json::Result<()>,
-) -> Result<(), ApiError> {
+    mut keep: impl FnMut(&DynamicObject) -> serde_json::Result<T>,
+) -> Result<Vec<T>, ApiError> {
     let resource = resource(kind);
     let what = format!("{}.longhorn.io", resource.plural);
-    let mut outcome = Ok(());
     let (api, all) = (Api::all_with(client.clone(), &resource), ListParams::default());
-    let listed = for_each(&api, &all, &what, |object: DynamicObject| {
-        if let Err(error) = visit(&object) {
-            let doing = format!("understand {what}/{}", object.name_any());
-            outcome = Err(ApiError::because(ErrorKind::Other, doing, error));
-        }
+    let listed = collect(&api, &all, &what, |object: DynamicObject| {
+        let doing = || format!("understand {what}/{}", object.name_any());
+        Some(keep(&object).map_err(|error| ApiError::because(ErrorKind::Other, doing(), error)))
     });
     match optional(listed.await) {
         // Access is checked first, so a cluster without Longhorn refuses too.
-        Err(error) if error.is_forbidden() && !is_served(client, kind).await? => Ok(()),
-        listed => listed.and(outcome),
+        Err(error) if error.is_forbidden() && !is_served(client, kind).await? => Ok(Vec::new()),
+        listed => listed?.into_iter().flatten().collect(),
     }
 }
 
@@ -132,6 +115,15 @@ async fn is_served(client: &Client, kind: &str) -> Result<bool, ApiError> {
     let resources = client.list_api_group_resources("longhorn.io/v1beta2");
     let served = optional(call("look for Longhorn", resources).await)?;
     Ok(served.is_some_and(|served| served.resources.iter().any(|it| it.kind == kind)))
+}
+
+/// Its spec and its status.
+fn parts<S, T>(object: &DynamicObject) -> serde_json::Result<(S, T)>
+where
+    S: DeserializeOwned + Default,
+    T: DeserializeOwned + Default,
+{
+    Ok((part(object, "spec")?, part(object, "status")?))
 }
 
 fn part<T: DeserializeOwned + Default>(object: &DynamicObject, key: &str) -> serde_json::Result<T> {

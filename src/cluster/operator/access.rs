@@ -1,18 +1,17 @@
 //! Asks the API server whether the caller may make a write, and makes none.
 
-use k8s_openapi::api::authorization::v1::{
-    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
-};
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview};
 use kube::api::PostParams;
 use kube::{Api, Client};
 
 use crate::cluster::{ApiError, ErrorKind, call};
+use crate::plan::PodPlan;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Write<'a> {
     Node(&'a str),
     LonghornNode { namespace: &'a str, name: &'a str },
-    Eviction { namespace: &'a str, name: &'a str },
+    Eviction(&'a PodPlan),
 }
 
 /// The error is that of the first one that would be forbidden.
@@ -24,9 +23,7 @@ pub async fn require(client: &Client, writes: &[Write<'_>]) -> Result<(), ApiErr
             Write::LonghornNode { namespace, name } => {
                 ("patch", "longhorn.io", "nodes", "", namespace, name)
             }
-            Write::Eviction { namespace, name } => {
-                ("create", "", "pods", "eviction", namespace, name)
-            }
+            Write::Eviction(pod) => ("create", "", "pods", "eviction", &*pod.namespace, &*pod.name),
         };
         let attributes = ResourceAttributes {
             verb: Some(verb.into()),
@@ -37,17 +34,14 @@ pub async fn require(client: &Client, writes: &[Write<'_>]) -> Result<(), ApiErr
             name: Some(name.into()),
             ..Default::default()
         };
-        let spec = SelfSubjectAccessReviewSpec {
-            resource_attributes: Some(attributes),
-            ..Default::default()
-        };
-        let review = SelfSubjectAccessReview { spec, ..Default::default() };
+        let mut review = SelfSubjectAccessReview::default();
+        review.spec.resource_attributes = Some(attributes);
         let answer = call("check the access", api.create(&PostParams::default(), &review)).await?;
         if !answer.status.is_some_and(|status| status.allowed) {
             let doing = match write {
                 Write::Node(_) => format!("patch nodes/{name}"),
                 Write::LonghornNode { .. } => format!("patch nodes.longhorn.io/{name}"),
-                Write::Eviction { .. } => format!("create pods/eviction for {namespace}/{name}"),
+                Write::Eviction(pod) => format!("create pods/eviction for {pod}"),
             };
             let cause = "it is forbidden, so the real run would fail";
             return Err(ApiError::because(ErrorKind::Forbidden, doing, cause));

@@ -6,12 +6,17 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::cluster::{ApiError, ErrorKind, call, collect, optional};
+use crate::cluster::{ApiError, ErrorKind, call, collect, read};
 
 #[doc(hidden)]
 pub use crate::compat::cluster_operator::Attachment;
 
 pub(super) const MACHINE: &str = "csi.alpha.kubernetes.io/node-id";
+
+/// The machine that an attachment was made for, if the node's name has since passed to another.
+pub(super) fn earlier_machine(then: Option<String>, now: Option<&String>) -> Option<String> {
+    then.filter(|then| now.is_some_and(|now| now != then))
+}
 
 /// The API server cannot select attachments by node, so this reads them all.
 pub async fn list(
@@ -60,23 +65,17 @@ pub(super) async fn volumes_by_name(client: &Client) -> Result<Vec<(String, Stri
     })
     .await?;
     let column = |title: &str| {
-        let index = table.column_definitions.iter().position(|column| column.name == title);
-        index
-            .ok_or_else(|| ApiError::because(ErrorKind::Other, DOING, format!("no column {title}")))
+        let missing = || ApiError::because(ErrorKind::Other, DOING, format!("no column {title}"));
+        table.column_definitions.iter().position(|it| it.name == title).ok_or_else(missing)
     };
     let (name, volume) = (column("Name")?, column("PV")?);
     let cell = |row: &TableRow, index: usize| Some(row.cells.get(index)?.as_str()?.to_owned());
-    Ok(table
-        .rows
-        .iter()
-        .flatten()
-        .filter_map(|row| cell(row, name).zip(cell(row, volume)))
-        .collect())
+    let rows = table.rows.iter().flatten();
+    Ok(rows.filter_map(|row| cell(row, name).zip(cell(row, volume))).collect())
 }
 
 pub async fn get(client: &Client, name: &str) -> Result<Option<Attachment>, ApiError> {
-    let found = call(format!("read attachment {name}"), api(client).get(name)).await;
-    Ok(optional(found)?.map(Attachment::from))
+    Ok(read(&api(client), "attachment", name).await?.map(Attachment::from))
 }
 
 /// False if it is gone, or another has its name.

@@ -13,11 +13,9 @@ const MANAGER: &str = "unmoor-cordon";
 
 /// Whether it changed anything. Someone else's cordon does the same work, and stays theirs.
 pub async fn set(client: &Client, name: &str) -> Result<bool, ApiError> {
-    write(client, name, |node| {
-        let mark = json!({"annotations": {CORDONED: "true"}});
-        (!is_cordoned(node)).then(|| json!({"metadata": mark, "spec": {"unschedulable": true}}))
-    })
-    .await
+    let mark = json!({"annotations": {CORDONED: "true"}});
+    let patch = json!({"metadata": mark, "spec": {"unschedulable": true}});
+    write(client, name, |node| (!is_cordoned(node)).then(|| patch.clone())).await
 }
 
 /// Whether there was a cordon of ours.

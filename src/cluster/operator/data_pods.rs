@@ -7,7 +7,7 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::large_pages;
-use crate::cluster::{ApiError, collect, snapshot};
+use crate::cluster::{ApiError, collect, permitted, snapshot};
 use crate::doctor::placement::{CandidateNode, PodConstraints};
 use crate::doctor::survey::Servers;
 use crate::model::systems::{self, DataServer};
@@ -65,10 +65,7 @@ pub async fn read(
     let served_by = |host: &String| servers.get(host).into_iter().flatten();
     let with_address = |host: String| served_by(&host).map(move |it| (it.clone(), host.clone()));
     let exports = addresses.flat_map(with_address).collect();
-    let services = match services(client, servers).await {
-        Err(error) if error.is_forbidden() => None,
-        services => Some(services?),
-    };
+    let services = permitted(services(client, servers).await)?;
 
     let mut found = DataOnNode { exports, ..DataOnNode::default() };
     let mut has_untraced_pod = false;
@@ -83,7 +80,7 @@ pub async fn read(
         let hosts = own.chain(fronting.flat_map(|(_, hosts)| hosts));
         let exported: BTreeSet<_> = hosts.flat_map(served_by).cloned().collect();
         has_untraced_pod |= services.is_none() && may_serve(&pod, is_on_volume);
-        if let Some(evidence) = evidence(object, &pod, is_on_volume, Vec::from_iter(exported)) {
+        if let Some(evidence) = evidence(object, is_on_volume, Vec::from_iter(exported)) {
             let is_scheduled = spec.is_some_and(|spec| spec.node_name.is_some());
             found.pods.push(DataPod { pod, is_scheduled, evidence });
         }
@@ -98,12 +95,8 @@ fn may_serve(pod: &model::Pod, is_on_volume: bool) -> bool {
     !is_on_volume && !pod.finished && !systems::is_managed(&pod.labels)
 }
 
-fn evidence(
-    object: &Pod,
-    pod: &model::Pod,
-    is_on_volume: bool,
-    exported: Vec<String>,
-) -> Option<DataUse> {
+fn evidence(object: &Pod, is_on_volume: bool, exported: Vec<String>) -> Option<DataUse> {
+    let pod = &convert::pod(object);
     if let Some(server) = systems::data_server(&pod.labels) {
         // Rook may run on claims. It pins a pod whose claim cannot be used from another node.
         let is_pinned = pod.labels.get("portable").is_some_and(|it| it == "false");
@@ -112,9 +105,9 @@ fn evidence(
     } else if systems::is_longhorn(&pod.labels, "instance-manager") {
         return Some(DataUse::Longhorn);
     }
-    let containers = object.spec.iter().flat_map(|spec| &spec.containers);
-    let protocol = (containers.flat_map(|container| container.ports.iter().flatten()))
-        .find_map(|port| PORTS.iter().find(|(number, _)| *number == port.container_port));
+    let protocol = (convert::containers(object)
+        .flat_map(|container| container.ports.iter().flatten()))
+    .find_map(|port| PORTS.iter().find(|(number, _)| *number == port.container_port));
     let serves = (!exported.is_empty()).then_some(DataUse::Exports(exported));
     let serves = serves.or(protocol.map(|(_, name)| DataUse::Listens(name)));
     let paths = convert::host_data(object);

@@ -6,7 +6,8 @@ use kube::core::{Request, Status};
 use kube::{Api, Client, Resource};
 use serde_json::json;
 
-use crate::cluster::{ApiError, call, optional};
+use crate::cluster::{ApiError, call, read};
+use crate::model;
 use crate::plan::PodPlan;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,12 +87,10 @@ pub async fn evict(
 }
 
 /// What keeps the object of a pod that is being deleted.
-pub async fn finalizers(
-    client: &Client,
-    namespace: &str,
-    name: &str,
-) -> Result<Vec<String>, ApiError> {
-    let pods = Api::<Pod>::namespaced(client.clone(), namespace);
-    let pod = optional(call(format!("read pod {namespace}/{name}"), pods.get(name)).await)?;
-    Ok(pod.and_then(|pod| pod.metadata.finalizers).unwrap_or_default())
+pub async fn finalizers(client: &Client, pod: &model::Pod) -> Result<Vec<String>, ApiError> {
+    let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace);
+    Ok(read(&pods, "pod", &pod.name)
+        .await?
+        .and_then(|pod| pod.metadata.finalizers)
+        .unwrap_or_default())
 }

@@ -3,13 +3,10 @@
 //! Most of a pod's JSON is managed fields, container settings and container status. Building those
 //! for every pod of a large cluster would take most of `doctor`'s time.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
-use kube::Resource;
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -64,7 +61,8 @@ struct Status {
 
 #[derive(Deserialize)]
 struct Condition {
-    r#type: String,
+    #[serde(rename = "type")]
+    type_: String,
     status: String,
 }
 
@@ -72,8 +70,8 @@ impl From<Fields> for LeanPod {
     fn from(Fields { metadata, spec, status }: Fields) -> Self {
         let container =
             |Container { name, image }| core::Container { name, image, ..Default::default() };
-        let condition = |Condition { r#type, status }| core::PodCondition {
-            type_: r#type,
+        let condition = |Condition { type_, status }| core::PodCondition {
+            type_,
             status,
             ..Default::default()
         };
@@ -106,35 +104,6 @@ impl From<Fields> for LeanPod {
                 ..Default::default()
             }),
         })
-    }
-}
-
-impl Resource for LeanPod {
-    type DynamicType = ();
-    type Scope = NamespaceResourceScope;
-
-    fn kind((): &()) -> Cow<'_, str> {
-        core::Pod::kind(&())
-    }
-
-    fn group((): &()) -> Cow<'_, str> {
-        core::Pod::group(&())
-    }
-
-    fn version((): &()) -> Cow<'_, str> {
-        core::Pod::version(&())
-    }
-
-    fn plural((): &()) -> Cow<'_, str> {
-        core::Pod::plural(&())
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.0.metadata
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.0.metadata
     }
 }
 

@@ -15,7 +15,7 @@ use super::lean_pod::LeanPod;
 use super::volumes::{StoredVolume, VolumeIndex};
 use super::{attachment, large_pages};
 use crate::cluster::snapshot::{self, Claim};
-use crate::cluster::{ApiError, call, collect, for_each, landing, longhorn, node};
+use crate::cluster::{ApiError, all, call, collect, for_each, landing, longhorn, node, permitted};
 use crate::doctor::placement::{CandidateNode, PodConstraints};
 use crate::doctor::survey::{Details, Overrides, PodStates, Survey, SurveyedNode};
 use crate::model::Scope;
@@ -70,7 +70,7 @@ impl Survey {
         let mut attached: BTreeMap<(String, String), usize> = BTreeMap::new();
         let attachments = attachment::list_with_machines(client, |found, machine| {
             let key = (found.node.clone(), found.driver.clone());
-            let earlier = machine.filter(|then| machines.get(&key).is_some_and(|now| now != then));
+            let earlier = attachment::earlier_machine(machine, machines.get(&key));
             details.earlier_machines.extend(earlier.map(|then| (found.name.clone(), then)));
             *attached.entry(key).or_default() += 1;
             is_subject(&found.node)
@@ -85,8 +85,8 @@ impl Survey {
                 budgets(client, &mut details.unmet_budgets),
                 longhorn::layout(client),
             )?;
-        longhorn
-            .discount(only, |node| survey.sites.get(node).is_some_and(CandidateNode::is_staying));
+        let is_staying = |node: &str| survey.sites.get(node).is_some_and(CandidateNode::is_staying);
+        longhorn.discount(only, is_staying);
         let is_lost = |found: &&Attachment| {
             found.persistent_volume.as_ref().is_some_and(|name| !volumes.exists(name))
         };
@@ -101,15 +101,9 @@ impl Survey {
         }
         survey.assign_pods(pods, &volumes);
         details.has_cluster_autoscaler = has_cluster_autoscaler(client).await?;
-        let survey = Self {
-            server_version: version.git_version,
-            attachments,
-            attachers,
-            ephemeral_only_drivers: drivers.into_iter().collect(),
-            budgets,
-            longhorn,
-            ..survey
-        };
+        (survey.server_version, survey.attachments) = (version.git_version, attachments);
+        (survey.attachers, survey.budgets, survey.longhorn) = (attachers, budgets, longhorn);
+        survey.ephemeral_only_drivers.extend(drivers);
         Ok((survey, details))
     }
 
@@ -123,24 +117,22 @@ impl Survey {
         let mut attachers: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         let mut namespaces = BTreeSet::new();
         let mut note = |pod: &Pod| {
-            let attacher = attacher(pod);
-            let has_siblings = facts.note(pod) || attacher.is_some();
-            if let Some((workload, node)) = attacher {
-                attachers.entry(workload).or_default().insert(node);
-            }
-            has_siblings
+            let found =
+                attacher(pod).map(|(it, node)| attachers.entry(it).or_default().insert(node));
+            facts.note(pod) || found.is_some()
         };
-        let pods = collect(&Api::all(client.clone()), &params, "pods", |LeanPod(pod)| {
-            if note(&pod) {
-                namespaces.extend(pod.namespace());
-            }
-            self.scheduled_pod(pod)
-        })
-        .await?;
+        let mut pods = Vec::new();
+        let visit = |LeanPod(pod)| {
+            namespaces.extend(note(&pod).then(|| pod.namespace()).flatten());
+            pods.extend(self.scheduled_pod(pod));
+        };
+        snapshot::list_pods(client, None, params, visit).await?;
         // An attacher or a database on the one node may have siblings on others.
         for namespace in namespaces.iter().filter(|_| self.only.is_some()) {
-            let api = Api::namespaced(client.clone(), namespace);
-            for_each(&api, &large_pages(), "pods", |LeanPod(pod)| _ = note(&pod)).await?;
+            snapshot::list_pods(client, Some(namespace), large_pages(), |LeanPod(pod)| {
+                _ = note(&pod)
+            })
+            .await?;
         }
         Ok((pods, attachers))
     }
@@ -187,11 +179,8 @@ impl Survey {
 
 /// The workload and the node of a live pod that runs Kubernetes' `csi-attacher` sidecar.
 fn attacher(pod: &Pod) -> Option<(String, String)> {
-    let spec = pod.spec.as_ref()?;
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    let has_ended =
-        pod.metadata.deletion_timestamp.is_some() || matches!(phase, Some("Succeeded" | "Failed"));
-    let attaches = spec.containers.iter().any(|container| {
+    let has_ended = pod.metadata.deletion_timestamp.is_some() || convert::is_finished(pod);
+    let attaches = convert::containers(pod).any(|container| {
         container.name.ends_with("attacher")
             || container.image.as_ref().is_some_and(|image| image.contains("csi-attacher"))
     });
@@ -208,7 +197,7 @@ fn attacher(pod: &Pod) -> Option<(String, String)> {
         },
         None => ("pod".to_owned(), pod.name_any()),
     };
-    Some((format!("{kind}/{}/{name}", pod.namespace()?), spec.node_name.clone()?))
+    Some((format!("{kind}/{}/{name}", pod.namespace()?), convert::node_of(pod)?.to_owned()))
 }
 
 async fn ephemeral_only_drivers(client: &Client) -> Result<Vec<String>, ApiError> {
@@ -217,8 +206,7 @@ async fn ephemeral_only_drivers(client: &Client) -> Result<Vec<String>, ApiError
         let lacks = !modes.is_empty() && !modes.iter().any(|mode| mode == "Persistent");
         driver.metadata.name.filter(|_| lacks)
     };
-    collect(&Api::all(client.clone()), &ListParams::default(), "CSI drivers", lacks_persistent)
-        .await
+    collect(&all(client), &ListParams::default(), "CSI drivers", lacks_persistent).await
 }
 
 async fn budgets(
@@ -226,8 +214,7 @@ async fn budgets(
     unmet: &mut BTreeSet<(String, String)>,
 ) -> Result<BTreeMap<String, Vec<Budget>>, ApiError> {
     let mut budgets: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    let api = Api::<PodDisruptionBudget>::all(client.clone());
-    for_each(&api, &large_pages(), "disruption budgets", |object| {
+    for_each(&all::<PodDisruptionBudget>(client), &large_pages(), "disruption budgets", |object| {
         let is_unmet = holds_unready_pods(&object);
         let budget = Budget::from(object);
         unmet.extend(is_unmet.then(|| (budget.namespace.clone(), budget.name.clone())));
@@ -241,8 +228,6 @@ async fn budgets(
 async fn has_cluster_autoscaler(client: &Client) -> Result<bool, ApiError> {
     let api = Api::<PartialObjectMeta<ConfigMap>>::namespaced(client.clone(), "kube-system");
     let status = ListParams::default().fields("metadata.name=cluster-autoscaler-status").limit(1);
-    match call("look for cluster-autoscaler", api.list(&status)).await {
-        Err(error) if error.is_forbidden() => Ok(false),
-        found => Ok(!found?.items.is_empty()),
-    }
+    let found = permitted(call("look for cluster-autoscaler", api.list(&status)).await)?;
+    Ok(found.is_some_and(|found| !found.items.is_empty()))
 }

@@ -7,8 +7,8 @@ use kube::{Api, Client, ResourceExt};
 
 use super::attachment::{self, MACHINE};
 use super::lean_pod::LeanPod;
-use crate::cluster::{ApiError, ErrorKind, call, collect, node, optional, snapshot};
-use crate::doctor::trace::{ClaimTrace, Trace, TracedAttachment};
+use crate::cluster::{ApiError, ErrorKind, all, list, node, optional, snapshot};
+use crate::doctor::why::{ClaimTrace, Trace, TracedAttachment};
 use crate::objects::attachment::Attachment;
 use crate::objects::convert;
 
@@ -25,7 +25,7 @@ pub async fn read(client: &Client, namespace: &str, asked: &Asked) -> Result<Tra
     let pods = Api::<Pod>::namespaced(client.clone(), namespace);
     let pod = match asked {
         Asked::Claim(_) => None,
-        _ => optional(call(format!("read pod {namespace}/{name}"), pods.get(name)).await)?,
+        _ => list::read(&pods, "pod", name).await?,
     };
     let names = pod.as_ref().map_or_else(|| vec![name.clone()], convert::claims);
     let mut claims = Vec::new();
@@ -44,15 +44,13 @@ pub async fn read(client: &Client, namespace: &str, asked: &Asked) -> Result<Tra
 
     // The API server can select neither by volume. Its cache is quick, and nothing acts on this.
     let cached = ListParams::default().match_any();
-    let uses_a_claim = |LeanPod(pod)| {
+    let mut users = Vec::new();
+    let note = |LeanPod(pod)| {
         let names = convert::claims(&pod);
-        claims.iter().any(|trace| names.contains(&trace.name)).then_some((names, pod))
+        users.extend(claims.iter().any(|it| names.contains(&it.name)).then_some((names, pod)));
     };
-    let pods = Api::namespaced(client.clone(), namespace);
-    let (attachments, users) = tokio::try_join!(
-        attachment::volumes_by_name(client),
-        collect(&pods, &cached, "pods", uses_a_claim),
-    )?;
+    let pods = snapshot::list_pods(client, Some(namespace), cached, note);
+    let (attachments, _) = tokio::try_join!(attachment::volumes_by_name(client), pods)?;
     for trace in &mut claims {
         let its_users = users.iter().filter(|(names, _)| names.contains(&trace.name));
         trace.users = its_users.map(|(_, pod)| pod.clone()).collect();
@@ -71,18 +69,17 @@ async fn follow(client: &Client, namespace: &str, name: String) -> Result<ClaimT
 }
 
 async fn hold(client: &Client, name: &str) -> Result<Option<TracedAttachment>, ApiError> {
-    let attachments = Api::<VolumeAttachment>::all(client.clone());
-    let found = optional(call(format!("read attachment {name}"), attachments.get(name)).await)?;
+    let found = list::read(&all::<VolumeAttachment>(client), "attachment", name).await?;
     let Some(object) = found else { return Ok(None) };
     let then = object.annotations().get(MACHINE).cloned();
     let attachment = Attachment::from(object);
-    let (name, registrations) = (&attachment.node, Api::<CSINode>::all(client.clone()));
-    let Some(node) = optional(node::get(client, name).await)? else {
-        return Ok(Some(TracedAttachment { attachment, node: None, earlier_machine: None }));
+    let node = optional(node::get(client, &attachment.node).await)?;
+    let drivers = match node {
+        Some(_) => list::read(&all::<CSINode>(client), "CSI node", &attachment.node).await?,
+        None => None,
     };
-    let drivers = optional(call(format!("read CSI node {name}"), registrations.get(name)).await)?;
-    let mut drivers = drivers.into_iter().flat_map(|it| it.spec.drivers);
-    let now = drivers.find(|driver| driver.name == attachment.driver).map(|it| it.node_id);
-    let earlier_machine = then.filter(|then| now.is_some_and(|now| now != *then));
-    Ok(Some(TracedAttachment { attachment, node: Some(node), earlier_machine }))
+    let now =
+        drivers.iter().flat_map(|it| &it.spec.drivers).find(|it| it.name == attachment.driver);
+    let earlier_machine = attachment::earlier_machine(then, now.map(|it| &it.node_id));
+    Ok(Some(TracedAttachment { attachment, node, earlier_machine }))
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 
 use super::large_pages;
-use crate::cluster::{ApiError, for_each};
-use crate::doctor::placement::{CandidateNode, VolumeConstraints};
+use crate::cluster::{ApiError, all, for_each};
+use crate::doctor::placement::{CandidateNode, Candidates, VolumeConstraints};
 use crate::doctor::survey::Servers;
 use crate::model::Volume;
 use crate::objects::convert;
@@ -42,31 +42,24 @@ pub struct VolumeIndex {
 
 impl VolumeIndex {
     /// Only the survey of one node asks where a volume's data is.
-    pub async fn read(
-        client: &Client,
-        sites: &BTreeMap<String, CandidateNode>,
-        for_one_node: bool,
-    ) -> Result<Self, ApiError> {
+    pub async fn read(client: &Client, sites: &Candidates, of_one: bool) -> Result<Self, ApiError> {
         let Self { mut claims, mut stored, mut servers } = Self::default();
         let (mut traits, mut served) = (BTreeMap::new(), Vec::new());
-        let (pages, claim_api, volume_api) =
-            (large_pages(), Api::all(client.clone()), Api::all(client.clone()));
+        let (pages, claim_api, volume_api) = (large_pages(), all(client), all(client));
         let read_claims = for_each(&claim_api, &pages, "claims", |claim: PersistentVolumeClaim| {
             let key = (claim.namespace().unwrap_or_default(), claim.name_any());
-            let is_scratch = claim
-                .owner_references()
-                .iter()
-                .any(|owner| owner.kind == "Pod" && key.1.starts_with(&format!("{}-", owner.name)));
+            let mut pods = claim.owner_references().iter().filter(|owner| owner.kind == "Pod");
+            let is_scratch = pods.any(|pod| key.1.starts_with(&format!("{}-", pod.name)));
             let made_for = claim.annotations().get(SELECTED_NODE).cloned();
             if let Some(volume) = claim.spec.and_then(|spec| spec.volume_name) {
-                if for_one_node && (is_scratch || made_for.is_some()) {
+                if of_one && (is_scratch || made_for.is_some()) {
                     traits.insert(volume.clone(), (is_scratch, made_for));
                 }
                 claims.insert(key, volume);
             }
         });
         let read_volumes = for_each(&volume_api, &pages, "volumes", |object: PersistentVolume| {
-            if for_one_node {
+            if of_one {
                 let hosts = convert::server_addresses(&object).into_iter();
                 served.extend(hosts.map(|host| (host, object.name_any())));
             }
@@ -99,7 +92,7 @@ impl VolumeIndex {
     pub fn held_by<'a>(
         &'a self,
         site: &'a CandidateNode,
-        sites: &'a BTreeMap<String, CandidateNode>,
+        sites: &'a Candidates,
     ) -> impl Iterator<Item = &'a StoredVolume> {
         let is_here = move |stored: &StoredVolume| match &stored.cargo.affinity {
             None => stored.is_local() && stored.made_for.as_ref() == Some(&site.name),
@@ -114,7 +107,7 @@ impl VolumeIndex {
     }
 }
 
-fn compact(object: &PersistentVolume, sites: &BTreeMap<String, CandidateNode>) -> StoredVolume {
+fn compact(object: &PersistentVolume, sites: &Candidates) -> StoredVolume {
     let spec = object.spec.as_ref();
     // Whether a volume is bound to a node is asked of the node that its affinity names, if any.
     let required = spec.and_then(|spec| spec.node_affinity.as_ref()?.required.as_ref());
@@ -126,11 +119,6 @@ fn compact(object: &PersistentVolume, sites: &BTreeMap<String, CandidateNode>) -
     let claim = spec.and_then(|spec| spec.claim_ref.as_ref());
     let claim = claim
         .and_then(|claim| Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?)));
-    StoredVolume {
-        cargo: VolumeConstraints::of(object, volume.as_ref()),
-        volume,
-        claim,
-        is_scratch: false,
-        made_for: None,
-    }
+    let cargo = VolumeConstraints::of(object, volume.as_ref());
+    StoredVolume { cargo, volume, claim, is_scratch: false, made_for: None }
 }

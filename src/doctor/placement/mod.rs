@@ -17,6 +17,9 @@ use crate::objects::{convert, selector};
 
 pub use self::node::CandidateNode;
 
+/// By name.
+pub type Candidates = BTreeMap<String, CandidateNode>;
+
 /// The controllers whose next pod asks for just what this one does.
 const TEMPLATED: [&str; 4] = ["ReplicaSet", "StatefulSet", "ReplicationController", "Job"];
 
@@ -96,15 +99,23 @@ impl VolumeConstraints {
 }
 
 /// Why one node will not do. In the order of asking, so a greater one was a nearer miss.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum Obstacle<Name = String> {
+    #[display("outside the pod's node selector or affinity")]
     Affinity,
+    #[display("outside the topology of volume {volume}")]
     Topology { volume: Name },
+    #[display("with the untolerated taint {key}")]
     Taint { key: Name },
+    #[display("not Ready")]
     NotReady,
+    #[display("cordoned")]
     Cordoned,
+    #[display("without a pod network")]
     Network,
+    #[display("without the driver {driver}")]
     Driver { driver: Name },
+    #[display("with no free attach slot for {driver}")]
     AttachLimit { driver: Name },
 }
 
@@ -119,21 +130,6 @@ impl Obstacle<&str> {
             Self::Network => Obstacle::Network,
             Self::Driver { driver } => Obstacle::Driver { driver: driver.into() },
             Self::AttachLimit { driver } => Obstacle::AttachLimit { driver: driver.into() },
-        }
-    }
-}
-
-impl fmt::Display for Obstacle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Affinity => f.write_str("outside the pod's node selector or affinity"),
-            Self::Topology { volume } => write!(f, "outside the topology of volume {volume}"),
-            Self::Taint { key } => write!(f, "with the untolerated taint {key}"),
-            Self::NotReady => f.write_str("not Ready"),
-            Self::Cordoned => f.write_str("cordoned"),
-            Self::Network => f.write_str("without a pod network"),
-            Self::Driver { driver } => write!(f, "without the driver {driver}"),
-            Self::AttachLimit { driver } => write!(f, "with no free attach slot for {driver}"),
         }
     }
 }
@@ -171,12 +167,10 @@ impl fmt::Display for Stranded {
 pub fn stranded<'a>(
     from: &'a str,
     pods: impl IntoIterator<Item = (&'a Pod, &'a PodConstraints)>,
-    sites: &'a BTreeMap<String, CandidateNode>,
+    sites: &'a Candidates,
 ) -> Vec<(&'a Pod, Stranded)> {
     let mut departure = Departure::new(from, sites);
-    let moves = |pod: &Pod| {
-        pod.controller.is_some() && !pod.is_static && !pod.finished && !pod.is_owned_by("DaemonSet")
-    };
+    let moves = |pod: &Pod| pod.is_replaceable() && !pod.finished;
     // An operator that pins its pod chooses the next one's node itself.
     let is_placed_by_owner = |pod: &Pod, demands: &PodConstraints| {
         let is_templated = TEMPLATED.iter().any(|kind| pod.is_owned_by(kind));
@@ -191,12 +185,12 @@ pub fn stranded<'a>(
 /// The pods that leave one node. Each takes the attach slots that it needs from the next.
 struct Departure<'a> {
     from: &'a str,
-    sites: &'a BTreeMap<String, CandidateNode>,
+    sites: &'a Candidates,
     placed: BTreeMap<&'a str, BTreeSet<&'a VolumeId>>,
 }
 
 impl<'a> Departure<'a> {
-    pub fn new(from: &'a str, sites: &'a BTreeMap<String, CandidateNode>) -> Self {
+    fn new(from: &'a str, sites: &'a Candidates) -> Self {
         Self { from, sites, placed: BTreeMap::new() }
     }
 
@@ -256,16 +250,11 @@ impl<'a> Departure<'a> {
         full.map(|driver| Obstacle::AttachLimit { driver })
     }
 
-    fn exceeds_limit(
-        &self,
-        site: &CandidateNode,
-        driver: &str,
-        demands: &'a PodConstraints,
-    ) -> bool {
+    fn exceeds_limit(&self, site: &CandidateNode, driver: &str, pod: &PodConstraints) -> bool {
         let Some(Some(limit)) = site.drivers.get(driver) else { return false };
         let placed = self.placed.get(site.name.as_str()).into_iter().flatten().copied();
         let arriving: BTreeSet<_> =
-            placed.chain(demands.csi_volumes()).filter(|volume| volume.driver == driver).collect();
+            placed.chain(pod.csi_volumes()).filter(|volume| volume.driver == driver).collect();
         site.occupied.get(driver).unwrap_or(&0) + arriving.len() > *limit
     }
 }

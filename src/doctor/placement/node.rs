@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorRequirement, Ta
 use k8s_openapi::api::storage::v1::CSINode;
 
 use crate::model::{VolumeId, marks};
-use crate::objects::node::{condition, names_attached, names_in_use};
+use crate::objects::node::{condition, has_condition, is_ready, names_attached, names_in_use};
 
 /// The taints of a node that is being emptied.
 const LEAVING: [&str; 4] = [
@@ -35,20 +35,17 @@ impl CandidateNode {
     pub fn of(node: &Node) -> Self {
         let spec = node.spec.as_ref();
         let taints = spec.iter().flat_map(|spec| spec.taints.iter().flatten());
-        let ready = condition(node, "Ready");
         // A kubelet with no CNI configuration says so only in this message.
-        let plugin_missing = ready
+        let plugin_missing = condition(node, "Ready")
             .and_then(|ready| ready.message.as_deref())
             .is_some_and(|message| message.contains("NetworkPluginNotReady"));
-        let routes_missing =
-            condition(node, "NetworkUnavailable").is_some_and(|found| found.status == "True");
         Self {
             name: node.metadata.name.clone().unwrap_or_default(),
             labels: node.metadata.labels.clone().unwrap_or_default(),
             taints: taints.filter(|taint| taint.effect != "PreferNoSchedule").cloned().collect(),
-            ready: ready.is_some_and(|ready| ready.status == "True"),
+            ready: is_ready(node),
             cordoned: spec.and_then(|spec| spec.unschedulable).unwrap_or(false),
-            has_network: !plugin_missing && !routes_missing,
+            has_network: !plugin_missing && !has_condition(node, "NetworkUnavailable"),
             drivers: BTreeMap::new(),
             occupied: occupied(node),
         }

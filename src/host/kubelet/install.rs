@@ -123,10 +123,8 @@ impl KubeletHints {
 
     fn runtime_socket(&self, remembered: Option<PathBuf>) -> Option<PathBuf> {
         let stated = self.running.as_ref().and_then(|flags| {
-            flags
-                .runtime_socket
-                .clone()
-                .or_else(|| endpoint_in(&files::text(flags.config_file.as_ref()?).ok()??))
+            let configured = || endpoint_in(&files::text(flags.config_file.as_ref()?).ok()??);
+            flags.runtime_socket.clone().or_else(configured)
         });
         let mut usual = USUAL_SOCKETS.iter().map(PathBuf::from);
         stated.or(remembered).or_else(|| usual.find(|socket| socket.exists()))

@@ -24,42 +24,19 @@ const LOCAL_PLUGINS: [&str; 9] = [
 ];
 
 /// A place that the kubelet makes for a volume. `name` is the PV's, or an inline volume's.
+///
+/// A `Stage` is named by the handle's hash, and before Kubernetes 1.24 by the PV under the driver
+/// `pv`. A `BlockBind` is the bind mount that the kubelet's loop device holds.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Slot {
-    /// `name` is the handle's hash. Before Kubernetes 1.24, `driver` is `pv` and it is the PV's.
-    Stage {
-        driver: String,
-        name: String,
-    },
-    Publish {
-        pod: PodUid,
-        plugin: String,
-        name: String,
-    },
-    SubPath {
-        pod: PodUid,
-        name: String,
-    },
-    BlockRecord {
-        name: String,
-    },
-    BlockStage {
-        name: String,
-    },
-    BlockPublish {
-        pod: PodUid,
-        name: String,
-    },
-    /// The bind mount that the kubelet's loop device holds.
-    BlockBind {
-        pod: PodUid,
-        name: String,
-    },
-    BlockLink {
-        pod: PodUid,
-        plugin: String,
-        name: String,
-    },
+    Stage { driver: String, name: String },
+    Publish { pod: PodUid, plugin: String, name: String },
+    SubPath { pod: PodUid, name: String },
+    BlockRecord { name: String },
+    BlockStage { name: String },
+    BlockPublish { pod: PodUid, name: String },
+    BlockBind { pod: PodUid, name: String },
+    BlockLink { pod: PodUid, plugin: String, name: String },
 }
 
 /// The plugin behind a directory such as `kubernetes.io~nfs`, if its volumes can move.
@@ -164,12 +141,10 @@ impl Slot {
     }
 
     pub fn in_tree_plugin(&self) -> Option<&str> {
-        match self {
-            Self::Publish { plugin, .. } | Self::BlockLink { plugin, .. } if plugin != CSI => {
-                Some(plugin)
-            }
-            _ => None,
-        }
+        let (Self::Publish { plugin, .. } | Self::BlockLink { plugin, .. }) = self else {
+            return None;
+        };
+        (plugin != CSI).then_some(plugin)
     }
 
     pub fn is_block(&self) -> bool {

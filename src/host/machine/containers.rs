@@ -105,10 +105,8 @@ impl Containers {
         }
         lock(&self.known).clone_from(&known);
         if known != before {
-            let file = self.file.clone();
-            self.threads
-                .run("containers", KERNEL_LIMIT, move || files::store(&file, &known))
-                .await?;
+            let (file, threads) = (self.file.clone(), &self.threads);
+            threads.run("containers", KERNEL_LIMIT, move || files::store(&file, &known)).await?;
         }
         result
     }

@@ -1,7 +1,6 @@
 //! Runs the proof: one scan for all volumes, then the kernel's test of each device and share, on a
 //! thread of its own.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,11 +13,12 @@ use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Device, Flush};
 use crate::host::files::about;
 use crate::host::inventory::Inventory;
-use crate::host::proof::{self, FoundHolder, PendingEvidence, Scanned, Unseen};
+use crate::host::proof::{self, FoundHolder, PendingEvidence, Scanned, Scanning, Unseen};
 use crate::host::source::Tree;
 use crate::host::takeover::csi;
 use crate::lock;
-use crate::model::{PodUid, Volume, VolumeId};
+use crate::model::{PodUid, Volume};
+use crate::release::ports::{Failure, PerVolume};
 use crate::safety::{Backing, Evidence, Holder, PodHolder, UsedVolume};
 
 /// A test that takes longer goes on. If it passes, the device gets more time at the next call.
@@ -78,23 +78,23 @@ impl Machine {
         }
         let evidence = machine.evidence(inventory, &subjects, Flush::No).await?;
         warnings.extend(evidence.blind_spot);
-        let all = subjects.into_iter().zip(rows).zip(evidence.each);
-        let reports =
-            all.filter_map(|((subject, (persistent_volume, device, present)), evidence)| {
-                let reason = evidence.obstacle().map(|obstacle| obstacle.to_string());
-                (present || reason.is_some()).then(|| VolumeReport {
-                    driver: subject.volume.id.driver,
-                    handle: subject.volume.id.handle,
-                    persistent_volume,
-                    device,
-                    pods: subject.pods.into_iter().collect(),
-                    mounts: evidence.mounts,
-                    holders: evidence.holders,
-                    free: reason.is_none(),
-                    reason,
-                })
-            });
-        Ok(Report { volumes: reports.collect(), warnings })
+        let mut volumes = Vec::new();
+        for ((subject, row), evidence) in subjects.into_iter().zip(rows).zip(evidence.each) {
+            let (persistent_volume, device, is_present) = row;
+            let reason = evidence.obstacle().map(|obstacle| obstacle.to_string());
+            volumes.extend((is_present || reason.is_some()).then(|| VolumeReport {
+                driver: subject.volume.id.driver,
+                handle: subject.volume.id.handle,
+                persistent_volume,
+                device,
+                pods: subject.pods.into_iter().collect(),
+                mounts: evidence.mounts,
+                holders: evidence.holders,
+                free: reason.is_none(),
+                reason,
+            }));
+        }
+        Ok(Report { volumes, warnings })
     }
 
     pub(super) async fn evidence(
@@ -102,7 +102,7 @@ impl Machine {
         inventory: Inventory,
         of: &[UsedVolume],
         flush: Flush,
-    ) -> io::Result<Scanned<Evidence>> {
+    ) -> Scanning<Evidence> {
         let Scanned { each: drafts, blind_spot } = self.scan(inventory, of, proof::draft).await?;
         let finish = async |(at, draft)| (at, self.finish(draft, flush).await);
         let tests = stream::iter(drafts.into_iter().enumerate()).map(finish);
@@ -160,13 +160,12 @@ impl Machine {
                 None => unseen.doubt(share.is_remote()),
             })
         };
-        let tested =
-            self.threads.run(&name, DEVICE_LIMIT, test).await.map_err(|error| match error.kind() {
-                io::ErrorKind::TimedOut => {
-                    io::Error::other(format!("{still}, or its server does not answer"))
-                }
-                _ => error,
-            });
+        let tested = match self.threads.run(&name, DEVICE_LIMIT, test).await {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                refuse(Some(format!("{still}, or its server does not answer")))
+            }
+            tested => tested,
+        };
         tested.map_err(about(place.display()))
     }
 
@@ -184,12 +183,9 @@ impl Machine {
         let test = move || {
             let began = Instant::now();
             test(&device)?;
-            match began.elapsed() {
-                took if took > DEVICE_LIMIT / 2 => {
-                    lock(&slow).insert(device.path, took.min(SLOWEST))
-                }
-                _ => lock(&slow).remove(&device.path),
-            };
+            let (took, mut slow) = (began.elapsed(), lock(&slow));
+            slow.remove(&device.path);
+            slow.extend((took > DEVICE_LIMIT / 2).then(|| (device.path, took.min(SLOWEST))));
             Ok(())
         };
         self.threads.run(&path, limit, test).await.map_err(about(&path))
@@ -199,8 +195,8 @@ impl Machine {
         &self,
         inventory: Inventory,
         of: &[UsedVolume],
-        read: fn(&Inventory, &[UsedVolume]) -> io::Result<Scanned<T>>,
-    ) -> io::Result<Scanned<T>> {
+        read: fn(&Inventory, &[UsedVolume]) -> Scanning<T>,
+    ) -> Scanning<T> {
         if of.is_empty() {
             return Ok(Scanned { each: Vec::new(), blind_spot: None });
         }
@@ -211,14 +207,9 @@ impl Machine {
 
     /// The holders that neither a volume's pods nor the storage stack account for, each with the
     /// pod that it belongs to. It fails when there may be others.
-    pub(crate) async fn holding_pods(
-        &self,
-        of: &[UsedVolume],
-    ) -> io::Result<BTreeMap<VolumeId, Vec<PodHolder>>> {
-        let found = self.unexpected(of).await?;
-        if let Some(why) = found.blind_spot {
-            return Err(io::Error::other(why));
-        }
+    pub(crate) async fn holding_pods(&self, of: &[UsedVolume]) -> PerVolume<Vec<PodHolder>> {
+        let found = self.unexpected(of).await.map_err(Failure::new)?;
+        found.blind_spot.map_or(Ok(()), |why| Err(Failure(why)))?;
         let with_pods =
             |all: Vec<FoundHolder>| all.into_iter().map(|it| (it.holder, it.pod)).collect();
         let ids = of.iter().map(|subject| subject.volume.id.clone());
@@ -226,10 +217,7 @@ impl Machine {
     }
 
     /// The holds on each volume that neither its pods nor the storage stack account for.
-    pub(super) async fn unexpected(
-        &self,
-        of: &[UsedVolume],
-    ) -> io::Result<Scanned<Vec<FoundHolder>>> {
+    pub(super) async fn unexpected(&self, of: &[UsedVolume]) -> Scanning<Vec<FoundHolder>> {
         let mut found = self.scan(self.inventory_of(of).await?, of, proof::find).await?;
         found.each.iter_mut().for_each(|all| all.retain(|finding| !finding.expected));
         if found.each.iter().flatten().any(|finding| finding.holder.pid.is_some()) {

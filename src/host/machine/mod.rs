@@ -31,8 +31,8 @@ use super::system;
 use super::takeover::cri::Hooks;
 use super::threads::Threads;
 use crate::lock;
-use crate::model::{PodUid, Volume, VolumeId};
-use crate::release::ports::{Force, Stop, StopOrder, Teardown};
+use crate::model::{PodUid, Volume};
+use crate::release::ports::{Force, PerVolume, Stop, StopOrder, Stopped, Teardown};
 use crate::release::{Failure, Host};
 use crate::safety::{Evidence, Holder, HostSnapshot, PodHolder, UsedVolume};
 
@@ -208,23 +208,17 @@ impl Host for Machine {
         self.snapshot(pods, volumes).await.map_err(Failure::new)
     }
 
-    async fn outsiders(
-        &self,
-        of: &[UsedVolume],
-    ) -> Result<BTreeMap<VolumeId, Vec<Holder>>, Failure> {
+    async fn outsiders(&self, of: &[UsedVolume]) -> PerVolume<Vec<Holder>> {
         let alone = |all: Vec<(Holder, _)>| all.into_iter().map(|(holder, _)| holder).collect();
         let found = self.outsiders_with_pods(of).await?;
         Ok(found.into_iter().map(|(id, all)| (id, alone(all))).collect())
     }
 
-    async fn outsiders_with_pods(
-        &self,
-        of: &[UsedVolume],
-    ) -> Result<BTreeMap<VolumeId, Vec<PodHolder>>, Failure> {
-        self.holding_pods(of).await.map_err(Failure::new)
+    async fn outsiders_with_pods(&self, of: &[UsedVolume]) -> PerVolume<Vec<PodHolder>> {
+        self.holding_pods(of).await
     }
 
-    async fn inspect(&self, of: &[UsedVolume]) -> Result<BTreeMap<VolumeId, Evidence>, Failure> {
+    async fn inspect(&self, of: &[UsedVolume]) -> PerVolume<Evidence> {
         let inventory = self.inventory_of(of).await.map_err(Failure::new)?;
         let evidence = self.evidence(inventory, of, Flush::Yes).await.map_err(Failure::new)?;
         Ok(of.iter().map(|subject| subject.volume.id.clone()).zip(evidence.each).collect())
@@ -250,12 +244,7 @@ impl Host for Machine {
         self.stop_pod_in_order(pod, how, &StopOrder::default()).await.map(drop)
     }
 
-    async fn stop_pod_in_order(
-        &self,
-        pod: &PodUid,
-        how: Stop,
-        order: &StopOrder,
-    ) -> Result<Vec<String>, Failure> {
+    async fn stop_pod_in_order(&self, pod: &PodUid, how: Stop, order: &StopOrder) -> Stopped {
         self.stop(pod, how, order).await.map_err(Failure::new)
     }
 

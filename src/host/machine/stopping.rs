@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use tokio::time::{Instant, sleep};
 
@@ -54,7 +54,7 @@ impl Machine {
         pod: &PodUid,
         how: Stop,
         order: &StopOrder,
-    ) -> anyhow::Result<Vec<String>> {
+    ) -> Result<Vec<String>> {
         match how {
             Stop::Runtime(grace) => {
                 let listed = self.ask_runtime(pod, order).await?;
@@ -77,7 +77,7 @@ impl Machine {
     }
 
     /// A runtime that is merely slow is asked again for a pod that would be worse off without it.
-    async fn ask_runtime(&self, pod: &PodUid, order: &StopOrder) -> anyhow::Result<cri::Listed> {
+    async fn ask_runtime(&self, pod: &PodUid, order: &StopOrder) -> Result<cri::Listed> {
         let socket = self.kubelet.install().runtime_socket;
         let socket = socket.context("found no container runtime; set runtimeSocket")?;
         for _ in 0..SECOND_CHANCES {
@@ -132,7 +132,7 @@ impl Machine {
         let send = |first: &MainProcess| {
             first.process.signal_by_number(first.stop_signal().unwrap_or(Signal::SIGTERM as i32))
         };
-        let send_all = move || firsts.iter().map(send).fold(Ok(()), Result::and);
+        let send_all = move || firsts.iter().map(send).fold(Ok(()), io::Result::and);
         self.threads.run(&format!("signal pod {pod}"), KERNEL_LIMIT, send_all).await
     }
 }

@@ -38,29 +38,24 @@ impl Machine {
         self.threads.run(&name, UNMOUNT_LIMIT, work).await
     }
 
-    async fn unmount_here(
-        &self,
-        of: &UsedVolume,
-        loops: Vec<Loop>,
-        mounts: Vec<Mount>,
-    ) -> io::Result<()> {
+    async fn unmount_here(&self, of: &UsedVolume, local: LocalVolume) -> io::Result<()> {
         self.unmounting(of, move || {
-            loops.iter().try_for_each(Loop::detach)?;
-            unmount::all(&Namespace::own()?, mounts)
+            local.loops.iter().try_for_each(Loop::detach)?;
+            unmount::all(&Namespace::own()?, local.mounts)
         })
         .await
     }
 
     pub(super) async fn tear_down_by_driver(&self, of: &UsedVolume) -> anyhow::Result<()> {
-        let LocalVolume { slots, mut mounts, loops, .. } = self.local(of).await?;
+        let mut local = self.local(of).await?;
+        let slots = std::mem::take(&mut local.slots);
         if slots.is_empty() {
             return Ok(());
         }
         let slot_of = |mount: &Mount| Slot::at(&self.directory, &mount.point);
-        mounts.retain(|it| {
-            matches!(slot_of(it), Some(Slot::SubPath { .. } | Slot::BlockBind { .. }))
-        });
-        self.unmount_here(of, loops, mounts).await?;
+        let is_bind = |slot| matches!(slot, Slot::SubPath { .. } | Slot::BlockBind { .. });
+        local.mounts.retain(|it| slot_of(it).is_some_and(is_bind));
+        self.unmount_here(of, local).await?;
 
         let (id, named) = (&of.volume.id, self.kubelet.install().named);
         let driver = Driver::find(&self.threads, &self.directory, &id.driver).await?;
@@ -95,7 +90,7 @@ impl Machine {
 
     pub(super) async fn unmount(&self, of: &UsedVolume) -> io::Result<()> {
         let local = self.local(of).await?;
-        self.unmount_here(of, local.loops.clone(), local.mounts.clone()).await?;
+        self.unmount_here(of, local.clone()).await?;
         if !self.is_unclaimed(&local.sources).await {
             self.unmount_copies(of).await?;
         }
@@ -112,13 +107,9 @@ impl Machine {
     /// If so, no namespace has a copy, and the scan for one can be saved.
     async fn is_unclaimed(&self, sources: &[Source]) -> bool {
         for source in sources {
-            match source.own_device() {
-                Some(device) if !device.has_left() => {
-                    if self.test(device.clone(), Flush::No).await.is_err() {
-                        return false;
-                    }
-                }
-                _ => return false,
+            let Some(device) = source.own_device() else { return false };
+            if device.has_left() || self.test(device.clone(), Flush::No).await.is_err() {
+                return false;
             }
         }
         !sources.is_empty()
@@ -127,20 +118,11 @@ impl Machine {
     async fn unmount_anywhere(&self, of: &UsedVolume, holds: Vec<Hold>) -> io::Result<()> {
         let mut by_namespace = BTreeMap::<u64, (Namespace, Vec<Mount>)>::new();
         for hold in holds {
-            if let Hold::Mount { namespace, mount } = hold {
-                by_namespace
-                    .entry(namespace.inode)
-                    .or_insert((namespace, Vec::new()))
-                    .1
-                    .push(mount);
-            }
+            let Hold::Mount(namespace, mount) = hold else { continue };
+            by_namespace.entry(namespace.inode).or_insert((namespace, Vec::new())).1.push(mount);
         }
-        self.unmounting(of, move || {
-            let each = by_namespace.into_values();
-            each.map(|(namespace, mounts)| unmount::all(&namespace, mounts))
-                .fold(Ok(()), Result::and)
-        })
-        .await
+        let each = by_namespace.into_values().map(|(it, mounts)| unmount::all(&it, mounts));
+        self.unmounting(of, move || each.fold(Ok(()), Result::and)).await
     }
 
     /// A process is ended only for having the volume open, never for the namespace that it is in.

@@ -3,14 +3,16 @@
 use std::io;
 use std::time::Duration;
 
+use backon::{BlockingRetryable, ConstantBuilder};
+
 use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Device, Flush};
 use crate::host::inventory::LocalVolume;
 use crate::host::mapping::Mapping;
 
 /// udev opens a device for a moment after each change, and the kernel then refuses.
-const ATTEMPTS: usize = 10;
-const PAUSE: Duration = Duration::from_millis(200);
+const RETRIES: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(200)).with_max_times(9);
 /// Deleting a path that has just failed waits for its timeouts, and nothing depends on it.
 const PATH_LIMIT: Duration = Duration::from_secs(2);
 
@@ -45,15 +47,13 @@ impl Machine {
     async fn remove(&self, device: &Device, mapping: Mapping) -> io::Result<()> {
         self.test(device.clone(), Flush::Yes).await?;
         let (path, device) = (device.path.clone(), device.clone());
+        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
         let remove = move || {
-            for _ in 1..ATTEMPTS {
-                match mapping.remove(&device) {
-                    Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
-                    ended => return ended,
-                }
-                std::thread::sleep(PAUSE);
-            }
-            mapping.remove(&device)
+            (|| mapping.remove(&device))
+                .retry(RETRIES)
+                .sleep(std::thread::sleep)
+                .when(is_busy)
+                .call()
         };
         self.threads.run(&format!("unmap {path}"), KERNEL_LIMIT, remove).await?;
         tracing::info!(device = path, "removed a mapping that its driver left");

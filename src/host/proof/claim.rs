@@ -59,10 +59,7 @@ pub struct FoundHolder {
 
 pub enum Hold {
     Process(Process),
-    Mount {
-        namespace: Namespace,
-        mount: Mount,
-    },
+    Mount(Namespace, Mount),
     /// Nothing that may be signalled or unmounted: the kernel's own hold, or one that is not certain.
     Kernel,
 }
@@ -146,11 +143,8 @@ impl Claim<'_> {
         }
         for (who, how, file) in &self.scan.in_kernel {
             if self.extent.has(file, None) == Match::Yes {
-                findings.push(FoundHolder::in_kernel(
-                    who,
-                    format!("{how} {}", file.path.display()),
-                    false,
-                ));
+                let how = format!("{how} {}", file.path.display());
+                findings.push(FoundHolder::in_kernel(who, how, false));
             }
         }
         Ok(findings)
@@ -159,11 +153,7 @@ impl Claim<'_> {
     fn add_device(&mut self, device: &Device, findings: &mut Vec<FoundHolder>) -> io::Result<()> {
         for (number, name) in stack::with_uppers(device)? {
             if let (true, Some(name)) = (self.extent.above.insert(number), name) {
-                findings.push(FoundHolder::in_kernel(
-                    &name,
-                    "stacked on its device".to_owned(),
-                    true,
-                ));
+                findings.push(FoundHolder::in_kernel(&name, "stacked on its device".into(), true));
             }
         }
         Ok(())
@@ -177,18 +167,12 @@ impl Claim<'_> {
                 if self.has(open, user) != wanted || !named.insert(open.pid) {
                     continue;
                 }
-                let (how, expected) =
-                    (format!("{} {}", open.how, open.file.path.display()), self.expects(user));
-                findings.push(if wanted == Match::Yes {
-                    FoundHolder::of(Some(user), how, Hold::Process(user.process.clone()), expected)
-                } else {
-                    FoundHolder::of(
-                        Some(user),
-                        format!("{how}, {UNCERTAIN}"),
-                        Hold::Kernel,
-                        expected,
-                    )
-                });
+                let how = format!("{} {}", open.how, open.file.path.display());
+                let (how, hold) = match wanted {
+                    Match::Yes => (how, Hold::Process(user.process.clone())),
+                    _ => (format!("{how}, {UNCERTAIN}"), Hold::Kernel),
+                };
+                findings.push(FoundHolder::of(Some(user), how, hold, self.expects(user)));
             }
         }
         findings
@@ -230,14 +214,13 @@ impl Claim<'_> {
             let elsewhere = if is_here { "" } else { " in another namespace" };
             let how = format!("mounted at {}{elsewhere}", mount.point.display());
             let is_kubelets = layout::is_kubelets(&mount.point);
-            let hold = Hold::Mount { namespace: namespace.clone(), mount: Mount::clone(mount) };
+            let hold = Hold::Mount(namespace.clone(), Mount::clone(mount));
+            let on_top = format!("{} on top of it, {how}", mount.kind);
             let (how, hold) = match (is_direct, is_stacked) {
                 (true, _) => (how, hold),
                 // That is another volume, with pods of its own.
-                (_, true) if is_kubelets => {
-                    (format!("{} on top of it, {how}", mount.kind), Hold::Kernel)
-                }
-                (_, true) => (format!("{} on top of it, {how}", mount.kind), hold),
+                (_, true) if is_kubelets => (on_top, Hold::Kernel),
+                (_, true) => (on_top, hold),
                 _ => (format!("{how}, {UNCERTAIN}"), Hold::Kernel),
             };
             let is_setup = is_direct && (is_kubelets || self.is_origin(&mount.point));
@@ -248,11 +231,8 @@ impl Claim<'_> {
                 // A FUSE driver keeps the first mount for itself, and binds it for the kubelet.
                 || (is_direct && self.extent.is_fuse());
             let finding = FoundHolder::of(keeper, how, hold, expected);
-            findings.push(FoundHolder {
-                is_setup,
-                is_mounted_here: is_direct && is_here,
-                ..finding
-            });
+            let is_mounted_here = is_direct && is_here;
+            findings.push(FoundHolder { is_setup, is_mounted_here, ..finding });
         }
     }
 

@@ -70,12 +70,8 @@ impl<'a> Extent<'a> {
             let tree =
                 source.tree().filter(|it| it.dev.is_anonymous() || source.own_device().is_none());
             if let Some(tree) = tree.filter(|tree| subtrees.iter().all(|it| it.tree != *tree)) {
-                subtrees.push(Subtree {
-                    tree,
-                    source,
-                    identity: SuperblockId::Unknown,
-                    is_alone: false,
-                });
+                let identity = SuperblockId::Unknown;
+                subtrees.push(Subtree { tree, source, identity, is_alone: false });
             }
         }
         let mut devices = BTreeSet::new();
@@ -131,13 +127,9 @@ impl<'a> Extent<'a> {
         let unplaced = |it: &Subtree| {
             let is_its_mount = file.mount_id == Some(it.tree.mount_id);
             let is_certain = it.identity == SuperblockId::Same && file.filesystem.is_some();
+            let is_its = |dev| dev == it.tree.dev || dev == it.tree.files();
             match it.source {
-                _ if !file
-                    .filesystem
-                    .map_or(is_its_mount, |dev| dev == it.tree.dev || dev == it.tree.files()) =>
-                {
-                    Match::No
-                }
+                _ if !file.filesystem.map_or(is_its_mount, is_its) => Match::No,
                 _ if it.identity == SuperblockId::Gone || file.node.is_some() => Match::No,
                 Source::Filesystem(..) if is_certain => Match::Yes,
                 Source::Share(_) if is_certain && it.is_alone => Match::Yes,

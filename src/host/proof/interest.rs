@@ -47,11 +47,8 @@ impl Interest {
     pub fn add_slots(&mut self, local: &LocalVolume) {
         self.mount_ids.extend(local.mounts.iter().map(|mount| mount.id));
         for slot in local.slots.iter().chain(&local.past) {
-            let sub_path = |(pod, name): (&_, &str)| Slot::SubPath {
-                pod: Clone::clone(pod),
-                name: name.to_owned(),
-            };
-            self.slots.extend(slot.pod().zip(slot.volume_name()).map(sub_path));
+            let sub_path = slot.pod().cloned().zip(slot.volume_name().map(str::to_owned));
+            self.slots.extend(sub_path.map(|(pod, name)| Slot::SubPath { pod, name }));
             self.slots.insert(slot.clone());
         }
     }

@@ -68,12 +68,8 @@ pub fn place(loops: Vec<Loop>, views: &Views, own: u64) -> io::Result<Vec<Backed
             _ => {
                 let (file, _) = views.look_up(own, &[&device.file]).pop().unwrap_or_default();
                 let is_local = file.mount.as_ref().is_some_and(|mount| !mount.is_remote());
-                let path = device.file.clone();
-                if answer.is_none() && is_local {
-                    Located { path, ..Located::default() }
-                } else {
-                    file
-                }
+                let unplaced = Located { path: device.file.clone(), ..Located::default() };
+                if answer.is_none() && is_local { unplaced } else { file }
             }
         };
         all.push(Backed { device, file, is_silent: answer.is_none() });

@@ -1,4 +1,4 @@
-//! Gathers the evidence that the fence judges. What cannot be read counts against the volume.
+//! Gathers the evidence that `safety` judges. What cannot be read counts against the volume.
 
 mod claim;
 mod detached;
@@ -52,21 +52,17 @@ pub struct Scanned<T> {
     pub blind_spot: Option<String>,
 }
 
+pub type Scanning<T> = io::Result<Scanned<T>>;
+
 /// Everything that has a hold on each subject, from one scan.
-pub fn find(
-    inventory: &Inventory,
-    subjects: &[UsedVolume],
-) -> io::Result<Scanned<Vec<FoundHolder>>> {
+pub fn find(inventory: &Inventory, subjects: &[UsedVolume]) -> Scanning<Vec<FoundHolder>> {
     let (scan, extents) = scan(inventory, subjects)?;
     Ok(Scanned { each: findings(extents, &scan)?, blind_spot: scan.blind_spot })
 }
 
-fn scan<'a>(
-    inventory: &'a Inventory,
-    subjects: &'a [UsedVolume],
-) -> io::Result<(Scan, Vec<Extent<'a>>)> {
+fn scan<'a>(inventory: &'a Inventory, of: &'a [UsedVolume]) -> io::Result<(Scan, Vec<Extent<'a>>)> {
     let mut interest = Interest::default();
-    for subject in subjects {
+    for subject in of {
         Extent::new(inventory, subject)?.add_to(&mut interest)?;
     }
     let scan = Scan::take(interest)?;
@@ -75,7 +71,7 @@ fn scan<'a>(
         let mut extent = Extent::new(inventory, subject)?;
         extent.identify(&scan).map(|()| extent)
     };
-    let extents = subjects.iter().map(identified).collect::<io::Result<_>>()?;
+    let extents = of.iter().map(identified).collect::<io::Result<_>>()?;
     Ok((scan, extents))
 }
 
@@ -92,10 +88,7 @@ fn findings(extents: Vec<Extent>, scan: &Scan) -> io::Result<Vec<Vec<FoundHolder
     Ok(each)
 }
 
-pub fn draft(
-    inventory: &Inventory,
-    subjects: &[UsedVolume],
-) -> io::Result<Scanned<PendingEvidence>> {
+pub fn draft(inventory: &Inventory, subjects: &[UsedVolume]) -> Scanning<PendingEvidence> {
     // Read before the scan: a pod that is empty now opens nothing while the scan runs.
     let cgroups = PodCgroups::find(&inventory.mounts)?;
     let mut drafts = Vec::new();
@@ -125,15 +118,14 @@ pub fn draft(
             }
         }
     }
-    for (PendingEvidence { evidence, .. }, findings) in
-        drafts.iter_mut().zip(findings(extents, &scan)?)
-    {
+    let evidences = drafts.iter_mut().map(|draft| &mut draft.evidence);
+    for (evidence, findings) in evidences.zip(findings(extents, &scan)?) {
         if let Some(why) = &scan.blind_spot {
             evidence.backing = Backing::Busy(why.clone());
         }
         for finding in findings {
             match finding.hold {
-                Hold::Mount { mount, .. } if finding.is_mounted_here => {
+                Hold::Mount(_, mount) if finding.is_mounted_here => {
                     evidence.mounts.push(mount.point.display().to_string());
                 }
                 _ => evidence.holders.push(finding.holder),
@@ -180,13 +172,8 @@ fn backing(inventory: &Inventory, local: Option<&LocalVolume>) -> io::Result<Pen
         None if devices.is_empty() => Backing::Share,
         None => Backing::Idle,
     };
-    let evidence = Evidence {
-        running_pods: Vec::new(),
-        mounts: Vec::new(),
-        holders: Vec::new(),
-        backing,
-        left_behind: left_behind.into_iter().collect(),
-    };
-    let (shares, untestable, unseen) = Default::default();
+    let (running_pods, mounts, holders, shares, untestable, unseen) = Default::default();
+    let left_behind = left_behind.into_iter().collect();
+    let evidence = Evidence { running_pods, mounts, holders, backing, left_behind };
     Ok(PendingEvidence { evidence, devices, shares, untestable, unseen })
 }

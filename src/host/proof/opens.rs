@@ -205,12 +205,9 @@ impl Walk<'_> {
                 // Its filesystem has failed, or the mapping has just been moved or split.
                 Err(_) if matters => {
                     let mount_id = link.mount_id().ok().flatten();
-                    let file = context.index.locate(&Cached {
-                        filesystem: dev,
-                        mount_id,
-                        ..Cached::default()
-                    });
-                    let file = Located { path: mountinfo::path(path), ..file };
+                    let known = Cached { filesystem: dev, mount_id, ..Cached::default() };
+                    let file =
+                        Located { path: mountinfo::path(path), ..context.index.locate(&known) };
                     if context.index.interest.has(&file) {
                         self.keep("mapped file", file, false);
                     }

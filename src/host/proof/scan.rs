@@ -146,9 +146,8 @@ impl Scan {
         for thread in distinct(&threads, Resource::Directories) {
             tasks.push(task(Part::Directories)(thread));
             let name = present(fs::read_link(format!("/proc/{thread}/ns/mnt")))?;
-            if let Some(inode) =
-                name.and_then(|it| inode_in(&it)).filter(|it| !namespaces.contains(it))
-            {
+            let inode = name.and_then(|it| inode_in(&it));
+            if let Some(inode) = inode.filter(|it| !namespaces.contains(it)) {
                 namespaces.push(inode);
                 self.views.add_inhabited(inode, thread, pid)?;
             }
@@ -170,12 +169,9 @@ impl Scan {
             })
         };
         for (task, found) in tasks.iter().zip(watchdog::each(tasks.clone(), walk)?) {
-            match found {
-                Some(found) => {
-                    if let Err(error) = found.and_then(|found| self.add_found(*task, found)) {
-                        self.cannot_see(task.pid, &error);
-                    }
-                }
+            match found.map(|found| self.add_found(*task, found?)) {
+                Some(Ok(())) => {}
+                Some(Err(error)) => self.cannot_see(task.pid, &error),
                 None => self.doubt(task.pid, "hangs, and what it has open cannot be read"),
             }
         }

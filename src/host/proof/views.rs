@@ -72,7 +72,8 @@ impl Index {
         let file = match &found {
             Ok(file) => self.locate(file),
             Err(error) => {
-                let mount = containing(mounts, path).filter(|mount| match error.kind() {
+                let mount = mountinfo::containing(mounts.iter().map(|it| &it.0), path);
+                let mount = mount.filter(|mount| match error.kind() {
                     ErrorKind::NotFound | ErrorKind::NotADirectory => false,
                     // A name that is in use is always cached, but a server's word on it expires.
                     ErrorKind::WouldBlock => mount.is_remote(),
@@ -93,11 +94,6 @@ pub fn stat_if_cached(path: &Path) -> io::Result<Cached> {
         return files::stat_cached(path);
     }
     files::stat_cached_at(files::open_cached(path)?, "")
-}
-
-fn containing<'a>(mounts: &'a [(Arc<Mount>, Option<Slot>)], path: &Path) -> Option<&'a Arc<Mount>> {
-    let above = mounts.iter().map(|(mount, _)| mount).filter(|it| path.starts_with(&it.point));
-    above.max_by_key(|mount| mount.point.as_os_str().len())
 }
 
 impl Views {
@@ -125,22 +121,20 @@ impl Views {
 
     /// Adds our own namespace, or one that a descriptor or a bind mount keeps.
     pub fn add(&mut self, namespace: Namespace, keeper: Option<u32>) -> io::Result<()> {
-        if self.all.contains_key(&namespace.inode) {
+        let inode = namespace.inode;
+        if self.all.contains_key(&inode) {
             return Ok(());
         }
         let pinned = match present(namespace.visit(|table| self.read(&namespace, table, keeper))) {
             Ok(Some(pinned)) => pinned,
             Err(error) if error.kind() != ErrorKind::WouldBlock => {
-                return Err(about(format!("cannot enter mount namespace {}", namespace.inode))(
-                    error,
-                ));
+                return Err(error).map_err(about(format!("cannot enter mount namespace {inode}")));
             }
             // Its bind mount is covered, or behind a dead share. A descriptor has been closed.
             _ => {
-                if keeper.is_none() {
-                    self.unseen =
-                        Some(format!("mount namespace {} is out of reach", namespace.inode));
-                }
+                let why =
+                    keeper.is_none().then(|| format!("mount namespace {inode} is out of reach"));
+                self.unseen = why.or(self.unseen.take());
                 return Ok(());
             }
         };
@@ -168,11 +162,8 @@ impl Views {
             }
             index.interest.has_mount(mount) || is_stacked(mount)
         })?;
-        let mut view = View {
-            namespace: namespace.clone(),
-            mounts: Vec::new(),
-            keepers: Vec::from_iter(keeper),
-        };
+        let keepers = Vec::from_iter(keeper);
+        let mut view = View { namespace: namespace.clone(), mounts: Vec::new(), keepers };
         // A container's root was put together outside of it, from paths that mean nothing inside.
         let is_named_here = |mount: &&Mount| {
             namespace.is_own() || mount.point != Path::new("/") || mount.kind != "overlay"

@@ -26,16 +26,11 @@ pub async fn connect(limit: Duration) -> anyhow::Result<Connection> {
          run `unmoor release NODE` before you shut this node down"
     );
     let connecting = zbus::connection::Builder::address(ADDRESS)?.method_timeout(limit).build();
-    tokio::time::timeout(limit, connecting)
-        .await
-        .context("the system bus does not answer")?
-        .map_err(|error| {
-            anyhow!(
-                "cannot connect to the system bus ({error}): \
-                 check that dbus runs on the node, and that a pod passes --enter-host; {}",
-                policy_remedy()
-            )
-        })
+    let connected = tokio::time::timeout(limit, connecting).await;
+    connected.context("the system bus does not answer")?.map_err(|error| {
+        let check = "check that dbus runs on the node, and that a pod passes --enter-host";
+        anyhow!("cannot connect to the system bus ({error}): {check}; {}", policy_remedy())
+    })
 }
 
 /// For a refusal by the bus or by logind. Bottlerocket's bus refuses the first call.

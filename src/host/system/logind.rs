@@ -72,10 +72,8 @@ impl Logind {
         let body = ("shutdown", who, "Giving volumes back to the cluster", "delay");
         let reply = self.0.call_method(Some(SERVICE), PATH, Some(MANAGER), "Inhibit", &body).await;
         let reply = reply.map_err(|error| {
-            anyhow!(
-                "logind refused the delay lock ({error}): unmoor must run as the host's root; {}",
-                bus::policy_remedy()
-            )
+            let remedy = format!("unmoor must run as the host's root; {}", bus::policy_remedy());
+            anyhow!("logind refused the delay lock ({error}): {remedy}")
         })?;
         let lock: zvariant::OwnedFd = reply.body().deserialize()?;
         // A copy that is closed on exec, so that no child can keep the node up.

@@ -1,13 +1,15 @@
 //! Puts this process where it can work: in the host's mount namespace, and locked in memory.
 
 use std::fs::{self, File};
+use std::io;
 use std::path::Path;
 use std::ptr::NonNull;
-use std::{io, thread};
 
 use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::mman::{MlockAllFlags, mlock, mlockall};
+
+use crate::host::namespace::on_own_thread;
 
 /// Joins PID 1's mount namespace. The kernel allows that only while there is one thread.
 ///
@@ -36,11 +38,7 @@ pub(super) fn enter(namespace: File) -> io::Result<()> {
 
 /// Does `work` in a mount namespace, on a thread that ends with it. It blocks.
 pub(super) fn inside<T: Send>(namespace: &Path, work: impl FnOnce() -> T + Send) -> io::Result<T> {
-    let visit = || File::open(namespace).and_then(enter).map(|()| work());
-    thread::scope(|scope| {
-        let visitor = thread::Builder::new().spawn_scoped(scope, visit)?;
-        visitor.join().unwrap_or_else(|_| Err(io::Error::other("the visit failed")))
-    })
+    on_own_thread(|| File::open(namespace).and_then(enter).map(|()| work()))
 }
 
 /// For a mount that systemd must see, since this thread may have joined the kubelet's namespace.

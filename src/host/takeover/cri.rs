@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tonic::Code;
 
-use super::grpc::{Client, Nothing, PROMPT};
+use super::grpc::{Client, Nothing, PROMPT, messages};
 use super::hook;
 use crate::host::threads::Threads;
 use crate::lock;
@@ -112,9 +112,7 @@ pub async fn stop_pod(
         let timeout = i64::try_from(left.as_millis().div_ceil(1000)).unwrap_or(i64::MAX);
         let request = StopContainer { id: container.id.clone(), timeout };
         runtime.order("/runtime.v1.RuntimeService/StopContainer", request, Code::NotFound).await?;
-        unstopped.send_modify(|turns| {
-            turns.remove(&container.id);
-        });
+        unstopped.send_modify(|turns| _ = turns.remove(&container.id));
         anyhow::Ok(failed_hook)
     };
     // Stopping the sandbox gives no grace, so it waits for every container.
@@ -130,38 +128,6 @@ pub async fn stop_pod(
     Ok(failed_hooks.into_iter().flatten().collect())
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
-struct ListContainers {
-    #[prost(message, optional, tag = "1")]
-    filter: Option<ContainerFilter>,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct ContainerFilter {
-    #[prost(btree_map = "string, string", tag = "4")]
-    label_selector: Labels,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct ContainerList {
-    #[prost(message, repeated, tag = "1")]
-    containers: Vec<Container>,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-pub struct Container {
-    #[prost(string, tag = "1")]
-    pub id: String,
-    #[prost(string, tag = "5")]
-    pub image_ref: String,
-    #[prost(int32, tag = "6")]
-    state: i32,
-    #[prost(btree_map = "string, string", tag = "8")]
-    labels: Labels,
-    #[prost(btree_map = "string, string", tag = "9")]
-    annotations: Labels,
-}
-
 impl Container {
     pub fn name(&self) -> &str {
         self.labels.get(NAME_LABEL).unwrap_or(&self.id)
@@ -172,42 +138,21 @@ impl Container {
     }
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
-struct StopContainer {
-    #[prost(string, tag = "1")]
-    id: String,
-    #[prost(int64, tag = "2")]
-    timeout: i64,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct ListSandboxes {
-    #[prost(message, optional, tag = "1")]
-    filter: Option<SandboxFilter>,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct SandboxFilter {
-    #[prost(btree_map = "string, string", tag = "3")]
-    label_selector: Labels,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct Sandboxes {
-    #[prost(message, repeated, tag = "1")]
-    items: Vec<Sandbox>,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct Sandbox {
-    #[prost(string, tag = "1")]
-    id: String,
-    #[prost(btree_map = "string, string", tag = "5")]
-    labels: Labels,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct StopSandbox {
-    #[prost(string, tag = "1")]
-    id: String,
+messages! {
+    ListContainers { filter: Option<ContainerFilter> = 1 (message, optional) }
+    ContainerFilter { label_selector: Labels = 4 (btree_map = "string, string") }
+    ContainerList { containers: Vec<Container> = 1 (message, repeated) }
+    Container {
+        id: String = 1 (string),
+        image_ref: String = 5 (string),
+        state: i32 = 6 (int32),
+        labels: Labels = 8 (btree_map = "string, string"),
+        annotations: Labels = 9 (btree_map = "string, string"),
+    }
+    StopContainer { id: String = 1 (string), timeout: i64 = 2 (int64) }
+    ListSandboxes { filter: Option<SandboxFilter> = 1 (message, optional) }
+    SandboxFilter { label_selector: Labels = 3 (btree_map = "string, string") }
+    Sandboxes { items: Vec<Sandbox> = 1 (message, repeated) }
+    Sandbox { id: String = 1 (string), labels: Labels = 5 (btree_map = "string, string") }
+    StopSandbox { id: String = 1 (string) }
 }

@@ -12,7 +12,7 @@ use futures::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
 
-use super::grpc::{self, Client, Nothing, PROMPT};
+use super::grpc::{self, Client, Nothing, PROMPT, messages};
 use crate::host::kubelet::running::socket_path;
 use crate::host::process::Process;
 use crate::host::{Threads, files};
@@ -113,39 +113,11 @@ async fn registered(threads: &Threads, kubelet_dir: &Path) -> Vec<PathBuf> {
     threads.run(REGISTRY, PROMPT, list).await.unwrap_or_default()
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
-struct PluginInfo {
-    #[prost(string, tag = "1")]
-    kind: String,
-    #[prost(string, tag = "2")]
-    name: String,
-    #[prost(string, tag = "3")]
-    endpoint: String,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct Capabilities {
-    #[prost(message, repeated, tag = "1")]
-    capabilities: Vec<Capability>,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct Capability {
-    #[prost(message, optional, tag = "1")]
-    rpc: Option<Rpc>,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct Rpc {
-    #[prost(int32, tag = "1")]
-    kind: i32,
-}
-
-/// `NodeUnpublishVolumeRequest` and `NodeUnstageVolumeRequest` have the same shape.
-#[derive(Clone, PartialEq, prost::Message)]
-struct Undo {
-    #[prost(string, tag = "1")]
-    volume_id: String,
-    #[prost(string, tag = "2")]
-    path: String,
+messages! {
+    PluginInfo { kind: String = 1 (string), name: String = 2 (string), endpoint: String = 3 (string) }
+    Capabilities { capabilities: Vec<Capability> = 1 (message, repeated) }
+    Capability { rpc: Option<Rpc> = 1 (message, optional) }
+    Rpc { kind: i32 = 1 (int32) }
+    /// `NodeUnpublishVolumeRequest` and `NodeUnstageVolumeRequest` have the same shape.
+    Undo { volume_id: String = 1 (string), path: String = 2 (string) }
 }

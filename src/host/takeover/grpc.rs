@@ -1,6 +1,7 @@
 //! Unary gRPC calls over a unix socket.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::time::Duration;
 
@@ -17,8 +18,17 @@ use crate::host::Threads;
 /// How long a live server may take over a call that does no work.
 pub const PROMPT: Duration = Duration::from_secs(2);
 
-#[derive(Clone, PartialEq, prost::Message)]
-pub struct Nothing {}
+/// Protobuf messages, with only the fields that unmoor uses: `name: Type = tag (prost's kind)`.
+macro_rules! messages {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty = $tag:tt ($($kind:tt)+)),* $(,)? })+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, PartialEq, prost::Message)]
+        pub struct $name { $(#[prost($($kind)+, tag = $tag)] pub $field: $type),* }
+    )+};
+}
+pub(super) use messages;
+
+messages! { Nothing {} }
 
 #[derive(Clone)]
 pub struct Client(Channel);
@@ -81,8 +91,7 @@ pub async fn connect(threads: &Threads, socket: &Path) -> io::Result<UnixStream>
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let fd = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     let (name, address) = (format!("connect {}", socket.display()), SocketAddrUnix::new(socket)?);
-    threads
-        .run_on(&name, PROMPT, fd.try_clone()?, move |fd| Ok(net::connect(fd, &address)?))
-        .await?;
+    let connect = move |fd: BorrowedFd| Ok(net::connect(fd, &address)?);
+    threads.run_on(&name, PROMPT, fd.try_clone()?, connect).await?;
     UnixStream::from_std(fd.into())
 }

@@ -3,29 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use serde::Deserialize;
+use k8s_openapi::api::core::v1::LifecycleHandler;
 use tonic::Code;
 
-use super::grpc::Client;
+use super::grpc::{Client, messages};
 
 /// Holds a `LifecycleHandler` as JSON.
 pub const ANNOTATION: &str = "io.kubernetes.container.preStopHandler";
-
-#[derive(Deserialize)]
-struct Handler {
-    exec: Option<Exec>,
-    sleep: Option<Sleep>,
-}
-
-#[derive(Deserialize)]
-struct Exec {
-    command: Vec<String>,
-}
-
-#[derive(Deserialize)]
-struct Sleep {
-    seconds: u64,
-}
 
 /// Returns within `limit`.
 pub async fn run(
@@ -36,9 +20,11 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     let hook = async {
         match serde_json::from_str(handler).context("it cannot be read")? {
-            Handler { exec: Some(Exec { command }), .. } => exec(runtime, container, command).await,
-            Handler { sleep: Some(Sleep { seconds }), .. } => {
-                tokio::time::sleep(Duration::from_secs(seconds)).await;
+            LifecycleHandler { exec: Some(it), .. } => {
+                exec(runtime, container, it.command.context("it cannot be read")?).await
+            }
+            LifecycleHandler { sleep: Some(it), .. } => {
+                tokio::time::sleep(Duration::from_secs(it.seconds.try_into()?)).await;
                 Ok(())
             }
             _ => bail!("unmoor runs only exec and sleep hooks"),
@@ -58,16 +44,7 @@ async fn exec(runtime: &Client, container: &str, command: Vec<String>) -> anyhow
     Ok(())
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
-struct ExecSync {
-    #[prost(string, tag = "1")]
-    container: String,
-    #[prost(string, repeated, tag = "2")]
-    command: Vec<String>,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct Executed {
-    #[prost(int32, tag = "3")]
-    exit_code: i32,
+messages! {
+    ExecSync { container: String = 1 (string), command: Vec<String> = 2 (string, repeated) }
+    Executed { exit_code: i32 = 3 (int32) }
 }

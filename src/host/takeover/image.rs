@@ -6,7 +6,7 @@ use anyhow::Context;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::grpc::Client;
+use super::grpc::{Client, messages};
 
 /// Runtimes number the real-time signals as glibc does, whatever the image is built on.
 const SIGRTMIN: i32 = 34;
@@ -36,31 +36,15 @@ fn signal_number(name: &str) -> Option<i32> {
     let number = match (name.strip_prefix("RTMIN"), name.strip_prefix("RTMAX")) {
         (Some(offset), _) => from(SIGRTMIN, offset),
         (_, Some(offset)) => from(SIGRTMAX, offset),
-        _ => {
-            name.parse().ok().or_else(|| Some(format!("SIG{name}").parse::<Signal>().ok()? as i32))
-        }
+        _ => name.parse().ok().or(format!("SIG{name}").parse::<Signal>().ok().map(|it| it as i32)),
     };
     number.filter(|number| (1..=SIGRTMAX).contains(number))
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
-struct ImageStatusRequest {
-    #[prost(message, optional, tag = "1")]
-    image: Option<ImageSpec>,
-    #[prost(bool, tag = "2")]
-    verbose: bool,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct ImageSpec {
-    #[prost(string, tag = "1")]
-    image: String,
-}
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct ImageStatusResponse {
-    #[prost(btree_map = "string, string", tag = "2")]
-    info: BTreeMap<String, String>,
+messages! {
+    ImageStatusRequest { image: Option<ImageSpec> = 1 (message, optional), verbose: bool = 2 (bool) }
+    ImageSpec { image: String = 1 (string) }
+    ImageStatusResponse { info: BTreeMap<String, String> = 2 (btree_map = "string, string") }
 }
 
 #[cfg(test)]

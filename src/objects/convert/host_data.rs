@@ -7,7 +7,7 @@ use std::path::Path;
 use k8s_openapi::api::core::v1::{Pod, Volume};
 use kube::ResourceExt;
 
-use super::storage::is_csi_plugin;
+use super::{containers, is_csi_plugin};
 use crate::model::systems;
 
 /// The kernel's, or in memory.
@@ -89,7 +89,7 @@ const LOCAL_PROVISIONERS: [&str; 2] = ["local-volume-provisioner", "topolvm"];
 
 /// Each such directory and device.
 pub fn host_data(pod: &Pod) -> Vec<String> {
-    let mut images = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|it| &it.image);
+    let mut images = containers(pod).flat_map(|it| &it.image);
     let provisions = images.any(|image| LOCAL_PROVISIONERS.iter().any(|it| image.contains(it)));
     if provisions || systems::is_managed(pod.labels()) {
         return Vec::new();
@@ -128,7 +128,7 @@ fn below<'a>(path: &'a Path, directories: &[&str]) -> Option<&'a Path> {
 }
 
 /// Empty for the host's root, which those mount who look at the whole node.
-fn path(volume: &Volume) -> Option<&str> {
+pub fn path(volume: &Volume) -> Option<&str> {
     Some(volume.host_path.as_ref()?.path.trim_end_matches('/'))
 }
 

@@ -2,7 +2,6 @@
 
 mod host_data;
 mod owner;
-mod storage;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -15,10 +14,9 @@ use kube::ResourceExt;
 use serde::Deserialize;
 
 use super::selector::tolerates;
-use crate::model::{Pod, PodUid, Preference, Trigger, marks};
+use crate::model::{Pod, PodUid, Preference, Trigger, marks, systems};
 
 pub(crate) use host_data::host_data;
-pub use storage::serves_storage;
 pub(crate) use topology::node_affinity;
 pub use volume::volume;
 pub(crate) use volume::{names_a_node, server_addresses};
@@ -67,15 +65,13 @@ impl From<core::Pod> for OwnPod {
 
 /// Everything but the volumes behind its [`claims`].
 pub fn pod(object: &core::Pod) -> Pod {
-    let (meta, spec, status) = (&object.metadata, object.spec.as_ref(), object.status.as_ref());
+    let (meta, spec) = (&object.metadata, object.spec.as_ref());
     let namespace = object.namespace().unwrap_or_default();
     // The kubelet runs a static pod under the hash of its file, not under its mirror's UID.
     let config_hash = object.annotations().get(MIRROR);
     let uid = PodUid(config_hash.or(meta.uid.as_ref()).cloned().unwrap_or_default());
     let tolerations = spec.and_then(|spec| spec.tolerations.as_deref()).unwrap_or_default();
-    let conditions = status.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
-    let phase = status.and_then(|status| status.phase.as_deref());
-    let finished = matches!(phase, Some("Succeeded" | "Failed"));
+    let finished = is_finished(object);
     let grace = spec.and_then(|spec| spec.termination_grace_period_seconds);
     let mut volumes: Vec<_> = (volumes(object).iter())
         .filter_map(|source| volume::inline(source, &uid, &namespace))
@@ -98,7 +94,7 @@ pub fn pod(object: &core::Pod) -> Pod {
         deleting: (meta.deletion_timestamp.as_ref())
             .map(|_| seconds(meta.deletion_grace_period_seconds.unwrap_or(0))),
         finished,
-        ready: conditions.iter().any(|one| one.type_ == "Ready" && one.status == "True"),
+        ready: is_ready(object),
         volumes,
         unread_claims: Vec::new(),
         namespace,
@@ -120,6 +116,42 @@ pub fn claims(object: &core::Pod) -> Vec<String> {
 pub(crate) fn ephemeral_claims(object: &core::Pod) -> Vec<String> {
     let sources = volumes(object).iter().filter(|source| source.ephemeral.is_some());
     sources.map(|source| format!("{}-{}", object.name_any(), source.name)).collect()
+}
+
+pub fn serves_storage(pod: &core::Pod) -> bool {
+    systems::serves_storage(pod.labels()) || is_csi_plugin(pod)
+}
+
+/// A node plugin tells the kubelet about itself in its registry. A controller does the detaching.
+fn is_csi_plugin(pod: &core::Pod) -> bool {
+    let mut paths = volumes(pod).iter().filter_map(host_data::path);
+    let mut names = containers(pod).flat_map(|it| it.image.iter().chain([&it.name]));
+    paths.any(|path| path.ends_with("/plugins_registry"))
+        || names.any(|name| name.contains("node-driver-registrar") || name.contains("csi-attacher"))
+}
+
+pub(crate) fn phase(pod: &core::Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
+}
+
+pub(crate) fn is_finished(pod: &core::Pod) -> bool {
+    matches!(phase(pod), Some("Succeeded" | "Failed"))
+}
+
+pub(crate) fn condition<'a>(pod: &'a core::Pod, kind: &str) -> Option<&'a core::PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == kind)
+}
+
+pub(crate) fn is_ready(pod: &core::Pod) -> bool {
+    condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
+pub(crate) fn node_of(pod: &core::Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+pub(crate) fn containers(pod: &core::Pod) -> impl Iterator<Item = &core::Container> {
+    pod.spec.iter().flat_map(|spec| &spec.containers)
 }
 
 fn volumes(object: &core::Pod) -> &[core::Volume] {

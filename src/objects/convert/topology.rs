@@ -6,8 +6,8 @@ use kube::ResourceExt;
 /// The keys of a zone and a region.
 type Keys = [&'static str; 2];
 
-const CURRENT: Keys = ["topology.kubernetes.io/zone", "topology.kubernetes.io/region"];
-const BETA: Keys =
+pub const CURRENT: Keys = ["topology.kubernetes.io/zone", "topology.kubernetes.io/region"];
+pub const BETA: Keys =
     ["failure-domain.beta.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/region"];
 
 pub fn node_affinity(volume: &PersistentVolume) -> Option<NodeSelector> {

@@ -5,10 +5,9 @@
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
 
+use super::topology::{BETA, CURRENT};
 use crate::model::{PodUid, Volume, VolumeId};
 
-const ZONE_LABELS: [&str; 2] =
-    ["failure-domain.beta.kubernetes.io/zone", "topology.kubernetes.io/zone"];
 const AZURE_FILE_GROUP: &str = "kubernetes.io/azure-file-resource-group";
 /// How the topology keys of node-local drivers end.
 const NODE_KEYS: [&str; 5] = ["/hostname", "/node", "/nodename", "/nodeid", "metadata.name"];
@@ -58,8 +57,8 @@ pub fn volume(object: &core::PersistentVolume, node: &str) -> Option<Volume> {
         let namespace = file.secret_namespace.as_deref().or(claimant).unwrap_or("default");
         azure_file(group, &file.secret_name, [&file.share_name, &name, namespace])
     } else {
-        let zone = (ZONE_LABELS.iter())
-            .find_map(|key| object.labels().get(*key).filter(|zone| !zone.is_empty()));
+        let label = |key| object.labels().get(key).filter(|zone| !zone.is_empty());
+        let zone = label(BETA[0]).or(label(CURRENT[0]));
         shared_source!(spec, &name, zone.map(String::as_str))?
     };
     let required = spec.node_affinity.as_ref().and_then(|affinity| affinity.required.as_ref());
@@ -69,12 +68,10 @@ pub fn volume(object: &core::PersistentVolume, node: &str) -> Option<Volume> {
 
 /// An inline CSI volume lives and dies with its pod, so it is left out.
 pub(super) fn inline(source: &core::Volume, pod: &PodUid, namespace: &str) -> Option<VolumeId> {
-    match &source.azure_file {
-        Some(file) => {
-            Some(azure_file("", &file.secret_name, [&file.share_name, &source.name, namespace]))
-        }
-        None => shared_source!(source, format!("{pod}/{}", source.name), None),
-    }
+    let Some(file) = &source.azure_file else {
+        return shared_source!(source, format!("{pod}/{}", source.name), None);
+    };
+    Some(azure_file("", &file.secret_name, [&file.share_name, &source.name, namespace]))
 }
 
 fn gce_disk(name: &str, zones: Option<&str>) -> VolumeId {
@@ -119,11 +116,11 @@ fn host(address: &str) -> Option<String> {
 
 /// Whether each alternative lists nodes by name, and not a place that new nodes could join.
 pub(crate) fn names_a_node(selector: &core::NodeSelector) -> bool {
-    selector.node_selector_terms.iter().all(|term| {
-        (term.match_expressions.iter().chain(&term.match_fields).flatten()).any(|rule| {
-            rule.operator == "In" && NODE_KEYS.iter().any(|end| rule.key.ends_with(end))
-        })
-    })
+    let is_by_name = |rule: &core::NodeSelectorRequirement| {
+        rule.operator == "In" && NODE_KEYS.iter().any(|end| rule.key.ends_with(end))
+    };
+    let mut terms = selector.node_selector_terms.iter();
+    terms.all(|it| it.match_expressions.iter().chain(&it.match_fields).flatten().any(is_by_name))
 }
 
 /// Terms are alternatives, so each must name the same single node.

@@ -60,20 +60,20 @@ impl Volume {
     }
 
     pub fn healthy_elsewhere(&self, node: &str) -> usize {
-        self.replicas
-            .iter()
-            .filter(|r| r.node != node && r.health == ReplicaHealth::Healthy)
-            .count()
+        self.healthy().filter(|replica| replica.node != node).count()
+    }
+
+    fn healthy(&self) -> impl Iterator<Item = &Replica> {
+        self.replicas.iter().filter(|replica| replica.health == ReplicaHealth::Healthy)
     }
 
     pub fn lives_only_on(&self, node: &str) -> bool {
-        self.replicas.iter().any(|r| r.node == node && r.health == ReplicaHealth::Healthy)
-            && self.healthy_elsewhere(node) == 0
+        self.healthy().any(|replica| replica.node == node) && self.healthy_elsewhere(node) == 0
     }
 
     /// With no healthy replica anywhere, Longhorn salvages the data from a failed one.
     pub fn may_need_salvage_from(&self, node: &str) -> bool {
-        self.replicas.iter().all(|r| r.health != ReplicaHealth::Healthy)
+        self.healthy().next().is_none()
             && self.replicas.iter().any(|r| r.node == node && r.health == ReplicaHealth::Unusable)
     }
 }
@@ -170,10 +170,7 @@ impl Layout {
 
     fn accepts(&self, node: &Node, volume: &Volume) -> bool {
         let Node { spec, status, .. } = node;
-        let disk_fits = |(name, disk)| match status.disk_status.get(name) {
-            Some(Some(status)) => self.disk_accepts(disk, status, volume),
-            _ => false,
-        };
+        let disk_fits = |(name, disk)| matches!(status.disk_status.get(name), Some(Some(it)) if self.disk_accepts(disk, it, volume));
         spec.allow_scheduling
             && !status.conditions.deny("Ready")
             && !status.conditions.deny("Schedulable")

@@ -11,8 +11,7 @@ const MAX_LINE_BYTES: usize = 500;
 pub fn release(node: &str, record: &Record) -> String {
     let short = record.volumes.iter().filter_map(|volume| {
         let reason = volume.reason.as_deref().unwrap_or("no reason given");
-        let (state, step) = (volume.state.as_str(), volume.step?.as_str());
-        Some(format!("{}: {state} at {step}: {reason}", volume.name))
+        Some(format!("{}: {} at {}: {reason}", volume.name, volume.state, volume.step?))
     });
     let lines: Vec<_> = std::iter::once(format!("unmoor on {node}: {}", record.summary()))
         .chain(short.take(MAX_VOLUME_LINES))

@@ -54,7 +54,7 @@ impl Webhook {
         let (jobs, queue) = mpsc::channel(MAX_QUEUED);
         let runtime = super::runtime()?;
         super::thread("webhook").spawn(move || match client(&url) {
-            Ok(client) => runtime.block_on(Poster { client, url }.run(queue)),
+            Ok(client) => runtime.block_on(deliver(&client, &url, queue)),
             Err(error) => tracing::warn!("the webhook is off: {error:#}"),
         })?;
         Ok(Self(Some(Outbox { node: node.into(), jobs })))
@@ -123,11 +123,6 @@ fn client(url: &Uri) -> anyhow::Result<Https> {
     Ok(client.pool_max_idle_per_host(0).http1_max_buf_size(32 * 1024).build(connector))
 }
 
-struct Poster {
-    client: Https,
-    url: Uri,
-}
-
 #[derive(Debug, thiserror::Error)]
 enum SendError {
     #[error("it answered {0}")]
@@ -138,38 +133,33 @@ enum SendError {
     Transport(String),
 }
 
-impl Poster {
-    async fn run(self, mut jobs: mpsc::Receiver<Delivery>) {
-        while let Some(job) = jobs.recv().await {
-            match job {
-                Delivery::Post(body) => {
-                    if let Err(failure) = self.deliver(&body).await {
-                        tracing::warn!("the webhook did not take a message: {failure}");
-                    }
+async fn deliver(client: &Https, url: &Uri, mut jobs: mpsc::Receiver<Delivery>) {
+    let pauses = ExponentialBuilder::new().with_min_delay(PAUSE).with_max_times(RETRIES);
+    while let Some(job) = jobs.recv().await {
+        match job {
+            Delivery::Post(body) => {
+                let post = (|| attempt(client, url, &body)).retry(pauses).when(SendError::may_pass);
+                if let Err(failure) = post.await {
+                    tracing::warn!("the webhook did not take a message: {failure}");
                 }
-                Delivery::Confirm(confirm) => drop(confirm.send(())),
             }
+            Delivery::Confirm(confirm) => drop(confirm.send(())),
         }
     }
+}
 
-    async fn deliver(&self, body: &str) -> Result<(), SendError> {
-        let pauses = ExponentialBuilder::new().with_min_delay(PAUSE).with_max_times(RETRIES);
-        (|| self.attempt(body)).retry(pauses).when(SendError::may_pass).await
-    }
-
-    /// Redirects are not followed, and the answer's body is not read.
-    async fn attempt(&self, body: &str) -> Result<(), SendError> {
-        let request = Request::post(&self.url)
-            .header(header::CONTENT_TYPE, "application/json")
-            .header(header::USER_AGENT, concat!("unmoor/", env!("CARGO_PKG_VERSION")))
-            .body(body.to_owned())
-            .map_err(|error| SendError::transport(&error))?;
-        match tokio::time::timeout(ATTEMPT_LIMIT, self.client.request(request)).await {
-            Ok(Ok(response)) if response.status().is_success() => Ok(()),
-            Ok(Ok(response)) => Err(SendError::Status(response.status())),
-            Ok(Err(error)) => Err(SendError::transport(&error)),
-            Err(_) => Err(SendError::Silent),
-        }
+/// Redirects are not followed, and the answer's body is not read.
+async fn attempt(client: &Https, url: &Uri, body: &str) -> Result<(), SendError> {
+    let request = Request::post(url)
+        .header(header::CONTENT_TYPE, "application/json")
+        .header(header::USER_AGENT, concat!("unmoor/", env!("CARGO_PKG_VERSION")))
+        .body(body.to_owned())
+        .map_err(|error| SendError::transport(&error))?;
+    match tokio::time::timeout(ATTEMPT_LIMIT, client.request(request)).await {
+        Ok(Ok(response)) if response.status().is_success() => Ok(()),
+        Ok(Ok(response)) => Err(SendError::Status(response.status())),
+        Ok(Err(error)) => Err(SendError::transport(&error)),
+        Err(_) => Err(SendError::Silent),
     }
 }
 
@@ -192,14 +182,10 @@ impl SendError {
                     kind = io.to_string();
                 }
                 cause = io.get_ref().map(|inner| inner as _);
-            } else if let Some(tls) = error.downcast_ref::<rustls::Error>() {
-                kind = match tls {
-                    rustls::Error::InvalidCertificate(_) => {
-                        "this node does not trust its certificate"
-                    }
-                    _ => "the TLS handshake failed",
-                }
-                .to_owned();
+            } else if let Some(rustls::Error::InvalidCertificate(_)) = error.downcast_ref() {
+                kind = "this node does not trust its certificate".to_owned();
+            } else if error.is::<rustls::Error>() {
+                kind = "the TLS handshake failed".to_owned();
             }
         }
         Self::Transport(kind)

@@ -73,13 +73,13 @@ async fn a_server_that_never_answers_holds_nobody_up() {
 async fn a_failure_is_explained_without_the_url() {
     let (listener, url) = listen();
     let url = parse(&url.replace("http:", "https:")).unwrap().unwrap();
-    let poster = Poster { client: client(&url).unwrap(), url };
     let server = std::thread::spawn(move || {
         let mut stream = listener.accept().unwrap().0;
         stream.write_all(b"HTTP/1.1 400 this is no TLS\r\n\r\n").unwrap();
         let _ = stream.read_to_end(&mut Vec::new());
     });
-    assert_eq!(poster.attempt("{}").await.unwrap_err().to_string(), "the TLS handshake failed");
+    let failure = attempt(&client(&url).unwrap(), &url, "{}").await.unwrap_err();
+    assert_eq!(failure.to_string(), "the TLS handshake failed");
     server.join().unwrap();
 }
 

@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Question;
 use crate::model::{Pod, PodUid, Trigger};
-use crate::plan::{Holds, Plan, PodAction};
+use crate::plan::{Holds, Plan};
 
 const NAMES_SHOWN: usize = 5;
 
+/// Pods to keep, each with the reason.
+pub type Held = BTreeMap<PodUid, String>;
+
 /// Pods that asked to stay on a node that is not Ready. Kubernetes deletes each when its time is
 /// up, and no hold applies to a pod that is being deleted.
-pub fn riding_out(question: &Question) -> BTreeMap<PodUid, String> {
+pub fn riding_out(question: &Question) -> Held {
     let asks_to_stay = |pod: &&Pod| pod.rides_out.is_some() && !pod.finished;
     (question.snapshot.pods.iter())
         .filter(|_| question.trigger == Trigger::KubeletDown)
@@ -20,26 +23,19 @@ pub fn riding_out(question: &Question) -> BTreeMap<PodUid, String> {
 }
 
 /// Of the pods with nowhere to go, those that would lose something by being stopped.
-pub fn still_running(
-    mut stranded: BTreeMap<PodUid, String>,
-    pods: &[Pod],
-) -> BTreeMap<PodUid, String> {
+pub fn still_running(mut stranded: Held, pods: &[Pod]) -> Held {
     stranded.retain(|uid, _| pods.iter().any(|pod| pod.uid == *uid && !pod.finished));
     stranded
 }
 
 /// The pods that a release would remove under these holds, or why it would do nothing at all.
-pub fn released(question: &Question, holds: &BTreeMap<PodUid, String>) -> Result<Vec<Pod>, String> {
+pub fn released(question: &Question, holds: &Held) -> Result<Vec<Pod>, String> {
     let holds = Holds { reasons: holds.clone(), spread: true };
     let plan = Plan::with_holds(question.snapshot, question.rules, &holds);
     if plan.releases_nothing() {
-        let kept = || plan.pods.iter().filter(|pod| pod.action == PodAction::Keep);
-        let held = kept().find(|pod| holds.reasons.contains_key(&pod.uid));
-        return Err(match held.or_else(|| kept().next()) {
-            Some(pod) => format!(
-                "nothing can be released; {}/{} is kept: {}",
-                pod.namespace, pod.name, pod.reason
-            ),
+        let held = plan.kept_pods().find(|pod| holds.reasons.contains_key(&pod.uid));
+        return Err(match held.or_else(|| plan.kept_pods().next()) {
+            Some(pod) => format!("nothing can be released; {pod} is kept: {}", pod.reason),
             None => "there is nothing to release".to_owned(),
         });
     }

@@ -85,18 +85,15 @@ impl LeaseTable {
         if let (Slot::Concurrent, Some((name, _))) = (slot, self.own(slot.prefix()).next()) {
             return Ok(name.clone());
         }
-        let holders = || self.in_force(slot.prefix()).map(|(_, entry)| entry.holder.as_str());
+        let holders = self.in_force(slot.prefix()).map(|(_, entry)| entry.holder.as_str());
+        let (key, when) = match slot {
+            Slot::Concurrent => ("maxConcurrent", "releasing now"),
+            Slot::Hourly => ("maxPerHour", "released in the last hour"),
+        };
         let mut names = (0..limit).map(|index| format!("{}{index}", slot.prefix()));
         let free = names.find(|name| self.entries.get(name).is_none_or(|entry| entry.expired));
-        free.ok_or_else(|| match (slot, some_of(holders())) {
-            (Slot::Concurrent, nodes) => {
-                format!("faults.maxConcurrent ({limit}) is reached; releasing now: {nodes}")
-            }
-            (Slot::Hourly, nodes) => {
-                format!(
-                    "faults.maxPerHour ({limit}) is reached; released in the last hour: {nodes}"
-                )
-            }
+        free.ok_or_else(|| {
+            format!("faults.{key} ({limit}) is reached; {when}: {}", some_of(holders))
         })
     }
 

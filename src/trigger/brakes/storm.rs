@@ -43,12 +43,11 @@ impl NodeCount {
         } else {
             return Ok(());
         };
+        let (count, names) = (nodes.len(), some_of(nodes.iter().map(String::as_str)));
         Err(format!(
-            "{} of {} nodes report a fault or are not Ready ({}), which is {too_many}: \
+            "{count} of {} nodes report a fault or are not Ready ({names}), which is {too_many}: \
              the cause is likely shared",
-            nodes.len(),
             self.total,
-            some_of(nodes.iter().map(String::as_str)),
         ))
     }
 }

@@ -1,0 +1,31 @@
+//! What one round decides from: all that is known, and the plan that was made of it.
+
+use super::context::Context;
+use crate::model::VolumeId;
+use crate::plan::{StagedPlan, StagedPod, StagedVolume};
+use crate::safety::{KnownPod, KnownVolume, Ledger};
+
+#[derive(Default, derive_more::Deref)]
+pub struct Facts {
+    #[deref]
+    pub ledger: Ledger,
+    pub plan: StagedPlan,
+}
+
+impl Facts {
+    /// The pods that the release acts on.
+    pub fn staged_pods(&self) -> impl Iterator<Item = (&KnownPod, &StagedPod)> {
+        self.plan.pods.iter().filter_map(|(uid, pod)| Some((self.pod(uid)?, pod)))
+    }
+
+    pub fn staged_volumes(&self) -> impl Iterator<Item = (&VolumeId, &KnownVolume, &StagedVolume)> {
+        self.plan.volumes.iter().filter_map(|it| Some((&it.plan.id, self.volume(&it.plan.id)?, it)))
+    }
+
+    /// How many pods have had their turn, if all of those pass the test.
+    pub fn count_if_all(&self, cx: &Context, test: impl Fn(&KnownPod) -> bool) -> Option<usize> {
+        let mut due =
+            self.staged_pods().filter(|(_, it)| it.leaves && it.stage.wave <= cx.stage.wave);
+        due.try_fold(0, |count, (known, _)| test(known).then_some(count + 1))
+    }
+}
