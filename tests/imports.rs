@@ -38,7 +38,7 @@ const WALLS: [(&[&str], &[&str]); 3] = [
         &["host"],
     ),
     // The others read their own settings and credentials.
-    (&["std::fs"], &["host", "config", "cluster", "agent", "daemon"]),
+    (&["std::fs"], &["host", "config", "cluster"]),
 ];
 const IMPURE: [&str; 6] =
     ["Client", "Timestamp::now", "SystemTime::now", "Instant::now", ".elapsed()", "std::env"];

@@ -136,8 +136,7 @@ impl Installer {
         placed: SystemTime,
     ) -> Result<u64> {
         let (run, credentials) = (&context.run, pod.credentials()?);
-        let authority = std::fs::read_to_string(&credentials.ca_file);
-        run.write(AUTHORITY, &authority.context("cannot read the pod's CA certificate")?)?;
+        run.copy_in(AUTHORITY, &credentials.ca_file).context("cannot hand over the pod's CA")?;
         self.token_log.note(self.renewal.renew(context, &pod.service_account).await);
         credential::fall_back(context, &credentials.token_file)?;
 

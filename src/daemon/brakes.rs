@@ -88,18 +88,16 @@ impl Brakes {
         limits: Limits,
     ) -> Self {
         let node = node.into();
-        let leases = Leases::new(client.clone(), namespace.as_ref(), node.clone());
-        let (dry_run, fault, may_hold_report, may_hold_slot, slot_written) = Default::default();
         Self {
+            leases: Leases::new(client.clone(), namespace.as_ref(), node.clone()),
             client,
             node,
-            leases,
             limits,
-            dry_run,
-            fault,
-            may_hold_report,
-            may_hold_slot,
-            slot_written,
+            dry_run: false,
+            fault: Fault::default(),
+            may_hold_report: false,
+            may_hold_slot: false,
+            slot_written: None,
         }
     }
 

@@ -57,8 +57,7 @@ pub fn fall_back(context: &Context, pod_token: &Path) -> anyhow::Result<()> {
     {
         return Ok(());
     }
-    let token = std::fs::read_to_string(pod_token).context("cannot read the pod's token")?;
-    context.run.write(TOKEN, &token)
+    context.run.copy_in(TOKEN, pod_token).context("cannot hand over the pod's token")
 }
 
 /// What a token says of itself. Nothing is verified: the token is our own.

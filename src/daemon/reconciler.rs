@@ -143,7 +143,6 @@ impl<'a> Reconciler<'a> {
         if uptime() < ongoing.next_ask {
             return None;
         }
-
         let unresponsive = machine.data_volumes_respond().await.err().map(|why| why.0);
         let snapshot = &context.live.snapshot();
         let question = Question { trigger, snapshot, rules: context.settings.pods, unresponsive };

@@ -33,7 +33,6 @@ pub fn record(engine: Engine, is_cancelled: bool) -> Record {
     if let Some(failure) = cx.tasks.failure(&Key::Taint) {
         cx.log.note(format!("the node could not be tainted: {failure}"));
     }
-
     Record {
         version: marks::FORMAT,
         trigger: order.trigger,

@@ -57,6 +57,10 @@ impl RunDir {
         write_file(&self.path(name), text, 0o600).map(drop)
     }
 
+    pub(crate) fn copy_in(&self, name: &str, from: &Path) -> anyhow::Result<()> {
+        self.write(name, &fs::read_to_string(from).map_err(files::about(from.display()))?)
+    }
+
     pub fn write_json(&self, name: &str, value: &impl Serialize) -> anyhow::Result<()> {
         self.write(name, &serde_json::to_string(value)?)
     }
