@@ -66,9 +66,12 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
         all.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
     };
     let widths: Vec<usize> = (0..header.len()).map(|column| width(column).unwrap_or(0)).collect();
+    // `format!` panics on a width above 65,535, and a cell may hold any of the cluster's text.
+    let pad = |(cell, width): (&String, &usize)| {
+        format!("{cell}{}", " ".repeat(width - cell.chars().count() + 3))
+    };
     let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}   "));
-        format!("{}\n", cells.collect::<String>().trim_end())
+        format!("{}\n", row.iter().zip(&widths).map(pad).collect::<String>().trim_end())
     };
     all.iter().map(line).collect()
 }
@@ -99,6 +102,13 @@ mod tests {
             table(&["A", "B"], rows),
             "A               B\n\u{fffd}[2Jlong name   \u{fffd}x\n"
         );
+    }
+
+    #[test]
+    fn a_cell_may_be_as_long_as_an_annotation() {
+        let long = "x".repeat(256 * 1024);
+        let text = table(&["A", "B"], [vec![long.clone(), "y".to_owned()]]);
+        assert!(text == format!("A{}  B\n{long}   y\n", " ".repeat(long.len())));
     }
 
     #[test]

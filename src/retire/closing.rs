@@ -65,9 +65,9 @@ impl Run<'_> {
         }
         self.say(format!("{name} is closed to new pods; `unmoor restore {name}` reopens it"));
         if !ends_as_asked {
-            self.warn(" an earlier release stands, and will outlast the reboot");
+            self.warn("an earlier release stands, and will outlast the reboot");
         } else if until_reboot && !node.annotations().contains_key(marks::STATUS) {
-            self.warn(" it has no agent, so nothing will reopen it after the reboot");
+            self.warn("it has no agent, so nothing will reopen it after the reboot");
         }
         Ok(())
     }

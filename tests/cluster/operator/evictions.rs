@@ -222,7 +222,11 @@ async fn marks_of_others_are_neither_lost_nor_misread() {
     let world = World::of(&[marked.with(json!({"spec": {"taints": [fault]}}))]).await;
     world.unmoor("status a").await.exits(0).prints("dry-run").says("has a newer format");
     world.unmoor("release a --permanent").await.exits(0);
-    world.unmoor("release a --until-reboot").await.exits(0).says("will outlast the reboot");
+    world
+        .unmoor("release a --until-reboot")
+        .await
+        .exits(0)
+        .says("warning: an earlier release stands, and will outlast the reboot");
     world.unmoor("restore a").await.exits(1).prints("the agent set it (read-only)");
 
     world.replace(&healthy_but([budget("db")])).await;

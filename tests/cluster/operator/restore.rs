@@ -43,7 +43,7 @@ async fn reboot_tool() {
             from_value(world.node("a").await["metadata"]["annotations"].take()).unwrap();
         ["boot-1", "boot-2"].map(|boot| standing(&annotations, Some(boot)))
     };
-    world.unmoor("release a --until-reboot").await.exits(0).says("it has no agent");
+    world.unmoor("release a --until-reboot").await.exits(0).says("warning: it has no agent");
     assert_eq!(on_each_boot().await, [Standing::Active, Standing::Lapsed]);
     world.unmoor("release a").await.exits(0);
     assert_eq!(on_each_boot().await, [Standing::Active; 2]);
