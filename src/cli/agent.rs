@@ -1,16 +1,13 @@
-//! `unmoor agent` and `unmoor guard`, and `unmoor config` for their settings.
+//! `unmoor agent`.
 
-use std::os::fd::RawFd;
 use std::path::Path;
 
 use anyhow::Context;
 
-use super::output::Output;
 use super::{Verdict, block_on};
 use crate::agent::{self, Options};
 use crate::cluster::Target;
 use crate::config::ConfigArgs;
-use crate::guard;
 
 /// Read if it exists and no other file is named, so that the host unit needs no editing.
 const USUAL_CONFIG: &str = "/etc/unmoor/config.yaml";
@@ -48,34 +45,5 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
             .context("cannot read the host name: pass --node-name")?,
     };
     block_on(agent::run(Options { settings, target, node, namespace, enter_host }))?;
-    Ok(Verdict::Fine)
-}
-
-#[derive(clap::Args)]
-pub struct GuardArgs {
-    /// The delay lock of the program that this one replaces
-    #[arg(long, hide = true, value_name = "FD")]
-    inherited_lock: Option<RawFd>,
-}
-
-pub fn guard(args: GuardArgs) -> anyhow::Result<Verdict> {
-    let lock = args.inherited_lock.and_then(guard::adopt);
-    block_on(guard::run(lock))?;
-    Ok(Verdict::Fine)
-}
-
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  unmoor config --config config.yaml")]
-pub struct ConfigCommand {
-    #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    config: ConfigArgs,
-}
-
-/// Prints the settings that an agent would run with, or says why it would not start.
-pub fn config(args: ConfigCommand) -> anyhow::Result<Verdict> {
-    let settings = args.config.load()?;
-    args.output.print(&settings, || settings.to_yaml())?;
     Ok(Verdict::Fine)
 }

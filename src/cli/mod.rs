@@ -3,7 +3,9 @@
 //! Exit 0: fine. 1: a finding, or the work fell short. 2: the command could not run.
 
 mod agent;
+mod config;
 mod doctor;
+mod guard;
 pub mod output;
 mod plan;
 mod release;
@@ -60,11 +62,11 @@ enum Command {
     /// On a node: show each volume's mounts and holders
     Volumes(volumes::Args),
     /// Validate and print the effective configuration
-    Config(agent::ConfigCommand),
+    Config(config::Args),
     /// On a node: hold the shutdown lock, watch for faults and release
     Agent(agent::Args),
     /// On a node: stand in for a dead agent (the agent installs it)
-    Guard(agent::GuardArgs),
+    Guard(guard::Args),
     /// Clean every node before the chart is removed (Helm runs it)
     Uninstall(uninstall::Args),
     /// Print shell completions
@@ -89,9 +91,9 @@ pub fn main() -> ExitCode {
         Command::Restore(args) => restore::run(args),
         Command::Sweep(args) => sweep::run(args),
         Command::Volumes(args) => volumes::run(args),
-        Command::Config(args) => agent::config(args),
+        Command::Config(args) => config::run(args),
         Command::Agent(args) => agent::run(args),
-        Command::Guard(args) => agent::guard(args),
+        Command::Guard(args) => guard::run(args),
         Command::Uninstall(args) => uninstall::run(args),
         Command::Completions { shell } => completions(shell),
     };

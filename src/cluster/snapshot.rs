@@ -49,8 +49,7 @@ pub async fn read_cached(client: &Client, node: &Node) -> Result<Snapshot, ApiEr
 
 async fn read_with(client: &Client, node: &Node, pods: ListParams) -> Result<Snapshot, ApiError> {
     let name = &node.name_any();
-    let mut drafts = Vec::<Draft>::new();
-    list_pods(client, None, pods, |draft| drafts.push(draft)).await?;
+    let (drafts, _) = pods_of_node::<Draft>(client, name, pods).await?;
     let wanted: BTreeSet<(&str, &str)> = (drafts.iter())
         .flat_map(|draft| draft.claims.iter().map(|claim| (&*draft.pod.namespace, &**claim)))
         .collect();
@@ -106,12 +105,24 @@ pub(super) fn current_pods(node: &str) -> ListParams {
     ListParams::default().fields(&on_node(node)).limit(POD_PAGE)
 }
 
+/// The node's pods, and the resource version from which to watch them.
+pub(super) async fn pods_of_node<T: serde::de::DeserializeOwned>(
+    client: &Client,
+    node: &str,
+    params: ListParams,
+) -> Result<(Vec<T>, String), ApiError> {
+    let (what, mut pods) = (format!("the pods of node {node}"), Vec::new());
+    let version = list_pods(client, None, params, &what, |pod| pods.push(pod)).await?;
+    Ok((pods, version))
+}
+
 /// Shows `visit` each pod as a type that reads only a part of it, and gives the resource version
-/// from which to watch them.
+/// from which to watch them. `what` names them for an error.
 pub(super) async fn list_pods<T: serde::de::DeserializeOwned>(
     client: &Client,
     namespace: Option<&str>,
     mut params: ListParams,
+    what: &str,
     mut visit: impl FnMut(T),
 ) -> Result<String, ApiError> {
     #[derive(Deserialize)]
@@ -120,11 +131,7 @@ pub(super) async fn list_pods<T: serde::de::DeserializeOwned>(
         items: Option<Vec<T>>,
     }
 
-    let doing = match params.field_selector.as_deref().and_then(|it| it.strip_prefix(&on_node("")))
-    {
-        Some(node) => format!("list the pods of node {node}"),
-        None => "list pods".to_owned(),
-    };
+    let doing = format!("list {what}");
     loop {
         let request = Request::new(core::Pod::url_path(&(), namespace)).list(&params);
         let page = async { client.request(request.map_err(kube::Error::BuildRequest)?).await };

@@ -52,6 +52,7 @@ impl Finding {
     pub(super) fn error_if(self, is_grave: bool) -> Self {
         Self { severity: Severity::error_if(is_grave), ..self }
     }
+
     pub fn headline(&self) -> String {
         let Self { severity, check, object, message, .. } = self;
         format!("{severity}: {object}: {message} [{check}]")

@@ -6,6 +6,7 @@ use super::survey::Survey;
 use super::{Check, Finding, Intent, Leaving};
 use crate::model::marks::TAINT;
 use crate::model::{Pod, systems};
+use crate::objects::longhorn::Volume;
 
 pub fn lifecycle_modes(survey: &Survey, leaving: &Leaving) -> Vec<Finding> {
     let persistent = leaving.plan.released_volumes().filter(|v| v.persistent_volume.is_some());
@@ -55,14 +56,19 @@ pub fn longhorn(survey: &Survey, intent: Intent) -> Vec<Finding> {
             .filter(|node| survey.subjects.contains_key(*node) && volume.has_replica_on(node));
         // A strict-local volume is local by design, like any other local volume.
         if !volume.is_strictly_local() {
-            findings.extend(nodes.find_map(|node| replicas(survey, intent, name, node)));
+            findings.extend(nodes.find_map(|node| replicas(survey, intent, name, volume, node)));
         }
     }
     findings
 }
 
-fn replicas(survey: &Survey, intent: Intent, name: &str, node: &str) -> Option<Finding> {
-    let volume = survey.longhorn.volumes.get(name)?;
+fn replicas(
+    survey: &Survey,
+    intent: Intent,
+    name: &str,
+    volume: &Volume,
+    node: &str,
+) -> Option<Finding> {
     let object = format!("volumes.longhorn.io/{name}");
     let (wanted, room) =
         (volume.spec.number_of_replicas, survey.longhorn.room_without(volume, node));

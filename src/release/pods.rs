@@ -120,7 +120,8 @@ impl Pods {
         for (known, pod) in facts.staged_pods() {
             // Where kept pods are stopped, so is one that cannot be deleted.
             let is_undeleted = cx.policy.stops_kept_pods && pod.leaves && !known.is_ending();
-            let is_held_up = is_undeleted && !self.can_await_holders(cx, facts, holders, known);
+            let is_held_up =
+                is_undeleted && !self.can_await_holders(cx, facts, holders, known, pod);
             let to_leave = Stage { stays: false, ..pod.stage };
             let is_too_late = cx.is_api_lost() || cx.schedule.is_over(to_leave, cx.now);
             let machine = self.machine(&known.pod.uid);
@@ -147,8 +148,8 @@ impl Pods {
         facts: &Facts,
         holders: &Holders,
         own: &KnownPod,
+        pod: &StagedPod,
     ) -> bool {
-        let Some(pod) = facts.plan.pods.get(&own.pod.uid) else { return false };
         let is_held = |pod: &StagedPod| pod.moving.iter().any(|id| holders.lasting(id).count() > 0);
         let is_in_time = |uid: &PodUid| {
             let Some((known, holder)) = facts.pod(uid).zip(facts.plan.pods.get(uid)) else {

@@ -97,7 +97,10 @@ impl Data<'_> {
     /// The servers that may stop only when their budgets say so.
     pub fn budgeted_servers(&self, longhorn: &Holdings) -> Vec<&Pod> {
         let held = self.held_pods(longhorn);
-        let is_budgeted = |it: &&DataPod| matches!(it.evidence, DataUse::Server(server) if self.has_budget(&it.pod, server));
+        let is_budgeted = |found: &&DataPod| match found.evidence {
+            DataUse::Server(server) => self.has_budget(&found.pod, server),
+            _ => false,
+        };
         let pods = self.found.pods.iter().filter(|_| self.order.mode != Mode::PoweredOff);
         let pods = pods.filter(|found| found.is_scheduled).filter(is_budgeted);
         pods.map(|found| &found.pod).filter(|pod| !held.contains(&pod.uid)).collect()

@@ -258,7 +258,7 @@ impl Ledger {
         self.round
     }
 
-    pub fn pods(&self) -> &BTreeMap<PodUid, KnownPod> {
+    pub const fn pods(&self) -> &BTreeMap<PodUid, KnownPod> {
         &self.pods
     }
 

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, watch};
 
 use super::feed::{Source, Timing};
 use super::view::View;
-use crate::cluster::snapshot::{PARALLEL_READS, current_pods, follow_claim, list_pods, on_node};
+use crate::cluster::snapshot::{PARALLEL_READS, current_pods, follow_claim, on_node, pods_of_node};
 use crate::cluster::{ApiError, all};
 use crate::model::Attachment;
 
@@ -153,8 +153,7 @@ impl Source for OwnPods {
 
     async fn list(&self) -> Result<String, ApiError> {
         let Shared { client, node, .. } = &*self.0;
-        let mut drafts = Vec::new();
-        let version = list_pods(client, None, current_pods(node), |it| drafts.push(it)).await?;
+        let (drafts, version) = pods_of_node(client, node, current_pods(node)).await?;
         self.0.change_pods(|view| view.set_pods(drafts));
         Ok(version)
     }

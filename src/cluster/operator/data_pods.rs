@@ -80,7 +80,7 @@ pub async fn read(
         let hosts = own.chain(fronting.flat_map(|(_, hosts)| hosts));
         let exported: BTreeSet<_> = hosts.flat_map(served_by).cloned().collect();
         has_untraced_pod |= services.is_none() && may_serve(&pod, is_on_volume);
-        if let Some(evidence) = evidence(object, is_on_volume, Vec::from_iter(exported)) {
+        if let Some(evidence) = evidence(object, &pod, is_on_volume, Vec::from_iter(exported)) {
             let is_scheduled = spec.is_some_and(|spec| spec.node_name.is_some());
             found.pods.push(DataPod { pod, is_scheduled, evidence });
         }
@@ -95,8 +95,12 @@ fn may_serve(pod: &model::Pod, is_on_volume: bool) -> bool {
     !is_on_volume && !pod.finished && !systems::is_managed(&pod.labels)
 }
 
-fn evidence(object: &Pod, is_on_volume: bool, exported: Vec<String>) -> Option<DataUse> {
-    let pod = &convert::pod(object);
+fn evidence(
+    object: &Pod,
+    pod: &model::Pod,
+    is_on_volume: bool,
+    exported: Vec<String>,
+) -> Option<DataUse> {
     if let Some(server) = systems::data_server(&pod.labels) {
         // Rook may run on claims. It pins a pod whose claim cannot be used from another node.
         let is_pinned = pod.labels.get("portable").is_some_and(|it| it == "false");

@@ -126,13 +126,11 @@ impl Survey {
             namespaces.extend(note(&pod).then(|| pod.namespace()).flatten());
             pods.extend(self.scheduled_pod(pod));
         };
-        snapshot::list_pods(client, None, params, visit).await?;
+        snapshot::list_pods(client, None, params, "pods", visit).await?;
         // An attacher or a database on the one node may have siblings on others.
         for namespace in namespaces.iter().filter(|_| self.only.is_some()) {
-            snapshot::list_pods(client, Some(namespace), large_pages(), |LeanPod(pod)| {
-                _ = note(&pod)
-            })
-            .await?;
+            let visit = |LeanPod(pod)| _ = note(&pod);
+            snapshot::list_pods(client, Some(namespace), large_pages(), "pods", visit).await?;
         }
         Ok((pods, attachers))
     }

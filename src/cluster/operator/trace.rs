@@ -49,7 +49,7 @@ pub async fn read(client: &Client, namespace: &str, asked: &Asked) -> Result<Tra
         let names = convert::claims(&pod);
         users.extend(claims.iter().any(|it| names.contains(&it.name)).then_some((names, pod)));
     };
-    let pods = snapshot::list_pods(client, Some(namespace), cached, note);
+    let pods = snapshot::list_pods(client, Some(namespace), cached, "pods", note);
     let (attachments, _) = tokio::try_join!(attachment::volumes_by_name(client), pods)?;
     for trace in &mut claims {
         let its_users = users.iter().filter(|(names, _)| names.contains(&trace.name));

@@ -215,12 +215,12 @@ impl Claim<'_> {
             let how = format!("mounted at {}{elsewhere}", mount.point.display());
             let is_kubelets = layout::is_kubelets(&mount.point);
             let hold = Hold::Mount(namespace.clone(), Mount::clone(mount));
-            let on_top = format!("{} on top of it, {how}", mount.kind);
+            let on_top = || format!("{} on top of it, {how}", mount.kind);
             let (how, hold) = match (is_direct, is_stacked) {
                 (true, _) => (how, hold),
                 // That is another volume, with pods of its own.
-                (_, true) if is_kubelets => (on_top, Hold::Kernel),
-                (_, true) => (on_top, hold),
+                (_, true) if is_kubelets => (on_top(), Hold::Kernel),
+                (_, true) => (on_top(), hold),
                 _ => (format!("{how}, {UNCERTAIN}"), Hold::Kernel),
             };
             let is_setup = is_direct && (is_kubelets || self.is_origin(&mount.point));

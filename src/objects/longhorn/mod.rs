@@ -170,7 +170,10 @@ impl Layout {
 
     fn accepts(&self, node: &Node, volume: &Volume) -> bool {
         let Node { spec, status, .. } = node;
-        let disk_fits = |(name, disk)| matches!(status.disk_status.get(name), Some(Some(it)) if self.disk_accepts(disk, it, volume));
+        let disk_fits = |(name, disk)| match status.disk_status.get(name) {
+            Some(Some(status)) => self.disk_accepts(disk, status, volume),
+            _ => false,
+        };
         spec.allow_scheduling
             && !status.conditions.deny("Ready")
             && !status.conditions.deny("Schedulable")
