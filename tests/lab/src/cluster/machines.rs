@@ -22,7 +22,7 @@ use crate::worker::Worker;
 
 const KERNEL_OPTIONS: &str = "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 \
     mitigations=off init_on_alloc=0 audit=0 apparmor=0 tsc=reliable no_timer_check nowatchdog \
-    cryptomgr.notests net.ifnames=0 ipv6.disable=1 nvme_core.io_timeout=3600";
+    cryptomgr.notests net.ifnames=0 ipv6.disable=1 nvme_core.io_timeout=20 nr_cpus=1";
 
 pub struct Machines {
     kernel: PathBuf,
@@ -71,6 +71,9 @@ impl Machines {
         let has_kvm = paths::cluster("kvm").exists();
         set("-accel", if has_kvm { "kvm" } else { "tcg,tb-size=1024" });
         set("-cpu", if has_kvm { "host" } else { "Westmere,+rdrand" });
+        // With room for one processor only, QEMU 7 drops the guest's memory barriers. The root disk
+        // can then miss a doorbell, and stands still until its driver's timeout.
+        set("-smp", "1,maxcpus=2");
         set("-m", "2G");
         set("-display", "none");
         set(

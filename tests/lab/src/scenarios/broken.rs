@@ -82,6 +82,7 @@ fn datastore_stall(stage: &mut Stage) -> Result<()> {
     };
     stage.one_volume()?;
     stage.ready(&[])?;
+    node.sh("echo 3600000 > /sys/block/nvme0n1/queue/io_timeout")?;
     stage.mark("every disk stalls")?;
     throttle(1)?;
     stage.hold(60.0, Stage::is_undisturbed)?;
