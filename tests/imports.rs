@@ -79,9 +79,11 @@ fn breaches(path: &str, source: &str) -> Vec<String> {
 fn imports_run_one_way_and_io_stays_in_cluster_and_host() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let mut found = Vec::new();
-    for file in files(&source).iter().filter(|file| !file.ends_with("tests.rs")) {
+    for file in &files(&source) {
         let path = file.strip_prefix(&source).unwrap().to_str().unwrap();
-        found.extend(breaches(path, &std::fs::read_to_string(file).unwrap()));
+        if !path.ends_with("/tests.rs") && !path.contains("/tests/") {
+            found.extend(breaches(path, &std::fs::read_to_string(file).unwrap()));
+        }
     }
     assert!(found.is_empty(), "{}", found.join("\n"));
 }

@@ -29,6 +29,8 @@ config:
     stormLimit: 3
   guard:
     enabled: true
+  # An older agent would refuse this key during a rollout, so it is written only when you set it.
+  # fastPath: true
 
 # -- `text` or `json`. `config.logFormat` overrides it.
 logFormat: text

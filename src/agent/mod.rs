@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use self::start::{RunMode, Started};
+use crate::config::Tuning;
 use crate::daemon::context::{Changes, Context};
 use crate::daemon::ports::Daemon;
 use crate::daemon::readiness::GuardStatus;
@@ -29,12 +30,18 @@ const LAST_WORDS: Duration = Duration::from_secs(3);
 /// The uninstall takes its order back just before the pod goes.
 const RETIRED_REST: Duration = Duration::from_secs(60);
 
-/// To be called while the process has one thread, on a `LocalSet`.
+/// To be called while the process has one thread, on a `LocalSet`. [`Options`] cannot say whether
+/// the fast path is wanted, so it is off.
 pub async fn run(options: Options) -> anyhow::Result<()> {
+    run_with(options, Tuning { fast_path: false }).await
+}
+
+pub(crate) async fn run_with(options: Options, tuning: Tuning) -> anyhow::Result<()> {
     let signals = system::catch_signals()?;
     let mode = RunMode::take(options.enter_host);
     let _log = logging::init(options.settings.log_format);
-    let Some(Started { context, health, _alive }) = start::start(options, &mode, signals).await?
+    let Some(Started { context, health, _alive }) =
+        start::start(options, tuning, &mode, signals).await?
     else {
         return Ok(());
     };

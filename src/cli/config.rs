@@ -14,7 +14,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let settings = args.config.load()?;
-    args.output.print(&settings, || settings.to_yaml())?;
+    let config = args.config.load_all()?;
+    args.output.print(&config, || config.to_yaml())?;
     Ok(Verdict::Fine)
 }

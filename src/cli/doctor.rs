@@ -6,6 +6,7 @@ use serde_json::json;
 use super::output::{Output, printable, warn_of};
 use super::{Verdict, with_cluster};
 use crate::cluster::Target;
+use crate::doctor::suggestions::{Suggestion, suggestions};
 use crate::doctor::survey::{Overrides, Survey};
 use crate::doctor::{self, Finding, Intent};
 use crate::model::{Scope, Unmanaged};
@@ -58,8 +59,16 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     warn_of(&details.unreadable_marks);
     let intent = Intent { permanent: args.permanent, accept_local_data: false };
     let findings = doctor::examine_in_detail(&survey, &details, intent, Timestamp::now());
-    let text = || if findings.is_empty() { "No findings.".into() } else { render(&findings) };
-    args.output.print(&json!({"findings": findings}), text)?;
+    let suggestions = suggestions(&survey, &details);
+    let text = || {
+        let found = if findings.is_empty() { "No findings.\n".into() } else { render(&findings) };
+        found + &String::from_iter(suggestions.iter().map(suggest))
+    };
+    let mut json = json!({"findings": findings});
+    if !suggestions.is_empty() {
+        json["suggestions"] = json!(suggestions);
+    }
+    args.output.print(&json, text)?;
     Ok(if findings.is_empty() { Verdict::Fine } else { Verdict::FellShort })
 }
 
@@ -68,4 +77,11 @@ fn render(findings: &[Finding]) -> String {
         format!("{}\n  remedy: {}\n", printable(&finding.headline()), printable(&finding.remedy))
     };
     findings.iter().map(two_lines).collect()
+}
+
+fn suggest(Suggestion { objects, message, change, .. }: &Suggestion) -> String {
+    let Some((first, others)) = objects.split_first() else { return String::new() };
+    let more =
+        if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+    format!("suggestion: {}{more}: {message}\n  to move sooner: {change}\n", printable(first))
 }

@@ -15,7 +15,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::model::PodRules;
 
@@ -36,6 +36,35 @@ pub struct Settings {
     pub pods: PodRules,
     pub faults: Faults,
     pub guard: Guard,
+}
+
+/// The keys that format version 1 lacks. They stay out of [`Settings`], which programs build field
+/// by field, and out of its YAML, which a released guard has to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Tuning {
+    pub fast_path: bool,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { fast_path: true }
+    }
+}
+
+/// Every key.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub(crate) struct Config {
+    #[serde(flatten)]
+    pub settings: Settings,
+    #[serde(flatten)]
+    pub tuning: Tuning,
+}
+
+impl Config {
+    pub fn to_yaml(&self) -> String {
+        self.settings.to_yaml() + &serde_saphyr::to_string(&self.tuning).unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -108,7 +137,7 @@ impl Settings {
     pub fn from_yaml(text: &str) -> anyhow::Result<Self> {
         let mut draft = Layers::default();
         file::apply(&mut draft, "configuration", text);
-        draft.finish()
+        Ok(draft.finish()?.settings)
     }
 
     /// A configuration file that gives these settings back.
@@ -121,7 +150,7 @@ impl Settings {
 /// Settings under construction, and all that is wrong so far, so that one run reports it all.
 #[derive(Default)]
 struct Layers {
-    settings: Settings,
+    config: Config,
     problems: Vec<String>,
 }
 
@@ -129,7 +158,7 @@ impl Layers {
     const MAX_PROBLEMS_SHOWN: usize = 10;
 
     fn set(&mut self, origin: &str, key: &Key, text: &str) {
-        if let Err(problem) = (key.set)(&mut self.settings, text.trim()) {
+        if let Err(problem) = (key.set)(&mut self.config, text.trim()) {
             self.refuse(origin, format!("{}: {problem}", key.path));
         }
     }
@@ -138,9 +167,9 @@ impl Layers {
         self.problems.push(format!("{origin}: {problem}"));
     }
 
-    fn finish(mut self) -> anyhow::Result<Settings> {
+    fn finish(mut self) -> anyhow::Result<Config> {
         if self.problems.is_empty() {
-            return Ok(self.settings);
+            return Ok(self.config);
         }
         let hidden = self.problems.len().saturating_sub(Self::MAX_PROBLEMS_SHOWN);
         if hidden > 0 {

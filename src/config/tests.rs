@@ -11,6 +11,10 @@ struct Command {
 }
 
 fn load(file: &[u8], variables: &[(&str, &str)], flags: &[&str]) -> Result<Settings, String> {
+    Ok(load_all(file, variables, flags)?.settings)
+}
+
+fn load_all(file: &[u8], variables: &[(&str, &str)], flags: &[&str]) -> Result<Config, String> {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("config.yaml");
     std::fs::write(&path, file).unwrap();
@@ -51,6 +55,7 @@ faults:
   stormLimit: 5
 guard:
   enabled: false
+fastPath: false
 ";
 
 fn every_key() -> Settings {
@@ -77,18 +82,21 @@ fn every_key() -> Settings {
 
 #[test]
 fn each_key_can_come_from_the_file_a_variable_or_a_flag() {
-    assert_eq!(accepted(EVERY_KEY), every_key());
+    let all = Config { settings: every_key(), tuning: Tuning { fast_path: false } };
+    assert_eq!(load_all(EVERY_KEY.as_bytes(), &[], &[]).unwrap(), all);
+    assert_eq!(load_all(all.to_yaml().as_bytes(), &[], &[]).unwrap(), all);
+    assert!(!all.settings.to_yaml().contains("fastPath"), "a released guard would refuse it");
 
-    let tree = serde_json::to_value(every_key()).unwrap();
+    let tree = serde_json::to_value(&all).unwrap();
     let text = |key: &Key| value::scalar(key.path.split('.').fold(&tree, |at, name| &at[name]));
     let given: Vec<_> = KEYS.iter().map(|key| (key.variable(), text(key).unwrap())).collect();
     let variables: Vec<_> = given.iter().map(|(name, text)| (&**name, &**text)).collect();
-    assert_eq!(load(b"", &variables, &[]).unwrap(), every_key());
+    assert_eq!(load_all(b"", &variables, &[]).unwrap(), all);
 
     let flag = |key: &Key| format!("--{}={}", key.flag(), text(key).unwrap());
     let flags: Vec<_> = KEYS.iter().map(flag).collect();
     let flags: Vec<_> = flags.iter().map(String::as_str).collect();
-    assert_eq!(load(b"", &[], &flags).unwrap(), every_key());
+    assert_eq!(load_all(b"", &[], &flags).unwrap(), all);
 }
 
 #[test]

@@ -25,10 +25,10 @@ use super::watch::ShutdownWatch;
 use crate::cluster::events::Events;
 use crate::cluster::live::Live;
 use crate::cluster::node::{self, Marks};
-use crate::config::Settings;
+use crate::config::{Settings, Tuning};
 use crate::host::Machine;
 use crate::host::system::{self, RunDir, SIGHUP, Signals};
-use crate::model::marks::Holders;
+use crate::model::marks::{Holders, KubeletSettings};
 use crate::model::{Role, Trigger};
 use crate::release::{Cluster, Event, Reporter};
 use crate::telemetry::{Metrics, Webhook};
@@ -42,6 +42,7 @@ pub struct Parts {
     /// unmoor's own, where the brakes keep their Leases.
     pub namespace: String,
     pub settings: Settings,
+    pub tuning: Tuning,
     pub client: Client,
     pub metrics: Metrics,
     pub webhook: Webhook,
@@ -61,6 +62,7 @@ pub struct Context {
     pub cgroups: RefCell<Cgroups>,
     pub faults: RefCell<FaultStates>,
     pub holders: RefCell<Holders>,
+    pub kubelet: RefCell<KubeletSettings>,
     pub terminating: Cell<bool>,
     pub hung_up: Cell<bool>,
     /// The task that is still trying to store the last record.
@@ -85,6 +87,7 @@ impl Context {
             cgroups: RefCell::default(),
             faults: RefCell::default(),
             holders: RefCell::default(),
+            kubelet: RefCell::default(),
             terminating: Cell::default(),
             hung_up: Cell::default(),
             recording: RefCell::default(),
@@ -174,6 +177,10 @@ impl Daemon for Context {
 
     fn is_misnamed(&self) -> bool {
         self.wrong_node().is_some() || self.live.last_error().is_some_and(|it| it.is_not_found())
+    }
+
+    fn rest(&self) -> impl Sized {
+        self.live.pause()
     }
 
     async fn release(&self, shutdown: Pending, time: Duration) {

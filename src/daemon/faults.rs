@@ -4,13 +4,13 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::context::{Changes, Context, LogOnce};
 use super::ports::Daemon;
 use crate::cluster::node;
 use crate::host::Machine;
-use crate::host::system::uptime;
+use crate::host::system::{systemd, uptime};
 use crate::host::write_probe::Probe;
 use crate::model::Trigger;
 use crate::release::{Event, Reporter};
@@ -22,6 +22,7 @@ const DETECTOR_CONDITION: &str = "ReadonlyFilesystem";
 /// One directory's good result is not yet the word on all of them.
 const FIRST_ROUND: Duration = Duration::from_secs(3);
 const KUBELET_POLL: Duration = Duration::from_secs(2);
+const SYSTEMD_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FaultStates {
@@ -108,6 +109,13 @@ async fn kubelet_down(context: &Context, machine: &Machine) -> ! {
             Some(node) if node::is_ready(&node) => Reading::Ready,
             Some(_) => Reading::NotReady(machine.kubelet_state().await),
         };
+        if matches!(reading, Reading::NotReady(_))
+            && !context.faults.borrow().has(Trigger::KubeletDown)
+            && let Some(unit) = machine.kubelet_unit()
+            && let Ok(Ok(service)) = timeout(SYSTEMD_LIMIT, systemd::service(&unit)).await
+        {
+            timer.see_service(service, uptime());
+        }
         note(context, Trigger::KubeletDown, timer.observe(reading, uptime()));
         match reading {
             Reading::NotReady(_) => sleep(KUBELET_POLL).await,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::warn_of;
+use crate::config::Tuning;
 use crate::host::system::RunDir;
 use crate::model::PodUid;
 
@@ -33,6 +34,8 @@ pub struct GuardSpec {
     pub server: String,
     /// A configuration file's text.
     pub settings: String,
+    #[serde(default)]
+    pub tuning: Tuning,
     pub webhook: Option<String>,
     /// Changes with all of the above and with the binary.
     pub generation: u64,

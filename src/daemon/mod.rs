@@ -33,9 +33,11 @@ use self::ports::{Daemon, Systemd};
 use crate::host::Machine;
 use crate::host::system::{self, KubeletNamespace};
 use crate::model::Role;
+use crate::model::marks::KubeletSettings;
 
 const DISCOVERY_RETRY: Duration = Duration::from_secs(10);
 const NAMESPACE_POLL: Duration = Duration::from_secs(30);
+const SETTINGS_POLL: Duration = Duration::from_secs(300);
 
 /// Runs `work` whenever the node is not going down. `None` means that it is, and that the
 /// process should end; anything else is what `work` returned on a node that stays up.
@@ -96,10 +98,30 @@ async fn follow_machine(context: &Context) -> ! {
         let (directory, unit) = (machine.kubelet_dir().display(), machine.kubelet_unit());
         info!(%directory, unit, "found the kubelet");
         tokio::select! {
-            never = machine.keep_journal() => match never {},
+            never = keep_journal(context, &machine) => never,
+            never = follow_kubelet_settings(context, &machine) => never,
             never = cgroups::follow(context, &machine) => never,
             () = kubelet_moved(context, &mut namespace) => {}
         }
+    }
+}
+
+/// In a shutdown the release keeps it, with each reading of the host.
+async fn keep_journal(context: &Context, machine: &Machine) -> ! {
+    loop {
+        tokio::select! {
+            biased;
+            pending = context.watch.going_down() => context.watch.called_off(pending).await,
+            never = machine.keep_journal() => match never {},
+        }
+    }
+}
+
+async fn follow_kubelet_settings(context: &Context, machine: &Machine) -> ! {
+    loop {
+        let kubelet_status_seconds = machine.status_period().await.map(|it| it.as_secs());
+        context.set(&context.kubelet, KubeletSettings { kubelet_status_seconds });
+        sleep(SETTINGS_POLL).await;
     }
 }
 

@@ -11,9 +11,9 @@ use tracing::{info, warn};
 use super::context::Context;
 use super::warn_of;
 use crate::cluster::{ApiError, node};
-use crate::host::Machine;
+use crate::host::{Machine, system};
 use crate::model::{PodUid, Record, Trigger, marks};
-use crate::release::{self, Order};
+use crate::release::{self, FastPath, Order};
 
 /// How long a shutdown waits for the record and the events to be stored.
 pub const RECORD_WAIT: Duration = Duration::from_secs(4);
@@ -46,7 +46,14 @@ impl ReleasePass {
             started_at: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
         };
         let _releasing = context.live.releasing();
-        let record = release::run(order, &context.live, machine, context, cancel).await;
+        let fast_path = if context.tuning.fast_path { FastPath::On } else { FastPath::Off };
+        let is_urgent = trigger == Trigger::Shutdown && !order.dry_run;
+        let release = release::run_with(order, fast_path, &context.live, machine, context, cancel);
+        let record = tokio::select! {
+            biased;
+            never = system::hurry(), if is_urgent => match never {},
+            record = release => record,
+        };
         context.metrics.observe_release(&record);
         context.webhook.send(&record);
         record

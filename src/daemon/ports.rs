@@ -44,6 +44,8 @@ pub(crate) trait Daemon: Reporter {
     fn can_release(&self) -> Result<bool, String>;
     /// Whether the API server has no Node of its name, or another machine's.
     fn is_misnamed(&self) -> bool;
+    /// Leaves the processor to the other process's release, until the result is dropped.
+    fn rest(&self) -> impl Sized;
     /// Runs a shutdown's release and records it. It ends early if that shutdown is called off.
     async fn release(&self, shutdown: Pending, time: Duration);
     /// Gives messages that are on their way a moment to leave.

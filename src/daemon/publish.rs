@@ -16,7 +16,7 @@ use crate::cluster::node::{self, Condition};
 use crate::host::system;
 use crate::model::Role;
 use crate::model::backoff::Backoff;
-use crate::model::marks::{self, Holders};
+use crate::model::marks::{self, Holders, KubeletSettings};
 use crate::telemetry::Health;
 use crate::trigger::FaultState;
 
@@ -35,6 +35,8 @@ struct Annotation {
     status: marks::Status,
     #[serde(flatten)]
     holders: Holders,
+    #[serde(flatten)]
+    kubelet: KubeletSettings,
 }
 
 pub fn facts(context: &Context, host: Check, guard_status: GuardStatus) -> Readiness<'_> {
@@ -131,7 +133,8 @@ async fn write(context: &Context, node: &Node, facts: &Readiness<'_>) -> Result<
     let (client, name) = (&context.client, &context.node);
     let mut wrote = false;
     // The annotation goes first, so that whoever waits for the condition finds it.
-    let status = Annotation { status: facts.status(), holders: context.holders.borrow().clone() };
+    let (holders, kubelet) = (context.holders.borrow().clone(), *context.kubelet.borrow());
+    let status = Annotation { status: facts.status(), holders, kubelet };
     if node::annotation(node, marks::STATUS).as_ref() != Some(&status) {
         let json = serde_json::to_string(&status).unwrap_or_default();
         node::annotate(client, name, marks::STATUS, Some(&json)).await?;
@@ -187,7 +190,8 @@ mod tests {
         let status = marks::Status { version: 1, delay_seconds: 90, ..marks::Status::default() };
         let holder = HoldingPod { pod: "ops/monitor".into(), ..HoldingPod::default() };
         let holders = Holders { holders: vec![holder], holders_unknown: None };
-        let annotation = Annotation { status, holders };
+        let kubelet = KubeletSettings { kubelet_status_seconds: Some(10) };
+        let annotation = Annotation { status, holders, kubelet };
         let json = serde_json::to_string(&annotation).unwrap();
         assert!(serde_json::from_str::<Annotation>(&json).unwrap() == annotation);
         assert_eq!(serde_json::from_str::<marks::Status>(&json).unwrap(), annotation.status);

@@ -20,7 +20,7 @@ use super::retry_schedule::RetrySchedule;
 use super::warn_of;
 use crate::cluster::node;
 use crate::host::Machine;
-use crate::host::system::{self, FileLock, uptime};
+use crate::host::system::{self, FileLock, RunWatch, uptime};
 use crate::model::backoff::Backoff;
 use crate::model::record::Outcome;
 use crate::model::{PodUid, Trigger};
@@ -31,7 +31,6 @@ use crate::trigger::shutdown::Phase;
 
 const AT_REST: Duration = Duration::from_secs(10);
 const BUSY: Duration = Duration::from_secs(1);
-const MARKER_POLL: Duration = Duration::from_millis(250);
 /// Once all that may go has gone, the brakes are asked about the held pods only this often.
 const HELD_POLL: Duration = Duration::from_secs(15);
 /// A reason to wait may change with each count in it.
@@ -253,8 +252,9 @@ async fn look_if_marked(context: &Context) {
 }
 
 async fn follow_marker(context: &Context) -> ! {
+    let mut files = RunWatch::files(&context.run);
     loop {
-        sleep(MARKER_POLL).await;
         look_if_marked(context).await;
+        files.changed(AT_REST).await;
     }
 }

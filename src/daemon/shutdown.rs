@@ -3,15 +3,17 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::handover::{self, ALIVE_LOCK, Marker, RELEASE_LOCK};
 use super::ports::{Daemon, Systemd};
+use crate::host::system::RunWatch;
 use crate::model::Role;
 use crate::trigger::shutdown::{MARGIN, Pending, time_granted};
 
-const POLL: Duration = Duration::from_millis(100);
+/// While the kubelet is still being looked for.
+const SEARCHING: Duration = Duration::from_millis(100);
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// An agent that lives and has not begun by now is stuck, or has lost the bus.
 const AGENT_HEAD_START: Duration = Duration::from_secs(3);
 
@@ -23,6 +25,7 @@ pub async fn see_through(daemon: &impl Daemon, pending: Pending) {
     let deadline = marker.started + time_granted(watch.timeout, pending.cap);
     let is_on = || watch.phase().pending() == Some(pending);
     let is_finished = || Marker::read(run).is_some_and(|marker| marker.finished);
+    let (mut locks, mut resting) = (None, None);
 
     while is_on() {
         if is_finished() {
@@ -46,19 +49,35 @@ pub async fn see_through(daemon: &impl Daemon, pending: Pending) {
         // A lock that cannot be made is no reason to keep the volumes.
         if is_able
             && has_turn(role, agent_lives, pending, waited)
+            && !run.is_locked(RELEASE_LOCK)
             && let _lock @ (Ok(Some(_)) | Err(_)) = run.try_lock(RELEASE_LOCK)
             && !is_finished()
         {
             if role == Role::Guard {
                 warn!(agent_lives, bypassed_logind = pending.cap.is_none(), "the guard takes over");
             }
+            resting.take();
             daemon.release(pending, deadline.saturating_sub(uptime())).await;
             if is_on() {
                 marker.finish(run);
             }
             break;
         }
-        sleep(POLL).await;
+        let Some(locks) = &mut locks else {
+            // What happened before the watch began shows in one more look.
+            locks = Some(RunWatch::locks(run, &[RELEASE_LOCK, ALIVE_LOCK]));
+            continue;
+        };
+        let limit = if is_able {
+            resting.get_or_insert_with(|| daemon.rest());
+            AGENT_HEAD_START.checked_sub(waited).filter(|it| !it.is_zero()).unwrap_or(LONGEST_WAIT)
+        } else {
+            SEARCHING
+        };
+        tokio::select! {
+            () = locks.changed(limit.min(LONGEST_WAIT)) => {}
+            () = watch.called_off(pending) => {}
+        }
     }
     if is_on() {
         drop(watch.take_lock());

@@ -132,12 +132,19 @@ struct Process {
     host: Rc<Host>,
     watch: Rc<ShutdownWatch<Rc<Host>>>,
     ability: RefCell<Result<bool, String>>,
+    /// Has a clone while the process rests.
+    resting: Rc<()>,
 }
 
 impl Process {
     fn new(host: &Rc<Host>, role: Role) -> Rc<Self> {
         let watch = ShutdownWatch::on(host.clone(), role, TIMEOUT, host.run_dir(), None);
-        Rc::new(Self { host: host.clone(), watch, ability: RefCell::new(Ok(true)) })
+        Rc::new(Self {
+            host: host.clone(),
+            watch,
+            ability: RefCell::new(Ok(true)),
+            resting: Rc::default(),
+        })
     }
 
     /// Aborting the task and dropping the process is a kill.
@@ -175,6 +182,10 @@ impl Daemon for Process {
 
     fn is_misnamed(&self) -> bool {
         false
+    }
+
+    fn rest(&self) -> impl Sized {
+        self.resting.clone()
     }
 
     async fn release(&self, shutdown: Pending, time: Duration) {
@@ -215,7 +226,7 @@ async fn wait(seconds: u64) {
 /// Tells a story on a new host, and gives what its processes did.
 fn on_a_host(story: impl AsyncFnOnce(&Rc<Host>)) -> Vec<String> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    let runtime = runtime.enable_all().start_paused(true).build().unwrap();
     LocalSet::new().block_on(&runtime, async {
         let (bus_is_down, preparing, stopping, listeners, locks, node, log) = Default::default();
         let (booted, run, cap) =
@@ -309,12 +320,15 @@ fn the_guard_keeps_its_lock_until_the_agent_has_finished() {
 #[test]
 fn the_guard_takes_over_from_a_killed_agent_with_the_time_that_is_left() {
     let log = on_a_host(async |host| {
-        Process::start(host, Role::Guard).await;
+        let (guard, _) = Process::start(host, Role::Guard).await;
         let (_, agent) = Process::start(host, Role::Agent).await;
+        let rests = || Rc::strong_count(&guard.resting) > 1;
         host.power_off();
         wait(5).await;
+        assert!(rests());
         agent.abort();
         wait(9).await;
+        assert!(!rests());
         assert_eq!(host.held_locks(), 1);
         wait(2).await;
         assert_eq!(host.held_locks(), 0);

@@ -9,6 +9,7 @@ pub(crate) mod placement;
 mod pods;
 mod stale;
 mod storage;
+pub(crate) mod suggestions;
 pub(crate) mod survey;
 pub(crate) mod why;
 

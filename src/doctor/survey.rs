@@ -80,11 +80,15 @@ pub(crate) struct Details {
     pub has_cluster_autoscaler: bool,
     pub servers: Servers,
     pub unreadable_marks: Vec<String>,
+    /// By node, its kubelet's `nodeStatusUpdateFrequency` as its agent says.
+    pub status_seconds: BTreeMap<String, u64>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct PodStates {
     pub pending: BTreeSet<PodUid>,
+    /// They have an `fsGroup`, and the default policy for it.
+    pub change_every_file: BTreeSet<PodUid>,
     /// By namespace and name, the node of each instance and whether it is Ready.
     databases: BTreeMap<(String, String), BTreeSet<(String, bool)>>,
 }
@@ -94,6 +98,12 @@ impl PodStates {
     pub fn note(&mut self, pod: &Pod) -> bool {
         if convert::phase(pod) == Some("Pending") {
             self.pending.extend(pod.uid().map(PodUid));
+        }
+        if let Some(context) = pod.spec.as_ref().and_then(|spec| spec.security_context.as_ref())
+            && context.fs_group.is_some()
+            && context.fs_group_change_policy.is_none()
+        {
+            self.change_every_file.extend(pod.uid().map(PodUid));
         }
         let Some(instance) = systems::database_instance(pod.labels()) else { return false };
         let node = convert::node_of(pod).unwrap_or_default().to_owned();

@@ -9,7 +9,7 @@ use nix::libc;
 use nix::sys::signal::Signal;
 
 use super::files::{self, about, present};
-use super::mountinfo::Mount;
+use super::mountinfo::{self, Mount};
 use super::process::Process;
 use crate::model::PodUid;
 use crate::safety::Processes;
@@ -46,6 +46,15 @@ fn pod_named(name: &str) -> Option<PodUid> {
     // A UUID, or a static pod's hash. This keeps `podman` and `podruntime` out.
     let is_uid = uid.len() >= 32 && uid.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-');
     is_uid.then_some(PodUid(uid))
+}
+
+/// What a pod's cgroup holds.
+pub struct Census {
+    pub processes: Processes,
+    /// When its sandbox began, or else its oldest process.
+    pub started: Option<u64>,
+    /// The files in which v2 announces that a container has emptied.
+    pub events: Vec<PathBuf>,
 }
 
 /// Every pod's cgroup at one moment. A pod has several where the kubelet has changed its driver,
@@ -89,19 +98,23 @@ impl PodCgroups {
         Ok(!self.pids(pod)?.is_empty())
     }
 
-    /// What the pod holds, and the files in which v2 announces that a container has emptied.
-    pub fn count(&self, pod: &PodUid) -> io::Result<(Processes, Vec<PathBuf>)> {
+    pub fn count(&self, pod: &PodUid) -> io::Result<Census> {
         let groups = self.groups(pod)?;
         let pids = pids_in(&groups)?;
-        let writers = pids.iter().filter(|pid| !is_scaffolding(**pid)).count();
-        let events = groups.iter().map(|group| group.join("cgroup.events")).collect();
-        Ok((Processes { all: pids.len(), writers }, events))
+        let (scaffolding, writers): (Vec<u32>, Vec<u32>) =
+            pids.iter().partition(|pid| is_scaffolding(pod, **pid));
+        let oldest = if scaffolding.is_empty() { &writers } else { &scaffolding };
+        Ok(Census {
+            processes: Processes { all: pids.len(), writers: writers.len() },
+            started: oldest.iter().filter_map(|pid| Some(Process::read(*pid).ok()??.started)).min(),
+            events: groups.iter().map(|group| group.join("cgroup.events")).collect(),
+        })
     }
 
     /// Each container's first process.
     pub fn firsts(&self, pod: &PodUid) -> io::Result<Vec<Process>> {
         let mut writers = self.members(pod)?;
-        writers.retain(|process| !is_scaffolding(process.pid));
+        writers.retain(|process| !is_scaffolding(pod, process.pid));
         let pids: BTreeSet<u32> = writers.iter().map(|process| process.pid).collect();
         writers.retain(|process| !pids.contains(&process.parent));
         Ok(writers)
@@ -171,14 +184,26 @@ pub(super) fn parse_pids(listed: &str) -> io::Result<Vec<u32>> {
 }
 
 /// The sandbox's placeholder and the runtime's monitors, which never write to a volume.
-fn is_scaffolding(pid: u32) -> bool {
+fn is_scaffolding(pod: &PodUid, pid: u32) -> bool {
     let read = |file: &str| files::text(format!("/proc/{pid}/{file}")).ok().flatten();
     match read("comm").as_deref() {
         Some("conmon" | "conmonrs" | "containerd-shim") => true,
-        // A workload may have such a name too, but the placeholder takes no arguments.
-        Some("pause" | "pod") => read("cmdline").is_some_and(|line| line.matches('\0').count() < 2),
+        // A workload may have such a name too, but the placeholder has no arguments and no files.
+        Some("pause" | "pod") => {
+            read("cmdline").is_some_and(|line| line.matches('\0').count() < 2)
+                && (fs::read(format!("/proc/{pid}/mountinfo")).and_then(|it| mountinfo::parse(&it)))
+                    .is_ok_and(|mounts| !is_container_of(pod, &mounts))
+        }
         _ => false,
     }
+}
+
+/// The kubelet binds files of the pod's into each container: `/etc/hosts` and the termination log.
+pub fn is_container_of(pod: &PodUid, mounts: &[Mount]) -> bool {
+    mounts.iter().any(|mount| {
+        let mut rest = mount.root.iter().skip_while(|name| **name != *pod.0).skip(1);
+        rest.next().is_some_and(|name| name == "etc-hosts" || name == "containers")
+    })
 }
 
 fn name(group: &Path) -> &str {

@@ -17,6 +17,7 @@ mod namespace;
 mod path_watch;
 mod process;
 mod proof;
+mod single_flight;
 mod source;
 pub mod system;
 mod takeover;

@@ -19,7 +19,8 @@ pub struct Process {
     pub zombie: bool,
     pub in_kernel: bool,
     threads: u32,
-    started: u64,
+    /// In ticks since the boot.
+    pub started: u64,
 }
 
 impl Process {

@@ -208,8 +208,12 @@ fn a_pods_first_process_is_asked_to_end_and_its_placeholder_is_killed() {
     };
     let (mut sandbox, mut app) = (start("sandbox", &[]), start("app", &["-s"]));
     let pods = PodCgroups::under(tree.path()).unwrap();
-    let (count, _) = pods.count(&pod).unwrap();
-    assert_eq!((count.all, count.writers), (2, 1));
+    let census = pods.count(&pod).unwrap();
+    assert_eq!((census.processes.all, census.processes.writers), (2, 1));
+    assert_eq!(
+        census.started,
+        super::process::Process::read(sandbox.id()).unwrap().map(|it| it.started)
+    );
 
     for first in pods.firsts(&pod).unwrap() {
         first.signal_by_number(15).unwrap();

@@ -80,6 +80,15 @@ pub(crate) struct Holders {
     pub holders_unknown: Option<String>,
 }
 
+/// Part of the status annotation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct KubeletSettings {
+    /// Its `nodeStatusUpdateFrequency`, where that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubelet_status_seconds: Option<u64>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(crate) struct HoldingPod {

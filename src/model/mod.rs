@@ -9,7 +9,7 @@ mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use pod::{Controller, Pod, PodRules, PodUid, Preference, Scope, Unmanaged};
+pub use pod::{Acknowledgement, Controller, Pod, PodRules, PodUid, Preference, Scope, Unmanaged};
 pub use record::Record;
 pub use volume::{Attachment, Volume, VolumeId};
 

@@ -71,6 +71,19 @@ pub struct Controller {
     pub uid: String,
 }
 
+/// What a pod's object says of the kubelet's part in its deletion.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Acknowledgement {
+    /// It has no `status.observedGeneration`, as before Kubernetes 1.34.
+    #[default]
+    Unsupported,
+    /// It has a finalizer, whose controller may read how its containers ended.
+    LastStatusWanted,
+    Awaited,
+    /// Its `status.observedGeneration` has caught up with its deletion.
+    Given,
+}
+
 /// The pod's `unmoor.io/release` annotation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Preference {

@@ -15,6 +15,9 @@ pub struct Policy {
     pub reports_risks: bool,
     /// Otherwise the operator's command evicts them, which honours their budgets.
     pub deletes_pods: bool,
+    /// It may unmount ahead of a live kubelet. That one takes the volume for staged until it has
+    /// caught up, which only matters to a node that gets new pods.
+    pub allows_fast_path: bool,
     pub kubelet: KubeletRole,
 }
 
@@ -39,6 +42,7 @@ impl Policy {
             ends_holders: false,
             reports_risks: false,
             deletes_pods: true,
+            allows_fast_path: false,
             kubelet: KubeletRole::Trusted,
         };
         match trigger {
@@ -48,6 +52,7 @@ impl Policy {
                 ends_holders: true,
                 reports_risks: true,
                 deletes_pods: true,
+                allows_fast_path: true,
                 kubelet: KubeletRole::ShuttingDown,
             },
             Trigger::ReadOnly => Self { kubelet: KubeletRole::WithoutDisk, ..node_stays_up },

@@ -19,7 +19,7 @@ impl Stage {
 }
 
 /// What a release finds out as it runs, and no API object says.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Observed {
     /// Pods that were to be deleted, and can no longer be in time.
     pub undeletable: BTreeSet<PodUid>,

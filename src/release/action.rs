@@ -3,10 +3,14 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use super::ports::{Cluster, Failure, Force, Host, PerVolume, Stop, StopOrder, Teardown};
+use tokio::time::Instant;
+
+use super::ports::{
+    Cluster, Failure, Force, Host, HostReading, PerVolume, Stop, StopOrder, Teardown,
+};
 use crate::model::{Pod, PodUid, Trigger, Volume, VolumeId};
 use crate::safety::{
-    Deletable, Evidence, HostSnapshot, Idle, PodHolder, PodReleased, Released, Round, Stoppable,
+    Ahead, Deletable, Evidence, Idle, PodHolder, PodReleased, Released, Round, Stoppable, Unused,
     UsedVolume,
 };
 
@@ -18,12 +22,13 @@ pub enum Action {
     CheckBudgets(Vec<Pod>),
     CheckData,
     CheckAttacher(String),
+    CheckMounts(Box<Pod>),
     Delete(Deletable, NonZeroU32, Trigger),
     ForceDelete(Box<PodReleased>),
     RemoveFromVolumesInUse(Vec<Released>),
     ReadHost(Vec<PodUid>, Vec<Volume>),
     FindHolders(Vec<UsedVolume>),
-    Scan(Vec<Idle>),
+    Scan(Vec<Unused>),
     EndHolders(UsedVolume, Force),
     CheckKubeletsShutdown,
     StopKubelet,
@@ -32,6 +37,7 @@ pub enum Action {
     SignalSidecars(Stoppable, Duration, StopOrder),
     /// With its time limit.
     TearDown(Idle, Teardown, Duration),
+    TearDownAhead(Ahead, Duration),
 }
 
 /// Actions with the same key never overlap.
@@ -42,6 +48,7 @@ pub enum Key {
     CheckBudgets,
     CheckData,
     CheckAttacher(String),
+    CheckMounts(PodUid),
     Delete(PodUid),
     ForceDelete(PodUid),
     RemoveFromVolumesInUse,
@@ -67,7 +74,8 @@ pub enum Reply {
     DataAtRisk(Vec<String>),
     Attacher(String, Option<String>),
     RemovedFromVolumesInUse(Vec<Released>),
-    Host { snapshot: HostSnapshot, asked_for: Vec<PodUid> },
+    PendingMount(PodUid, Option<String>),
+    Host { reading: HostReading, asked_for: Vec<PodUid> },
     Holders(Vec<(Vec<PodHolder>, VolumeId)>),
     Scanned(PerVolume<Evidence>),
     KubeletShutsDown(bool),
@@ -91,6 +99,7 @@ pub struct Task {
 pub struct Completion {
     pub key: Key,
     pub asked_in: Round,
+    pub took: Duration,
     pub result: Result<Reply, Shortfall>,
 }
 
@@ -131,6 +140,7 @@ impl Action {
             Self::CheckBudgets(_) => Key::CheckBudgets,
             Self::CheckData => Key::CheckData,
             Self::CheckAttacher(driver) => Key::CheckAttacher(driver.clone()),
+            Self::CheckMounts(pod) => Key::CheckMounts(pod.uid.clone()),
             Self::Delete(pod, ..) => Key::Delete(pod.pod().uid.clone()),
             Self::ForceDelete(pod) => Key::ForceDelete(pod.pod().uid.clone()),
             Self::RemoveFromVolumesInUse(_) => Key::RemoveFromVolumesInUse,
@@ -144,6 +154,7 @@ impl Action {
             Self::StopPod(pod, Stop::Terminate | Stop::Kill, _) => Key::Signal(pod.uid().clone()),
             Self::SignalSidecars(pod, ..) => Key::SignalSidecars(pod.uid().clone()),
             Self::TearDown(idle, ..) => Key::TearDown(idle.volume().volume.id.clone()),
+            Self::TearDownAhead(ahead, _) => Key::TearDown(ahead.volume().volume.id.clone()),
         }
     }
 
@@ -154,7 +165,7 @@ impl Action {
             Self::StopPod(_, Stop::Runtime(grace), _) | Self::SignalSidecars(_, grace, _) => {
                 *grace + stall_timeout
             }
-            Self::TearDown(.., limit) => *limit,
+            Self::TearDown(.., limit) | Self::TearDownAhead(_, limit) => *limit,
             Self::FindHolders(_) | Self::Scan(_) | Self::StopKubelet => growing(10),
             _ => growing(5),
         }
@@ -168,6 +179,9 @@ impl Action {
             Self::CheckBudgets(pods) => BudgetsBreached(cluster.breached_budgets(&pods).await?),
             Self::CheckData => DataAtRisk(cluster.data_at_risk().await?),
             Self::CheckAttacher(it) => Attacher(it.clone(), cluster.missing_attacher(&it).await?),
+            Self::CheckMounts(it) => {
+                PendingMount(it.uid.clone(), cluster.pending_mount(&it).await?)
+            }
             Self::Delete(it, grace, why) => {
                 cluster.delete_pod(it.pod(), grace, why).await.map(|()| Done)?
             }
@@ -176,15 +190,15 @@ impl Action {
                 cluster.offer(&volumes).await.map(|()| RemovedFromVolumesInUse(volumes))?
             }
             Self::ReadHost(asked_for, volumes) => {
-                Host { snapshot: host.glance(&asked_for, &volumes).await?, asked_for }
+                Host { reading: host.read(&asked_for, &volumes).await?, asked_for }
             }
             Self::FindHolders(of) => {
                 let mut found = host.outsiders_with_pods(&of).await?;
                 let holders = |id| (found.remove(&id).unwrap_or_default(), id);
                 Holders(of.into_iter().map(|it| it.volume.id).map(holders).collect())
             }
-            Self::Scan(idle) => {
-                let volumes = Vec::from_iter(idle.iter().map(Idle::volume).cloned());
+            Self::Scan(unused) => {
+                let volumes = Vec::from_iter(unused.iter().map(Unused::volume).cloned());
                 Scanned(Ok(host.inspect(&volumes).await?))
             }
             Self::EndHolders(of, force) => host.end_outsiders(&of, force).await.map(|()| Done)?,
@@ -201,6 +215,10 @@ impl Action {
                 host.tear_down(idle.volume(), how).await?;
                 TornDown(idle.volume().volume.id.clone(), None)
             }
+            Self::TearDownAhead(ahead, _) => {
+                host.tear_down_ahead(ahead.volume()).await?;
+                TornDown(ahead.volume().volume.id.clone(), None)
+            }
         })
     }
 }
@@ -208,12 +226,14 @@ impl Action {
 impl Task {
     pub async fn run(self, cluster: &impl Cluster, host: &impl Host) -> Completion {
         let Self { action, asked_in, limit } = self;
-        let key = action.key();
+        let (key, began) = (action.key(), Instant::now());
         let late = || Failure(format!("no answer within {} s", limit.as_secs()));
         let result = match tokio::time::timeout(limit, action.perform(cluster, host)).await {
             Ok(result) => result.map_err(Shortfall::Failed),
             Err(_) => Err(Shortfall::Unfinished(late())),
         };
-        Completion { key, asked_in, result }
+        let took = began.elapsed();
+        tracing::debug!(action = ?key, "took {} ms", took.as_millis());
+        Completion { key, asked_in, took, result }
     }
 }

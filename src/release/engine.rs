@@ -10,16 +10,18 @@ use tokio::time::Instant;
 use super::action::{Action, Completion, Key, Reply};
 use super::context::{Context, PREPARATION_WAIT};
 use super::facts::Facts;
+use super::fast_path::{self, FastPath};
 use super::holders::Holders;
-use super::kubelet::KubeletUnit;
+use super::kubelet::{KubeletUnit, may_remount_in_vain};
 use super::pod::PodMachine;
 use super::pods::{self, Pods};
 use super::poll::Poll;
 use super::ports::{Cluster, Event, Reporter};
+use super::volume::VolumeMachine;
 use super::volumes::Volumes;
 use crate::model::record::Step;
-use crate::model::{Attachment, PodRules, PodUid, Role, Trigger};
-use crate::plan::{KubeletRole, Stage, StagedPlan, StagedVolume};
+use crate::model::{Attachment, PodRules, PodUid, Role, Snapshot, Trigger};
+use crate::plan::{KubeletRole, Observed, Stage, StagedPlan, StagedVolume};
 use crate::safety::{KnownPod, Ledger};
 
 /// The most that a node with nothing to release waits for the API server.
@@ -42,6 +44,8 @@ pub struct Order {
 
 pub struct Engine<'a> {
     pub order: Order,
+    /// The record says which path each volume took.
+    pub names_paths: bool,
     pub cx: Context<'a>,
     pub facts: Facts,
     pub pods: Pods,
@@ -49,14 +53,24 @@ pub struct Engine<'a> {
     pub kubelet: KubeletUnit,
     pub poll: Poll,
     holders: Holders,
+    /// What the plan was made from. Most rounds change none of it.
+    planned_for: Option<(Snapshot, BTreeMap<PodUid, String>, Observed)>,
 }
 
 impl<'a> Engine<'a> {
-    pub fn new(order: Order, reporter: &'a dyn Reporter, now: Instant) -> Self {
-        let cx = Context::new(order.trigger, order.time, reporter, now);
+    pub fn new(
+        order: Order,
+        fast_path: FastPath,
+        reporter: &'a dyn Reporter,
+        now: Instant,
+    ) -> Self {
+        let mut cx = Context::new(order.trigger, order.time, reporter, now);
+        let names_paths =
+            cx.policy.allows_fast_path && fast_path != FastPath::NotOffered && !order.dry_run;
+        cx.policy.allows_fast_path &= fast_path == FastPath::On;
         let facts = Facts { ledger: Ledger::new(cx.policy), plan: StagedPlan::default() };
-        let (pods, volumes, kubelet, poll, holders) = Default::default();
-        Self { order, cx, facts, pods, volumes, kubelet, poll, holders }
+        let (pods, volumes, kubelet, poll, holders, planned_for) = Default::default();
+        Self { order, names_paths, cx, facts, pods, volumes, kubelet, poll, holders, planned_for }
     }
 
     /// Takes in the cluster's view, and plans anew.
@@ -65,12 +79,16 @@ impl<'a> Engine<'a> {
         let ledger = &mut facts.ledger;
         let snapshot = cluster.snapshot();
         pods.see_arrivals(ledger, &snapshot, cluster);
-        ledger.see_cluster(snapshot);
+        ledger.see_cluster(snapshot, |pod| cluster.acknowledgement(pod));
         (cx.round, cx.now) = (ledger.round(), now);
 
         let observed = pods.observe(cx, ledger, holders);
         let held = order.holds.clone().into_iter().chain(pods.holds(cx, ledger)).collect();
-        facts.plan = StagedPlan::new(&ledger.snapshot(), order.rules, cx.policy, held, &observed);
+        let input = (ledger.snapshot(), held, observed);
+        if self.planned_for.as_ref() != Some(&input) {
+            let (snapshot, held, observed) = self.planned_for.insert(input);
+            facts.plan = StagedPlan::new(snapshot, order.rules, cx.policy, held.clone(), observed);
+        }
         for (known, pod) in facts.staged_pods() {
             cx.schedule.expect(pod.stage, known.pod.grace);
         }
@@ -91,7 +109,6 @@ impl<'a> Engine<'a> {
 
     /// The steps of a release, in their order. Each does what is due, and none waits.
     pub fn act(&mut self) {
-        self.poll.read_host(&mut self.cx, &self.facts);
         self.refresh();
         if self.order.dry_run {
             return;
@@ -106,8 +123,9 @@ impl<'a> Engine<'a> {
 
         let Self { cx, facts, pods, volumes, kubelet, holders, .. } = self;
         pods.delete(cx, facts, holders);
-        let kubelet_is_in_the_way = pods.stop(cx, facts, holders);
-        if kubelet_is_in_the_way {
+        fast_path::check_mounts(cx, facts);
+        let kubelet_is_in_the_way = pods.stop(cx, facts, holders, volumes);
+        if kubelet_is_in_the_way || may_remount_in_vain(cx, facts) {
             kubelet.stop(cx, facts, pods, volumes);
         }
         cx.log.milestone(Step::Stop, facts.count_if_all(cx, |known| !known.may_write()), cx.now);
@@ -119,11 +137,17 @@ impl<'a> Engine<'a> {
     pub fn apply(&mut self, completion: Completion, now: Instant) {
         let Self { cx, facts: Facts { ledger, .. }, pods, volumes, kubelet, holders, .. } = self;
         cx.see_completion(&completion, now);
-        let Completion { key, asked_in, result } = completion;
+        let Completion { key, asked_in, took, result } = completion;
         self.poll.see_end_of(&key, now);
+        if matches!(key, Key::FindHolders | Key::Scan) {
+            volumes.scan_takes = took;
+        }
         let reply = match (result, key) {
             (Ok(reply), _) => reply,
             (Err(why), Key::Scan) => Reply::Scanned(Err(why.failure().clone())),
+            (Err(why), Key::CheckMounts(uid)) => {
+                Reply::PendingMount(uid, Some(why.failure().0.clone()))
+            }
             (Err(why), Key::TearDown(id)) => Reply::TornDown(id, Some(why)),
             // Any other is asked for again while it is needed.
             (Err(_), _) => return,
@@ -142,10 +166,11 @@ impl<'a> Engine<'a> {
                 _ = volumes.missing_attachers.insert(driver, missing)
             }
             Reply::RemovedFromVolumesInUse(released) => volumes.see_removal(&released, now),
-            Reply::Host { snapshot, asked_for } => {
-                cx.see_kubelet(snapshot.kubelet);
-                kubelet.hosts_api = snapshot.kubelet_hosts_api;
-                ledger.see_host(snapshot, &asked_for, asked_in);
+            Reply::PendingMount(uid, pending) => ledger.see_pending_mount(&uid, pending, asked_in),
+            Reply::Host { reading, asked_for } => {
+                cx.see_kubelet(reading.0.kubelet);
+                kubelet.hosts_api = reading.0.kubelet_hosts_api;
+                ledger.see_host(reading, &asked_for, asked_in);
             }
             Reply::Holders(all) => {
                 for (found, id) in all {
@@ -161,7 +186,7 @@ impl<'a> Engine<'a> {
                 pods.machine(&uid).see_stop(how, now);
                 lacks.into_iter().for_each(|lack| cx.log.note(format!("pod {pod}: {lack}")));
             }
-            Reply::TornDown(id, shortfall) => volumes.machine(&id).see_teardown(shortfall, now),
+            Reply::TornDown(id, shortfall) => volumes.machine(&id).see_teardown(cx, shortfall),
         }
     }
 
@@ -202,10 +227,16 @@ impl<'a> Engine<'a> {
     }
 
     /// For a release that was cancelled then. A driver may take minutes, and needs no one to wait.
+    /// A kubelet should have caught up before the node gets new pods.
     pub fn has_wound_down(&self, since: Instant) -> bool {
         let has_waited = self.cx.now >= since + self.cx.stall_timeout();
         let is_let_be = |key: &Key| has_waited && matches!(key, Key::TearDown(_));
+        let is_behind = |(id, known, _)| {
+            self.volumes.get(id).is_some_and(VolumeMachine::went_ahead)
+                && !self.facts.is_unstaged(known)
+        };
         self.cx.tasks.running().all(|key| !key.changes_host() || is_let_be(key))
+            && (has_waited || !self.facts.staged_volumes().any(is_behind))
     }
 
     pub fn count_blocked(&self) -> usize {

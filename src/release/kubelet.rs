@@ -50,6 +50,16 @@ impl KubeletUnit {
     }
 }
 
+/// A kubelet that began during the release holds up a volume that no container uses any more. On a
+/// node that stays up it gets its chance to unstage it.
+pub fn may_remount_in_vain(cx: &Context, facts: &Facts) -> bool {
+    let has_exited = |uid| facts.pod(uid).is_some_and(|it| it.is_ending() && !it.may_write());
+    (cx.policy.is_final || cx.is_stalled())
+        && facts.staged_volumes().any(|(_, known, volume)| {
+            known.may_be_remounted && volume.stage <= cx.stage && known.users.iter().all(has_exited)
+        })
+}
+
 /// One that stops every pod of a busy node at once may answer nothing for a good while.
 fn has_hung(cx: &Context) -> bool {
     match cx.kubelet {

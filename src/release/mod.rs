@@ -8,6 +8,7 @@ mod action;
 mod context;
 mod engine;
 mod facts;
+mod fast_path;
 mod holders;
 mod kubelet;
 mod log;
@@ -31,14 +32,27 @@ use self::engine::Engine;
 use crate::model::Record;
 
 pub use self::engine::Order;
+pub use self::fast_path::FastPath;
 pub use self::ports::{Cluster, Event, Failure, Host, Reporter};
 #[doc(hidden)]
 pub use crate::compat::release::*;
 
-/// Runs a release. When `cancel` resolves, it starts nothing new and waits for what it has
-/// begun on the host. Dropping it at any point is safe: the next run finds its place.
+/// As [`run_with`], on the ordinary path.
 pub async fn run(
     order: Order,
+    cluster: &impl Cluster,
+    host: &impl Host,
+    reporter: &impl Reporter,
+    cancel: impl Future<Output = ()>,
+) -> Record {
+    run_with(order, FastPath::NotOffered, cluster, host, reporter, cancel).await
+}
+
+/// Runs a release. When `cancel` resolves, it starts nothing new and waits for what it has
+/// begun on the host. Dropping it at any point is safe: the next run finds its place.
+pub async fn run_with(
+    order: Order,
+    fast_path: FastPath,
     cluster: &impl Cluster,
     host: &impl Host,
     reporter: &impl Reporter,
@@ -48,7 +62,7 @@ pub async fn run(
     let started = format!("{} by the {}{manner}", order.trigger, order.by);
     reporter.report(Event::ReleaseStarted, started);
 
-    let mut engine = Engine::new(order, reporter, Instant::now());
+    let mut engine = Engine::new(order, fast_path, reporter, Instant::now());
     let mut running = FuturesUnordered::new();
     let mut cancel = pin!(cancel);
     let mut cancelled = None;
@@ -57,6 +71,7 @@ pub async fn run(
         if engine.cx.now >= engine.cx.schedule.deadline() {
             break;
         }
+        engine.poll.read_host(&mut engine.cx, &engine.facts);
         if cancelled.is_none() {
             engine.act();
         }

@@ -2,6 +2,7 @@
 
 use super::action::Key;
 use super::engine::Engine;
+use super::fast_path;
 use super::holders::held_by;
 use super::log::milliseconds;
 use super::pod::PodMachine;
@@ -17,7 +18,7 @@ pub fn record(engine: Engine, is_cancelled: bool) -> Record {
     let volumes: Vec<VolumeRecord> = judged.chain(plan.untouched().map(kept)).collect();
     let mut fell_short = volumes.iter().any(|volume| volume.step.is_some());
 
-    let Engine { order, mut cx, facts, volumes: machines, .. } = engine;
+    let Engine { order, names_paths, mut cx, facts, volumes: machines, .. } = engine;
     for (known, pod) in facts.staged_pods() {
         if pod.leaves && pod.moving.is_empty() && !known.is_gone() && !order.dry_run {
             cx.log.note(format!("pod {} is not gone", known.pod));
@@ -32,6 +33,9 @@ pub fn record(engine: Engine, is_cancelled: bool) -> Record {
     }
     if let Some(failure) = cx.tasks.failure(&Key::Taint) {
         cx.log.note(format!("the node could not be tainted: {failure}"));
+    }
+    if names_paths {
+        cx.log.notes.extend(fast_path::notes(&facts, &machines));
     }
     Record {
         version: marks::FORMAT,
@@ -91,6 +95,11 @@ fn why_not_free(engine: &Engine, volume: &StagedVolume, known: &KnownVolume) -> 
         let keys = [Key::TearDown(volume.plan.id.clone()), Key::ReadHost, Key::Refresh];
         let reason = match of_a_pod {
             Some(holder) => held_by(ledger, holder),
+            None if known.may_be_remounted => explain(
+                engine,
+                "a new kubelet could mount it again".to_owned(),
+                &[Key::StopKubelet],
+            ),
             None if cx.tasks.is_running(&keys[0]) => "its teardown did not finish in time".into(),
             None => explain(engine, "not unmounted in time".to_owned(), &keys),
         };
@@ -123,7 +132,7 @@ fn why_not_detached(engine: &Engine, volume: &StagedVolume, detach: &Detach) -> 
     if detach.requested.is_none() {
         let of_pod = |uid: &PodUid| [Key::Delete(uid.clone()), Key::ForceDelete(uid.clone())];
         let mut keys = Vec::from_iter(volume.plan.users.iter().flat_map(of_pod));
-        keys.push(Key::RemoveFromVolumesInUse);
+        keys.extend([Key::ReadHost, Key::RemoveFromVolumesInUse]);
         let waiting = || explain(engine, "a pod that uses it is not gone yet".to_owned(), &keys);
         return (Step::RequestDetach, in_vain.unwrap_or_else(waiting));
     }

@@ -8,6 +8,8 @@ use super::facts::Facts;
 use super::holders::Holders;
 use super::pod::PodMachine;
 use super::ports::Cluster;
+use super::volume::VolumeMachine;
+use super::volumes::Volumes;
 use crate::model::record::Step;
 use crate::model::{PodUid, Snapshot};
 use crate::plan::{KubeletRole, Observed, Stage, StagedPod};
@@ -109,7 +111,13 @@ impl Pods {
 
     /// Stops the pods that the kubelet does not. Says whether the kubelet is in the way of that.
     #[must_use]
-    pub fn stop(&mut self, cx: &mut Context, facts: &Facts, holders: &Holders) -> bool {
+    pub fn stop(
+        &mut self,
+        cx: &mut Context,
+        facts: &Facts,
+        holders: &Holders,
+        volumes: &Volumes,
+    ) -> bool {
         let Facts { ledger, plan } = facts;
         // With no word from the cluster, any volume may have a pod that the view lacks.
         let is_blind =
@@ -127,7 +135,13 @@ impl Pods {
             let machine = self.machine(&known.pod.uid);
             machine.reconsider(is_held_up, is_undeleted && is_too_late);
 
+            let is_busy_ahead = |id| volumes.get(id).is_some_and(VolumeMachine::is_busy_ahead);
+            let needs_no_kubelet = ledger.overtaken(known).is_ok()
+                && pod.moving.iter().any(is_busy_ahead)
+                && !cx.schedule.is_due(pod.stage, cx.now);
             if pod.stage > cx.stage
+                || needs_no_kubelet
+                || ledger.is_stopped(&known.pod.uid)
                 || !machine.needs_takeover(cx, known, pod.stage, kubelet_is_done)
             {
                 continue;

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::action::{Action, Key};
 use super::context::{Context, KubeletHealth};
 use super::facts::Facts;
+use super::fast_path::nearly_overtaken;
 use crate::plan::StagedVolume;
 use crate::safety::{KnownPod, KnownVolume};
 
@@ -72,10 +73,13 @@ impl Poll {
 
     fn due_at(&self, cx: &Context, facts: &Facts) -> Instant {
         let Some((began, took)) = self.last else { return cx.now };
+        if is_owed(facts) {
+            return began + took;
+        }
         let has_no_kubelet = cx.kubelet == KubeletHealth::Absent || facts.has_stopped_kubelet();
         let is_awaited = |known: &KnownPod| match known.processes {
             None => true,
-            Some(_) if known.settled.is_some() => !known.is_empty(),
+            Some(_) if known.settled.is_some() => !facts.is_stopped(&known.pod.uid),
             Some(_) => {
                 known.is_gone() || (has_no_kubelet && (known.deleted.is_some() || cx.stage.stays))
             }
@@ -88,10 +92,23 @@ impl Poll {
         let gap = match (is_urgent, self.is_stale) {
             (true, true) => Duration::ZERO,
             (true, false) => tick(cx),
+            // A container may have exited.
+            (false, true) if nearly_overtaken(facts).any(KnownPod::may_write) => {
+                return began + took * 2;
+            }
             (false, _) => LAZY_GAP,
         };
         began + gap.max((took * 3).min(LAZY_GAP))
     }
+}
+
+/// A step waits for nothing but a reading that comes after what the cluster has just said.
+fn is_owed(facts: &Facts) -> bool {
+    let is_later = |round| round > facts.host_read();
+    let has_just_ended = |uid| facts.pod(uid).is_some_and(|known| is_later(known.ended));
+    nearly_overtaken(facts).any(|known| is_later(known.termination.acknowledged))
+        || (facts.staged_volumes())
+            .any(|(id, known, _)| facts.is_proven(id) && known.users.iter().any(has_just_ended))
 }
 
 fn tick(cx: &Context) -> Duration {
@@ -123,7 +140,7 @@ mod tests {
         poll.read_host(&mut cx, &facts);
         assert_eq!(poll.wake_at(&cx), start + LAZY_GAP);
 
-        // A cancelled release reads nothing, and must not spin on the reading that is due.
+        // A reading that has to wait after a failure must not make it spin.
         cx.now = start + LAZY_GAP;
         assert_eq!(poll.wake_at(&cx), cx.now + BUSY_TICK);
     }

@@ -10,8 +10,10 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::model::{Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
-use crate::safety::{Evidence, Holder, HostSnapshot, PodHolder, PodReleased, Released, UsedVolume};
+use crate::model::{Acknowledgement, Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
+use crate::safety::{
+    Evidence, Holder, HostSnapshot, PodHolder, PodReleased, Released, StartTimes, UsedVolume,
+};
 
 #[doc(hidden)]
 pub use crate::compat::release_ports::*;
@@ -40,6 +42,14 @@ pub trait Cluster {
     fn sidecars(&self, _pod: &Pod) -> Vec<String> {
         Vec::new()
     }
+    /// From the same view as the snapshot.
+    fn acknowledgement(&self, _pod: &Pod) -> Acknowledgement {
+        Acknowledgement::Unsupported
+    }
+    /// Why the kubelet may yet mount or resize one of the pod's volumes, as read now.
+    async fn pending_mount(&self, _pod: &Pod) -> Result<Option<String>, Failure> {
+        Ok(Some("its claims cannot be read".to_owned()))
+    }
 
     /// Sets unmoor's taint, with the trigger as its value.
     async fn close_node(&self, trigger: Trigger) -> Result<(), Failure>;
@@ -62,6 +72,7 @@ pub trait Cluster {
     async fn data_at_risk(&self) -> Result<Vec<String>, Failure>;
 }
 
+pub type HostReading = (HostSnapshot, StartTimes);
 pub type PerVolume<T> = Result<BTreeMap<VolumeId, T>, Failure>;
 /// A line for each thing that a container had to go without.
 pub type Stopped = Result<Vec<String>, Failure>;
@@ -73,6 +84,10 @@ pub trait Host {
     /// It reports these pods, every pod that has a volume on the host, and every such volume.
     /// `volumes` are those that the cluster knows of.
     async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostSnapshot, Failure>;
+    /// The same, with when the kubelet and those pods began.
+    async fn read(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostReading, Failure> {
+        Ok((self.glance(pods, volumes).await?, StartTimes::default()))
+    }
     /// Who uses each volume, other than its pods and the storage stack. One scan for all.
     async fn outsiders(&self, of: &[UsedVolume]) -> PerVolume<Vec<Holder>>;
     /// The same, each with the pod that it belongs to.
@@ -106,6 +121,10 @@ pub trait Host {
     /// Takes the volume's mounts down, and leaves the kubelet's own files in place. It fails within
     /// seconds when the driver is dead or frozen, so one that is pending is worth waiting for.
     async fn tear_down(&self, of: &UsedVolume, how: Teardown) -> Result<(), Failure>;
+    /// The driver's teardown, under a kubelet that takes the volume for staged until it catches up.
+    async fn tear_down_ahead(&self, of: &UsedVolume) -> Result<(), Failure> {
+        self.tear_down(of, Teardown::Driver).await
+    }
 }
 
 /// Hears of a release's progress. It must return at once.

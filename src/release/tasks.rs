@@ -59,6 +59,10 @@ impl Tasks {
             Some(now + failure.map_or(pause, |_| RETRIES.after(attempts.failures_in_a_row)));
     }
 
+    pub fn has_begun(&self, key: &Key) -> bool {
+        self.attempts.contains_key(key)
+    }
+
     pub fn is_running(&self, key: &Key) -> bool {
         self.attempts.get(key).is_some_and(|attempts| attempts.running)
     }

@@ -6,23 +6,26 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::action::{Action, Shortfall};
+use super::action::{Action, Key, Shortfall};
 use super::context::Context;
 use super::pod::PodMachine;
 use super::pods::Pods;
 use super::ports::{Event, Teardown};
 use super::tasks::RETRIES;
-use crate::model::{Attachment, PodUid};
-use crate::safety::{Blocked, Evidence, Idle, KnownPod, KnownVolume, Ledger};
+use crate::model::Attachment;
+use crate::safety::{Ahead, Blocked, Evidence, Idle, KnownVolume, Ledger, NotAhead, Unused};
 
 /// udev and its kind open a device for a moment after each unmount.
 const QUIET_REFUSALS: u32 = 2;
+/// Where the holder is udev itself. On a busy node these come to about 10 s.
+const REFUSALS_FOR_UDEV: u32 = 8;
 /// For the unmount, and for the mappings under it.
 const UNMOUNT_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct VolumeMachine {
     pub state: VolumePhase,
+    pub path: Path,
     /// Why the last scans did not find it free.
     pub refusal: Option<Refusal>,
     last_teardown: Option<Teardown>,
@@ -39,8 +42,23 @@ pub enum VolumePhase {
     TeardownDue(Teardown, Instant),
     TearingDown(Teardown),
     ScanDue,
-    Scanning(Idle, Instant),
+    Scanning(Unused, Instant),
     Free(Detach),
+}
+
+pub enum Path {
+    /// So far.
+    Ordinary(NotAhead),
+    /// Its teardown began ahead of the kubelet.
+    Ahead,
+    /// So it did, but the kubelet or a takeover has to finish it.
+    GivenUp(NotAhead),
+}
+
+impl Default for Path {
+    fn default() -> Self {
+        Self::Ordinary(NotAhead::Early)
+    }
 }
 
 #[derive(Default)]
@@ -57,6 +75,14 @@ pub struct Refusal {
     in_a_row: u32,
 }
 
+impl Refusal {
+    /// udev reads a raw volume once its last writer has closed it, and lets go by itself.
+    pub fn awaits_udev(&self) -> bool {
+        matches!(&self.blocked, Blocked::Held(holder) if holder.command.contains("udev"))
+            && self.in_a_row <= REFUSALS_FOR_UDEV
+    }
+}
+
 impl Detach {
     pub fn is_done(&self) -> bool {
         self.requested.is_some() && self.attachment == Attachment::Gone
@@ -65,14 +91,6 @@ impl Detach {
     pub const fn has_begun(&self) -> bool {
         matches!(self.attachment, Attachment::Detaching { .. } | Attachment::Gone)
     }
-}
-
-/// The driver has work after the unmount, such as closing a mapping. The kubelet removes its
-/// directories only when that is done.
-fn is_unstaged(ledger: &Ledger, known: &KnownVolume) -> bool {
-    let is_leftover = |uid: &PodUid| ledger.pod(uid).is_none_or(KnownPod::is_gone);
-    let footprint = &known.footprint;
-    footprint.mounts == 0 && !footprint.staged && footprint.pods.iter().all(is_leftover)
 }
 
 impl VolumeMachine {
@@ -89,6 +107,42 @@ impl VolumeMachine {
         }
     }
 
+    pub const fn went_ahead(&self) -> bool {
+        !matches!(self.path, Path::Ordinary(_))
+    }
+
+    /// It is getting on with no need of the kubelet.
+    pub fn is_busy_ahead(&self) -> bool {
+        matches!(self.path, Path::Ahead)
+            && !matches!(self.state, VolumePhase::Waiting | VolumePhase::Free(_))
+            && self.refusal.as_ref().is_none_or(Refusal::awaits_udev)
+    }
+
+    /// For a volume that is not idle. It gives the witness back if a scan is due.
+    pub fn go_ahead(&mut self, cx: &mut Context, ahead: Result<Ahead, NotAhead>) -> Option<Unused> {
+        match (&self.path, &self.state, ahead) {
+            // A pod that came straight back would find a volume that the kubelet takes for staged.
+            (Path::Ordinary(_), VolumePhase::Waiting, Ok(ahead)) => {
+                let teardown = Action::TearDownAhead(ahead, driver_limit(cx));
+                if cx.tainted.is_some() && cx.ask(teardown) {
+                    self.path = Path::Ahead;
+                    self.state = VolumePhase::TearingDown(Teardown::Driver);
+                }
+            }
+            // That unmoor has stopped the kubelet is no reason, but follows from the one that stands.
+            (Path::Ordinary(_), _, Err(NotAhead::NoKubelet))
+                if cx.tasks.has_begun(&Key::StopKubelet) => {}
+            (Path::Ordinary(_), _, Err(why)) => self.path = Path::Ordinary(why),
+            (Path::Ahead, _, Err(why)) => self.path = Path::GivenUp(why),
+            (Path::Ahead, VolumePhase::ScanDue, Ok(ahead)) => return Some((*ahead).clone()),
+            (Path::Ahead, VolumePhase::TeardownDue(_, at), Ok(ahead)) if cx.now >= *at => {
+                return Some((*ahead).clone());
+            }
+            _ => {}
+        }
+        None
+    }
+
     /// For an idle volume.
     pub fn stop_waiting(
         &mut self,
@@ -101,7 +155,7 @@ impl VolumeMachine {
         let was_taken_over =
             known.users.iter().filter_map(|uid| pods.get(uid)).any(PodMachine::is_taken_over);
         let was_torn_down = self.last_teardown.is_some() && known.footprint.mounts == 0;
-        if is_unstaged(ledger, known) || was_torn_down {
+        if ledger.is_unstaged(known) || was_torn_down {
             self.state = VolumePhase::ScanDue;
         } else if was_taken_over || cx.is_kubelet_out() || cx.is_stalled() {
             self.state = VolumePhase::TeardownDue(Teardown::Driver, cx.now);
@@ -110,7 +164,7 @@ impl VolumeMachine {
 
     pub fn tear_down(&mut self, cx: &mut Context, idle: Idle, how: Teardown) {
         let limit = match how {
-            Teardown::Driver => cx.schedule.left_for_driver(cx.now).max(cx.stall_timeout()),
+            Teardown::Driver => driver_limit(cx),
             Teardown::Unmount => UNMOUNT_LIMIT,
         };
         let message = format!("unmounting {}", idle.volume().volume);
@@ -120,10 +174,22 @@ impl VolumeMachine {
         }
     }
 
-    pub fn see_teardown(&mut self, shortfall: Option<Shortfall>, now: Instant) {
+    pub fn see_teardown(&mut self, cx: &mut Context, shortfall: Option<Shortfall>) {
         let VolumePhase::TearingDown(how) = self.state else { return };
+        if matches!(self.path, Path::Ahead) && self.last_teardown.is_none() {
+            let Some(shortfall) = &shortfall else {
+                cx.progressed = cx.now;
+                (self.state, self.last_teardown) = (VolumePhase::ScanDue, Some(how));
+                return;
+            };
+            self.path = Path::GivenUp(NotAhead::Failed(shortfall.failure().0.clone()));
+            if let Shortfall::Failed(_) = shortfall {
+                self.state = VolumePhase::Waiting;
+                return;
+            }
+        }
         self.state = match (how, &shortfall) {
-            (Teardown::Driver, Some(_)) => VolumePhase::TeardownDue(Teardown::Unmount, now),
+            (Teardown::Driver, Some(_)) => VolumePhase::TeardownDue(Teardown::Unmount, cx.now),
             _ => VolumePhase::ScanDue,
         };
         self.last_teardown = Some(how);
@@ -135,7 +201,9 @@ impl VolumeMachine {
 
     pub fn see_free(&mut self, cx: &mut Context, known: &KnownVolume, evidence: &Evidence) {
         let message = format!("{} is unmounted and free", known.volume);
-        cx.log.report_once(Event::VolumeUnmounted, message);
+        if cx.log.report_once(Event::VolumeUnmounted, message) && self.went_ahead() {
+            cx.progressed = cx.now;
+        }
         for mapping in &evidence.left_behind {
             cx.log.note(format!("{}: flushed, but left in place: {mapping}", known.volume));
         }
@@ -151,12 +219,14 @@ impl VolumeMachine {
         blocked: Blocked,
     ) {
         let in_a_row = self.refusal.as_ref().map_or(0, |refusal| refusal.in_a_row) + 1;
-        if in_a_row > QUIET_REFUSALS {
-            cx.log.report_once(Event::VolumeBlocked, format!("{}: {blocked}", known.volume));
+        tracing::debug!("{} is not free: {blocked}", known.volume);
+        let refusal = self.refusal.insert(Refusal { blocked, in_a_row });
+        if in_a_row > QUIET_REFUSALS && !refusal.awaits_udev() {
+            let message = format!("{}: {}", known.volume, refusal.blocked);
+            cx.log.report_once(Event::VolumeBlocked, message);
         }
-        self.refusal = Some(Refusal { blocked, in_a_row });
         let how = match self.last_teardown {
-            Some(Teardown::Unmount) if !is_unstaged(ledger, known) => Teardown::Driver,
+            Some(Teardown::Unmount) if !ledger.is_unstaged(known) => Teardown::Driver,
             _ => Teardown::Unmount,
         };
         self.state = VolumePhase::TeardownDue(how, cx.now + RETRIES.after(in_a_row));
@@ -165,7 +235,7 @@ impl VolumeMachine {
     /// Why a volume that is free may still not be usable elsewhere.
     pub fn unfinished_teardown(&self, ledger: &Ledger, known: &KnownVolume) -> Option<String> {
         let (whose, why) = match (&self.driver, &self.unmount) {
-            _ if is_unstaged(ledger, known) => return None,
+            _ if ledger.is_unstaged(known) => return None,
             (Some(Shortfall::Unfinished(why)), _) => ("the driver's teardown", why),
             (Some(_), Some(Shortfall::Unfinished(why))) => {
                 ("the teardown in the driver's place", why)
@@ -179,7 +249,11 @@ impl VolumeMachine {
     pub fn failed_teardown(&self, ledger: &Ledger, known: &KnownVolume) -> Option<String> {
         let Some(Shortfall::Failed(why)) = &self.driver else { return None };
         let volume = &known.volume;
-        (volume.id.is_csi() && !is_unstaged(ledger, known))
+        (volume.id.is_csi() && !ledger.is_unstaged(known))
             .then(|| format!("{volume}: the driver's teardown did not finish: {why}"))
     }
+}
+
+fn driver_limit(cx: &Context) -> Duration {
+    cx.schedule.left_for_driver(cx.now).max(cx.stall_timeout())
 }

@@ -12,7 +12,7 @@ use super::facts::Facts;
 use super::holders::Holders;
 use super::pods::Pods;
 use super::ports::{Event, PerVolume};
-use super::volume::{Detach, VolumeMachine, VolumePhase};
+use super::volume::{Detach, Refusal, VolumeMachine, VolumePhase};
 use crate::model::record::Step;
 use crate::model::{PodUid, VolumeId};
 use crate::plan::StagedVolume;
@@ -24,10 +24,14 @@ const REMOVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const ASK_AFTER_ATTACHER: Duration = Duration::from_secs(2);
 /// On top of the stall timeout: the attach/detach controller answers within a second.
 const CONTROLLER_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT_FOR_COMPANY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Volumes {
     machines: BTreeMap<VolumeId, VolumeMachine>,
+    /// As long as the last one did.
+    pub scan_takes: Duration,
+    scan_due_since: Option<Instant>,
     /// Why nothing will detach a driver's volumes.
     pub missing_attachers: BTreeMap<String, Option<String>>,
 }
@@ -41,26 +45,41 @@ impl Volumes {
         self.machines.entry(id.clone()).or_default()
     }
 
-    /// Unmounts and scans the idle volumes whose turn it is.
+    /// Unmounts and scans the volumes whose turn it is.
     pub fn free(&mut self, cx: &mut Context, facts: &Facts, pods: &Pods, holders: &Holders) {
         let (mut to_scan, stage) = (Vec::new(), cx.stage);
         for (id, known, volume) in facts.staged_volumes().filter(|it| it.2.stage <= stage) {
-            let Some(idle) = facts.idle(id) else { continue };
             let machine = self.machine(id);
+            let Some(idle) = facts.idle(id) else {
+                if volume.moves() && !holders.delay_teardown(cx, facts, volume) {
+                    to_scan.extend(machine.go_ahead(cx, facts.ahead(id)));
+                }
+                continue;
+            };
             machine.stop_waiting(cx, facts, known, pods);
             let is_due = |at| cx.now >= at && !holders.delay_teardown(cx, facts, volume);
             match machine.state {
-                VolumePhase::ScanDue => to_scan.push(idle),
+                VolumePhase::ScanDue => to_scan.push((*idle).clone()),
                 VolumePhase::TeardownDue(how, at) if is_due(at) => machine.tear_down(cx, idle, how),
                 _ => {}
             }
         }
-        if !to_scan.is_empty() && cx.ask(Action::Scan(to_scan.clone())) {
-            for idle in to_scan {
-                let machine = self.machine(&idle.volume().volume.id);
-                machine.state = VolumePhase::Scanning(idle, cx.now);
+        if to_scan.is_empty() {
+            self.scan_due_since = None;
+        } else if !self.awaits_company(cx.now) && cx.ask(Action::Scan(to_scan.clone())) {
+            for unused in to_scan {
+                let machine = self.machine(&unused.volume().volume.id);
+                machine.state = VolumePhase::Scanning(unused, cx.now);
             }
         }
+    }
+
+    /// Teardowns that began together end together. Waiting for the others costs a volume no more
+    /// than a scan of its own would cost them.
+    fn awaits_company(&mut self, now: Instant) -> bool {
+        let since = *self.scan_due_since.get_or_insert(now);
+        now < since + self.scan_takes.min(LONGEST_WAIT_FOR_COMPANY)
+            && self.machines.values().any(|it| matches!(it.state, VolumePhase::TearingDown(_)))
     }
 
     /// Scans never overlap, so this one is of every volume that is being scanned.
@@ -72,12 +91,12 @@ impl Volumes {
         scan: &PerVolume<Evidence>,
     ) {
         for (id, machine) in &mut self.machines {
-            let VolumePhase::Scanning(idle, since) = &machine.state else { continue };
+            let VolumePhase::Scanning(unused, since) = &machine.state else { continue };
             let evidence = scan.as_ref().map_err(|failure| &*failure.0);
             let evidence = evidence.and_then(|all| all.get(id).ok_or("no reading"));
             let evidence =
                 evidence.map_err(|why| Blocked::Busy(format!("it could not be inspected: {why}")));
-            let verdict = ledger.see_scan(idle, evidence.clone());
+            let verdict = ledger.see_scan(unused, evidence.clone());
             let Some(known) = ledger.volume(id) else { continue };
             match (verdict, evidence) {
                 (ScanVerdict::Free { is_for_good }, Ok(evidence)) => {
@@ -89,8 +108,10 @@ impl Volumes {
                     machine.see_free(cx, known, evidence);
                 }
                 (ScanVerdict::Blocked(blocked), _) => {
-                    holders.see_blocked_scan(cx, known, matches!(blocked, Blocked::Held(_)));
+                    let is_held = matches!(blocked, Blocked::Held(_));
                     machine.see_blocked(cx, ledger, known, blocked);
+                    let is_passing = machine.refusal.as_ref().is_some_and(Refusal::awaits_udev);
+                    holders.see_blocked_scan(cx, known, is_held && !is_passing);
                 }
                 _ => machine.state = VolumePhase::Waiting,
             }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Footprint, HostSnapshot, Kubelet, PodHolder, Processes};
-use crate::model::{Pod, PodUid, Snapshot, Volume, VolumeId};
+use super::fast_path::Termination;
+use super::{Footprint, HostSnapshot, Kubelet, PodHolder, Processes, StartTimes};
+use crate::model::{Acknowledgement, Pod, PodUid, Snapshot, Volume, VolumeId};
 use crate::plan::Policy;
 
 /// Kubernetes' default, for a pod whose own is not known.
@@ -20,6 +21,9 @@ pub type Round = u64;
 pub struct Ledger {
     pub(super) round: Round,
     pub(super) node_goes_down: bool,
+    pub(super) allows_fast_path: bool,
+    /// As of the last snapshot of the host.
+    pub(super) kubelet: KubeletProcess,
     pub(super) pods: BTreeMap<PodUid, KnownPod>,
     pub(super) volumes: BTreeMap<VolumeId, KnownVolume>,
     /// When the last snapshot of the host was asked for.
@@ -34,6 +38,15 @@ pub struct Ledger {
     in_use: BTreeSet<VolumeId>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum KubeletProcess {
+    #[default]
+    Absent,
+    Running {
+        started: Option<u64>,
+    },
+}
+
 pub struct KnownPod {
     pub pod: Pod,
     pub listing: Listing,
@@ -41,6 +54,9 @@ pub struct KnownPod {
     pub deleted: Option<Round>,
     /// Since when no kubelet can start it again.
     pub settled: Option<Round>,
+    /// Since when it has finished or gone, so that a new kubelet would mount nothing for it.
+    pub ended: Option<Round>,
+    pub termination: Termination,
     /// With the round in which they were asked for.
     pub processes: Option<(Round, Processes)>,
     /// A kubelet has answered since its deletion, and so runs its hooks.
@@ -66,6 +82,10 @@ pub struct KnownVolume {
     pub footprint: Footprint,
     /// It has been seen in use, and is followed to the end.
     pub was_in_use: bool,
+    /// It has been seen in `volumesInUse`, so it has an attachment.
+    pub(super) was_listed: bool,
+    /// The kubelet that runs now began before all its users had ended, and has not unstaged it.
+    pub may_be_remounted: bool,
     /// What the last search found besides its users, and when that ended.
     pub search: Option<(Instant, Vec<PodHolder>)>,
     pub(super) free: Option<Free>,
@@ -76,14 +96,33 @@ pub(super) struct Free {
     /// The first round after it.
     pub since: Round,
     pub users: BTreeSet<PodUid>,
-    /// All of them were settled when it began.
+    /// Those of them that were overtaken, and may have a sandbox.
+    pub overtaken: BTreeSet<PodUid>,
+    /// All the others were settled when it began.
     pub is_for_good: bool,
+}
+
+impl KubeletProcess {
+    pub(super) const fn started(self) -> Option<u64> {
+        if let Self::Running { started } = self { started } else { None }
+    }
 }
 
 impl KnownPod {
     fn new(pod: Pod, listing: Listing) -> Self {
-        let (deleted, settled, processes, volumes) = (None, None, None, BTreeSet::new());
-        Self { pod, listing, deleted, settled, processes, is_kubelets_to_stop: false, volumes }
+        let (deleted, settled, ended, termination, processes, volumes) = Default::default();
+        let is_kubelets_to_stop = false;
+        Self {
+            pod,
+            listing,
+            deleted,
+            settled,
+            ended,
+            termination,
+            processes,
+            is_kubelets_to_stop,
+            volumes,
+        }
     }
 
     pub const fn is_gone(&self) -> bool {
@@ -116,15 +155,20 @@ impl KnownVolume {
 /// Taking in readings.
 impl Ledger {
     pub fn new(policy: Policy) -> Self {
-        Self { node_goes_down: policy.is_final, ..Self::default() }
+        let Policy { is_final: node_goes_down, allows_fast_path, .. } = policy;
+        Self { node_goes_down, allows_fast_path, ..Self::default() }
     }
 
-    /// Begins a round.
-    pub fn see_cluster(&mut self, snapshot: Snapshot) {
+    /// Begins a round. `acknowledgement` answers from the same view as the snapshot.
+    pub fn see_cluster(
+        &mut self,
+        snapshot: Snapshot,
+        acknowledgement: impl Fn(&Pod) -> Acknowledgement,
+    ) {
         self.round += 1;
         self.cluster_read = self.refreshed;
         let listed: BTreeSet<PodUid> = snapshot.pods.iter().map(|pod| pod.uid.clone()).collect();
-        snapshot.pods.into_iter().for_each(|pod| self.see_pod(pod));
+        snapshot.pods.into_iter().for_each(|pod| self.see_pod(acknowledgement(&pod), pod));
         for (uid, known) in &mut self.pods {
             let has_vanished = match known.listing {
                 Listing::Listed => !listed.contains(uid),
@@ -138,6 +182,7 @@ impl Ledger {
                 known.listing = Listing::Gone(self.round);
                 known.pod.deleting.get_or_insert(known.pod.grace);
                 known.deleted.get_or_insert(self.round);
+                known.ended.get_or_insert(self.round);
             }
         }
         for (id, volume) in snapshot.volumes {
@@ -147,20 +192,24 @@ impl Ledger {
             }
         }
         for id in &snapshot.in_use {
-            self.volume_entry(id).was_in_use = true;
+            let known = self.volume_entry(id);
+            (known.was_in_use, known.was_listed) = (true, true);
         }
         (self.node, self.in_use) = (snapshot.node, snapshot.in_use);
         self.withdraw_doubtful();
     }
 
-    fn see_pod(&mut self, pod: Pod) {
+    fn see_pod(&mut self, acknowledgement: Acknowledgement, pod: Pod) {
         pod.volumes.iter().for_each(|id| self.add_user(id, &pod.uid, self.round));
         let round = self.round;
         let known = self.pod_entry(&pod.uid, round);
         if known.is_gone() && pod.deleting.is_none() && !pod.finished {
             // The view was wrong about it, so nothing that followed from that stands.
             (known.deleted, known.settled, known.is_kubelets_to_stop) = (None, None, false);
+            known.termination = Termination::default();
         }
+        known.termination.see_acknowledgement(acknowledgement, round);
+        known.ended = pod.finished.then(|| known.ended.unwrap_or(round));
         // Deleting a mirror pod does nothing to the static pod.
         if pod.deleting.is_some() && !pod.is_static {
             known.deleted.get_or_insert(round);
@@ -181,8 +230,18 @@ impl Ledger {
     }
 
     /// `asked_for` are the pods that the snapshot would list if they had a process.
-    pub fn see_host(&mut self, host: HostSnapshot, asked_for: &[PodUid], asked_in: Round) {
-        self.host_read = Some(asked_in);
+    pub fn see_host(
+        &mut self,
+        (host, starts): (HostSnapshot, StartTimes),
+        asked_for: &[PodUid],
+        asked_in: Round,
+    ) {
+        let kubelet = match host.kubelet {
+            Kubelet::Absent => KubeletProcess::Absent,
+            _ => KubeletProcess::Running { started: starts.kubelet },
+        };
+        let changed_after = self.host_read.replace(asked_in).filter(|_| kubelet != self.kubelet);
+        self.kubelet = kubelet;
         self.kubelet_stopped.take_if(|since| *since <= asked_in && host.kubelet != Kubelet::Absent);
 
         let mut covered: BTreeSet<PodUid> = asked_for.iter().cloned().collect();
@@ -195,6 +254,7 @@ impl Ledger {
             let Some(known) = self.pods.get_mut(uid) else { continue };
             let processes = host.pods.get(uid).copied().unwrap_or_default();
             known.processes = Some((asked_in, processes));
+            known.termination.see_start(starts.pods.get(uid).copied());
 
             let was_deleted = known.deleted.is_some_and(|since| since <= asked_in);
             known.is_kubelets_to_stop |= was_deleted && host.kubelet == Kubelet::Answering;
@@ -208,8 +268,39 @@ impl Ledger {
             if is_forgotten || is_cleaned_up {
                 known.settled.get_or_insert(asked_in);
             }
+            self.settle_if_overtaken(uid, asked_in);
         }
+        self.follow_remounts(changed_after, asked_in);
         self.withdraw_doubtful();
+    }
+
+    fn settle_if_overtaken(&mut self, uid: &PodUid, asked_in: Round) {
+        let is_overtaken = self.pods.get(uid).is_some_and(|known| self.overtaken(known).is_ok());
+        if is_overtaken
+            && self.had_ended(uid, asked_in)
+            && let Some(known) = self.pods.get_mut(uid)
+        {
+            known.termination.is_for_good = true;
+            known.settled.get_or_insert(asked_in);
+        }
+    }
+
+    /// `changed_after` is the round of the last reading that did not show this kubelet.
+    fn follow_remounts(&mut self, changed_after: Option<Round>, asked_in: Round) {
+        let may_be_remounted = |known: &KnownVolume| {
+            let was_in_reach = |round| !known.users.iter().all(|uid| self.had_ended(uid, round));
+            self.kubelet != KubeletProcess::Absent
+                && changed_after.map_or(known.may_be_remounted, was_in_reach)
+                && (was_in_reach(asked_in) || !self.is_unstaged(known))
+        };
+        let all: Vec<bool> = self.volumes.values().map(may_be_remounted).collect();
+        self.volumes.values_mut().zip(all).for_each(|(known, it)| known.may_be_remounted = it);
+    }
+
+    pub fn see_pending_mount(&mut self, uid: &PodUid, pending: Option<String>, asked_in: Round) {
+        if let Some(known) = self.pods.get_mut(uid) {
+            known.termination.see_pending_mount(pending, asked_in);
+        }
     }
 
     fn see_footprint(&mut self, id: &VolumeId, footprint: Footprint) {
@@ -276,6 +367,21 @@ impl Ledger {
 
     pub fn is_free(&self, id: &VolumeId) -> bool {
         self.volume(id).is_some_and(KnownVolume::is_free)
+    }
+
+    /// The driver has work after the unmount, such as closing a mapping. The kubelet removes its
+    /// directories only when that is done.
+    pub fn is_unstaged(&self, KnownVolume { footprint, .. }: &KnownVolume) -> bool {
+        let is_leftover = |uid: &PodUid| self.pod(uid).is_none_or(KnownPod::is_gone);
+        footprint.mounts == 0 && !footprint.staged && footprint.pods.iter().all(is_leftover)
+    }
+
+    pub(super) fn had_ended(&self, uid: &PodUid, by: Round) -> bool {
+        self.pod(uid).and_then(|known| known.ended).is_some_and(|since| since <= by)
+    }
+
+    pub const fn host_read(&self) -> Option<Round> {
+        self.host_read
     }
 
     pub const fn has_read_host(&self) -> bool {

@@ -2,25 +2,32 @@
 //!
 //! Each step that could break the promise takes a witness as its argument, and only the [`Ledger`]
 //! makes them. It is fed readings and nothing else, and a reading that is missing counts against
-//! the step. `ledger.rs` has what follows from each reading, and `witness.rs` has the conditions.
+//! the step. `ledger.rs` has what follows from each reading. `witness.rs` and `fast_path.rs` have
+//! the conditions.
 //!
 //! | Witness | Allows | Needs |
 //! |---|---|---|
 //! | [`Deletable`] | a graceful deletion, after which a live kubelet unmounts and gives up the volumes | a search of the last 2 s found no other holder of any that moves |
 //! | [`Stoppable`] | stopping a pod behind the kubelet's back | the pod is *settled*; or the node is going down and the kubelet is *held* |
 //! | [`Idle`] | unmounting a volume, and scanning it | all its users are known, stoppable and without a process |
-//! | [`Released`] | removing a volume from `volumesInUse` | a scan of the idle volume found it *free*, and began after all its users were settled; the cluster has been read afresh |
-//! | [`PodReleased`] | deleting a pod with no grace | it was seen empty after it settled, and each volume that moves with it is released |
+//! | [`Ahead`] | the driver's teardown under a live kubelet, and a scan | each of its users is stopped or *overtaken* |
+//! | [`PodReleased`] | deleting a pod with no grace | it is overtaken, or was seen empty after it settled; each volume that moves with it is *proven* |
+//! | [`Released`] | removing a volume from `volumesInUse` | it is proven, and the host was read after its users had finished or gone |
 //!
 //! - A pod is **settled** once no kubelet can start it again. It has finished; or no kubelet ran at
 //!   some moment after its deletion, so that the next one learns of that before it starts anything;
-//!   or it is gone from the API server and has neither a process nor a mount left.
+//!   or it is gone from the API server, and is overtaken or has neither a process nor a mount left.
+//! - A pod is **overtaken** once the kubelet that started it has acknowledged its deletion, its
+//!   containers have exited, and no mount is pending. Its sandbox may still run.
 //! - The kubelet is **held** once its unit has been stopped and it was seen gone afterwards.
 //! - A volume is **free** when a scan finds no process of its users, no holder, no mount, and a
 //!   device that is idle and flushed. `docs/proof.md` says how the scan knows.
+//! - It is **proven** if that scan began after each user was settled or overtaken, and the cluster
+//!   has been read afresh.
 //!
-//! A free volume cannot be written to, and only the kubelet would mount it again, for a pod that
-//! uses it. All of those are settled, so it stays free.
+//! A free volume cannot be written to, and only a kubelet would mount it again, for a pod that uses
+//! it. The one that runs has no mount pending for any of those. A new one mounts the volumes even
+//! of a pod that it is to terminate, but cannot learn of a pod that has gone. So it stays free.
 //!
 //! # What withdraws a witness
 //!
@@ -28,6 +35,9 @@
 //!
 //! - A pod that was thought gone and is listed again, neither deleted nor finished, is not settled.
 //! - A kubelet that is seen again is not held.
+//! - A pod is not overtaken once the kubelet's process changes, unless it had gone by then.
+//! - A kubelet that starts before a volume's users have finished or gone may mount it again. There
+//!   is no witness for that volume until that kubelet has unstaged it, or has ended.
 //! - A volume is no longer free when it gains a user or a mount, when a user has a process or is no
 //!   longer stoppable, or when its users' being settled changes. Only a new scan restores it.
 //!
@@ -35,16 +45,22 @@
 //!
 //! The taint keeps new pods off the node. A pod that gets past it and names a released volume finds
 //! it detached or is a new user, which withdraws the witness but cannot undo a write already sent.
+//!
+//! A kubelet that starts in the instant before a forced deletion lands may still mount the pod's
+//! volumes, with no container. One that has an attachment stays in `volumesInUse` meanwhile.
 
+mod fast_path;
 mod ledger;
 mod readings;
 #[cfg(test)]
 mod tests;
 mod witness;
 
+pub(crate) use fast_path::{Ahead, NotAhead};
 pub(crate) use ledger::{KnownPod, KnownVolume, Ledger, Listing, Round};
 pub use readings::{
-    Backing, Evidence, Footprint, Holder, HostSnapshot, Kubelet, PodHolder, Processes, UsedVolume,
+    Backing, Evidence, Footprint, Holder, HostSnapshot, Kubelet, PodHolder, Processes, StartTimes,
+    UsedVolume,
 };
 pub use witness::{Blocked, PodReleased, Released};
-pub(crate) use witness::{Deletable, Idle, SEARCH_IS_FRESH, ScanVerdict, Stoppable};
+pub(crate) use witness::{Deletable, Idle, SEARCH_IS_FRESH, ScanVerdict, Stoppable, Unused};

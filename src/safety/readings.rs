@@ -104,3 +104,11 @@ pub enum Backing {
 
 /// A holder, with the pod that it belongs to.
 pub type PodHolder = (Holder, Option<PodUid>);
+
+/// When processes began, in the kernel's ticks since the boot.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StartTimes {
+    pub kubelet: Option<u64>,
+    /// Of each pod's oldest process.
+    pub pods: BTreeMap<PodUid, u64>,
+}

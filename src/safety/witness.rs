@@ -1,5 +1,6 @@
 //! Each witness, and the one function that makes it. Their fields are private to this file.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -21,9 +22,15 @@ pub struct Deletable(Box<Pod>);
 pub struct Stoppable(PodUid);
 
 /// No pod uses this volume, or will.
+#[derive(Clone, Debug, derive_more::Deref)]
+pub struct Idle(Unused);
+
+/// What [`Idle`] and [`super::Ahead`] have in common: it allows a scan.
 #[derive(Clone, Debug)]
-pub struct Idle {
+pub struct Unused {
     volume: UsedVolume,
+    /// The users that are overtaken, and may have a sandbox.
+    overtaken: BTreeSet<PodUid>,
     /// A scan that takes this witness begins after all that was known in this round.
     made_in: Round,
 }
@@ -32,7 +39,7 @@ pub struct Idle {
 #[derive(Clone, Debug)]
 pub struct Released(VolumeId);
 
-/// A pod has stopped for good, and each volume that moves with it is released.
+/// A pod's containers have stopped for good, and each volume that moves with it is proven.
 #[derive(Clone, Debug)]
 pub struct PodReleased(Pod);
 
@@ -103,7 +110,9 @@ impl Ledger {
     }
 
     pub fn is_stopped(&self, uid: &PodUid) -> bool {
-        self.stoppable(uid).is_some() && self.pods.get(uid).is_some_and(KnownPod::is_empty)
+        let is_out =
+            |it: &KnownPod| it.is_empty() || (it.termination.is_for_good && !it.may_write());
+        self.stoppable(uid).is_some() && self.pods.get(uid).is_some_and(is_out)
     }
 
     /// Until the cluster has answered, a pod that uses it may be missing from the view. With the
@@ -112,40 +121,69 @@ impl Ledger {
         let known = self.volumes.get(id)?;
         let knows_users =
             self.host_read.is_some() && (self.cluster_read.is_some() || self.is_kubelet_held());
-        (knows_users && known.users.iter().all(|uid| self.is_stopped(uid)))
-            .then(|| Idle { volume: known.with_users(), made_in: self.round })
+        let is_unused = known.users.iter().all(|uid| self.is_stopped(uid));
+        (knows_users && is_unused && !known.may_be_remounted).then(|| Idle(self.unused(known)))
     }
 
-    /// Takes in the scan that `idle` allowed, or why there was none.
-    pub fn see_scan(&mut self, idle: &Idle, scan: Result<&Evidence, Blocked>) -> ScanVerdict {
-        let UsedVolume { volume, pods } = &idle.volume;
-        let was_settled = |known: &KnownPod| known.settled.is_some_and(|at| at <= idle.made_in);
-        let is_for_good = pods.iter().all(|uid| self.pods.get(uid).is_some_and(was_settled));
+    pub(super) fn unused(&self, known: &KnownVolume) -> Unused {
+        let is_overtaken = |pod: &KnownPod| {
+            self.overtaken(pod).is_ok() && !(pod.settled.is_some() && pod.is_empty())
+        };
+        let overtaken = known.users.iter().filter(|uid| self.pod(uid).is_some_and(is_overtaken));
+        let overtaken = overtaken.cloned().collect();
+        Unused { volume: known.with_users(), overtaken, made_in: self.round }
+    }
+
+    /// Takes in the scan that `unused` allowed, or why there was none.
+    pub fn see_scan(&mut self, unused: &Unused, scan: Result<&Evidence, Blocked>) -> ScanVerdict {
+        let Unused { volume: UsedVolume { volume, pods }, overtaken, made_in } = unused;
+        let was_settled = |known: &KnownPod| known.settled.is_some_and(|at| at <= *made_in);
+        let is_for_good =
+            (pods - overtaken).iter().all(|uid| self.pod(uid).is_some_and(was_settled));
+        let obstacle = |evidence: &Evidence| {
+            let mut evidence = evidence.clone();
+            evidence.running_pods.retain(|uid| !overtaken.contains(uid));
+            evidence.obstacle()
+        };
         let Some(known) = self.volumes.get_mut(&volume.id).filter(|it| it.users == *pods) else {
             return ScanVerdict::Outdated;
         };
-        if let Some(obstacle) = scan.map_or_else(Some, Evidence::obstacle) {
+        if let Some(obstacle) = scan.map_or_else(Some, obstacle) {
             known.free = None;
             return ScanVerdict::Blocked(obstacle);
         }
-        known.free = Some(Free { since: self.round + 1, users: pods.clone(), is_for_good });
+        let (users, overtaken) = (pods.clone(), overtaken.clone());
+        known.free = Some(Free { since: self.round + 1, users, overtaken, is_for_good });
         known.search = None;
         self.withdraw_doubtful();
-        ScanVerdict::Free { is_for_good }
+        if self.is_free(&volume.id) {
+            ScanVerdict::Free { is_for_good }
+        } else {
+            ScanVerdict::Outdated
+        }
     }
 
+    pub fn is_proven(&self, id: &VolumeId) -> bool {
+        let free = self.volumes.get(id).and_then(|known| known.free.as_ref());
+        free.is_some_and(|free| free.is_for_good) && self.cluster_read.is_some()
+    }
+
+    /// The later reading would have shown a kubelet that began in time to learn of a user.
     pub fn released(&self, id: &VolumeId) -> Option<Released> {
-        let free = self.volumes.get(id)?.free.as_ref()?;
-        (free.is_for_good && self.cluster_read.is_some()).then(|| Released(id.clone()))
+        let (known, host_read) = (self.volumes.get(id)?, self.host_read?);
+        (self.is_proven(id) && known.users.iter().all(|uid| self.had_ended(uid, host_read)))
+            .then(|| Released(id.clone()))
     }
 
     pub fn pod_released(&self, uid: &PodUid, plan: &Plan) -> Option<PodReleased> {
         let known = self.pods.get(uid).filter(|known| known.listing == Listing::Listed)?;
-        let (settled, (seen, processes)) = (known.settled?, known.processes?);
-        let has_stopped_for_good = seen >= settled && processes.all == 0;
-        (has_stopped_for_good
+        let (seen, processes) = known.processes?;
+        let has_stopped = known.settled.is_some_and(|since| seen >= since) && processes.all == 0;
+        // With no volume to hurry for, the kubelet may as well finish.
+        let is_overtaken = self.overtaken(known).is_ok() && moving(known, plan).next().is_some();
+        ((has_stopped || is_overtaken)
             && self.cluster_read.is_some()
-            && moving(known, plan).all(|id| self.released(id).is_some()))
+            && moving(known, plan).all(|id| self.is_proven(id)))
         .then(|| PodReleased(known.pod.clone()))
     }
 
@@ -159,13 +197,17 @@ impl Ledger {
 
     fn is_doubtful(&self, known: &KnownVolume) -> bool {
         let Some(free) = &known.free else { return false };
-        let users = || known.users.iter().filter_map(|uid| self.pods.get(uid));
+        let stopped = || known.users.difference(&free.overtaken);
+        let users = || stopped().filter_map(|uid| self.pods.get(uid));
+        let mut overtaken = free.overtaken.iter().filter_map(|uid| self.pods.get(uid));
         let runs =
             |pod: &KnownPod| pod.processes.is_some_and(|(at, it)| at >= free.since && it.all > 0);
         known.users != free.users
+            || known.may_be_remounted
+            || overtaken.any(|pod| self.overtaken(pod).is_err())
             || (self.host_read >= Some(free.since) && known.footprint.mounts > 0)
             || users().any(runs)
-            || known.users.iter().any(|uid| self.stoppable(uid).is_none())
+            || stopped().any(|uid| self.stoppable(uid).is_none())
             // Users that have settled since call for a new scan, which can then be for good.
             || users().all(|pod| pod.settled.is_some()) != free.is_for_good
     }
@@ -200,7 +242,7 @@ impl Stoppable {
     }
 }
 
-impl Idle {
+impl Unused {
     pub const fn volume(&self) -> &UsedVolume {
         &self.volume
     }

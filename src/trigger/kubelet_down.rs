@@ -1,10 +1,38 @@
 //! The kubelet is down once the Node is not Ready and the kubelet does not answer, both without a
-//! break, for the configured time. Pure; times are uptimes.
+//! break, for the configured time, or sooner if systemd shows that it is broken and was not stopped.
+//! Pure; times are uptimes.
 
 use std::time::Duration;
 
 use super::FaultState;
 use crate::safety::Kubelet;
+
+/// Whoever has set a longer wait than this wants every outage to get it.
+const LONGEST_TO_SHORTEN: Duration = Duration::from_secs(60);
+/// For a script that starts a failed unit again.
+const FAILED_FOR: Duration = Duration::from_secs(30);
+/// One automatic restart may be an upgrade's.
+const RESTARTS_OF_A_LOOP: u32 = 2;
+
+/// What systemd says of the kubelet's service.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Service {
+    /// When it entered the state `failed`, if it is in that.
+    pub failed: Option<Duration>,
+    /// The automatic ones, since someone last started it.
+    pub restarts: u32,
+    pub left_active: Duration,
+    /// When its last main process began and ended.
+    pub ran: (Duration, Duration),
+}
+
+impl Service {
+    /// A stop may end in `failed` too, but then the unit is no longer active before its process ends.
+    fn has_crashed_for(self, time: Duration, now: Duration) -> bool {
+        let was_stopped = (self.ran.0..self.ran.1).contains(&self.left_active);
+        !was_stopped && self.failed.is_some_and(|since| now.saturating_sub(since) >= time)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reading {
@@ -18,12 +46,31 @@ pub enum Reading {
 pub struct Timer {
     after: Duration,
     since: Option<Duration>,
+    /// The fewest that the service has had since then.
+    restarts: Option<u32>,
     fired: Option<String>,
 }
 
 impl Timer {
     pub fn new(after: Duration) -> Self {
-        Self { after, since: None, fired: None }
+        Self { after, since: None, restarts: None, fired: None }
+    }
+
+    /// Comes before the reading of the same moment, and counts only while the Node is not Ready.
+    pub(crate) fn see_service(&mut self, service: Service, now: Duration) {
+        if self.since.is_none() || self.after > LONGEST_TO_SHORTEN {
+            return;
+        }
+        let before = self.restarts.map_or(service.restarts, |it| it.min(service.restarts));
+        self.restarts = Some(before);
+        let what = if service.has_crashed_for(FAILED_FOR, now) {
+            "the kubelet's unit has failed"
+        } else if service.restarts - before >= RESTARTS_OF_A_LOOP {
+            "the kubelet keeps crashing"
+        } else {
+            return;
+        };
+        self.fired.get_or_insert_with(|| format!("{what}, and the node is not Ready"));
     }
 
     pub fn observe(&mut self, reading: Reading, now: Duration) -> FaultState {
@@ -32,7 +79,7 @@ impl Timer {
                 *self = Self::new(self.after);
                 return FaultState::Clear;
             }
-            Reading::Stale => self.since = None,
+            Reading::Stale => (self.since, self.restarts) = (None, None),
             Reading::NotReady(kubelet) => {
                 let since = *self.since.get_or_insert(now);
                 if now.saturating_sub(since) >= self.after {
@@ -74,6 +121,51 @@ mod tests {
                 "the kubelet is not running, and the node has not been Ready for 1m".into()
             )
         );
+    }
+
+    /// With the Node not Ready from second 100, and a reading every 2 s.
+    fn fires_at(after: u64, service: impl Fn(u64) -> Service) -> Option<u64> {
+        let mut timer = Timer::new(at(after));
+        (0..1000).step_by(2).find(|second| {
+            timer.see_service(service(*second), at(*second));
+            let reading = if *second < 100 { Reading::Ready } else { DOWN };
+            matches!(timer.observe(reading, at(*second)), FaultState::Fault(_))
+        })
+    }
+
+    const fn at(second: u64) -> Duration {
+        Duration::from_secs(second)
+    }
+
+    fn failed(second: u64, left_active: u64, ran: (u64, u64)) -> Service {
+        let (left_active, ran) = (at(left_active), (at(ran.0), at(ran.1)));
+        Service { failed: Some(at(second)), restarts: 0, left_active, ran }
+    }
+
+    #[test]
+    fn a_unit_that_has_failed_by_itself_is_not_waited_for() {
+        assert_eq!(fires_at(60, |_| failed(55, 55, (1, 55))), Some(102));
+        assert_eq!(fires_at(60, |_| failed(55, 40, (50, 55))), Some(102), "it never got active");
+        assert_eq!(fires_at(60, |_| failed(96, 96, (1, 96))), Some(126), "it has only just failed");
+        assert_eq!(
+            fires_at(61, |_| failed(55, 55, (1, 55))),
+            Some(162),
+            "the wait was made longer"
+        );
+    }
+
+    #[test]
+    fn a_unit_that_someone_has_stopped_gets_the_whole_wait() {
+        assert_eq!(fires_at(60, |_| Service::default()), Some(160));
+        assert_eq!(fires_at(60, |_| failed(55, 50, (1, 55))), Some(160), "its stop timed out");
+    }
+
+    #[test]
+    fn only_restarts_while_the_node_is_not_ready_make_a_crash_loop() {
+        let with = |restarts: u64| Service { restarts: restarts as u32, ..Service::default() };
+        assert_eq!(fires_at(60, |second| with(second / 10)), Some(120));
+        assert_eq!(fires_at(60, |second| with(second.min(110) / 10)), Some(160));
+        assert_eq!(fires_at(60, |second| with(if second < 110 { 9 } else { 0 })), Some(160));
     }
 
     #[test]

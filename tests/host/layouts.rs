@@ -1,13 +1,14 @@
 //! Nodes whose mounts or cgroups are not where most nodes have them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use serde_json::{Value, json};
 use unmoor::model::PodUid;
-use unmoor::release::Host;
 use unmoor::release::ports::Stop;
+use unmoor::release::{Backing, Blocked, Host};
 
 use crate::node::*;
 
@@ -72,6 +73,27 @@ fn cgroup_names() {
         for mut container in containers {
             assert_eq!(container.0.wait().unwrap().signal(), Some(nix::libc::SIGTERM));
         }
+    });
+}
+
+#[test]
+fn the_kernel_has_its_say_while_the_pods_sandbox_still_runs() {
+    isolated(async |node| {
+        let (cgroups, disk) = (Cgroups::mount(), node.volume("a", "ext4"));
+        let _sandbox = cgroups.container(POD, &format!("kubepods/pod{POD}/sandbox"));
+        let machine = node.machine().await;
+        machine.remember().await.unwrap();
+        let sockets = in_flight(File::create(format!("{}/data", disk.publish)).unwrap());
+        disk.unmount("--lazy");
+
+        let held = evidence(&machine, &disk.subject).await.backing;
+        assert!(matches!(&held, Backing::Busy(why) if why.contains("still claims")), "{held:?}");
+        drop(sockets);
+        let deadline = std::time::Instant::now() + PATIENCE;
+        while evidence(&machine, &disk.subject).await.backing != Backing::Idle {
+            assert!(std::time::Instant::now() < deadline, "the device never counts as idle");
+        }
+        assert!(matches!(obstacle(&machine, &disk.subject).await, Some(Blocked::Running(_))));
     });
 }
 

@@ -102,6 +102,31 @@ fn the_driver_unpublishes_then_unstages_and_the_kubelets_records_stay() {
 }
 
 #[test]
+fn ahead_of_the_kubelet_no_bare_staging_directory_is_left_to_bind() {
+    isolated(async |node| {
+        let (disk, machine) = (node.volume("a", "ext4"), node.machine().await);
+        let (calls, before) = (driver(&[&disk], Manner::Proper), records());
+        for _repeat in 0..2 {
+            machine.tear_down_ahead(&disk.subject).await.unwrap();
+            assert_eq!(std::mem::take(&mut *calls.lock().unwrap()), ["Unpublish", "Unstage"]);
+            assert!(!std::fs::exists(&disk.stage).unwrap());
+        }
+        assert_eq!(becomes_free(&machine, &disk.subject).await.backing, Backing::Idle);
+        assert_eq!(records(), before);
+    });
+}
+
+#[test]
+fn ahead_of_the_kubelet_nothing_is_unmounted_in_the_drivers_place() {
+    isolated(async |node| {
+        let (disk, machine) = (node.volume("a", "ext4"), node.machine().await);
+        driver(&[&disk], Manner::Refusing);
+        machine.tear_down_ahead(&disk.subject).await.unwrap_err();
+        assert_eq!(footprint(&machine, &disk.subject).await.unwrap().mounts, 2);
+    });
+}
+
+#[test]
 fn a_driver_that_unmounts_but_cannot_tidy_up_goes_on_to_unstage() {
     isolated(async |node| {
         let (disk, machine) = (node.volume("a", "ext4"), node.machine().await);

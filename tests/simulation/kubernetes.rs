@@ -1,6 +1,7 @@
 //! What goes on without unmoor: processes, the scheduler, the kubelet and the attach/detach
 //! controller, each taking one small step per tick.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -30,13 +31,16 @@ impl World {
         self.kubelet.state = KubeletState::Dead;
         self.kubelet.wanted = None;
         self.kubelet.trusted.clear();
+        self.kubelet.desired.clear();
+        self.starts += 1;
+        self.kubelet.started = self.starts;
     }
 
     /// Fails, as `umount` does, under a process in the host's namespace.
     pub fn unstage(&mut self, volume: usize) -> bool {
         let volume = &mut self.volumes[volume];
         if volume.staged && volume.outsider.is_none_or(|outsider| outsider.hidden) {
-            volume.staged = false;
+            (volume.staged, volume.is_mapped) = (false, false);
             volume.writes_back_until = Some(Instant::now() + self.broken.write_back_takes);
         }
         !volume.staged
@@ -68,6 +72,10 @@ impl World {
     }
 
     fn attach_and_detach(&mut self) {
+        let period = self.controller_period.max(TICK).as_millis();
+        if self.start.elapsed().as_millis() % period >= TICK.as_millis() {
+            return;
+        }
         for index in 0..self.volumes.len() {
             let is_held = self.users(index).any(|(_, pod)| pod.in_api && !pod.object.finished);
             let volume = &mut self.volumes[index];
@@ -101,11 +109,12 @@ impl World {
             if wanted.contains(&pod) {
                 self.start_pod(pod, is_connected);
             } else {
+                self.mount_what_is_pending(pod, is_connected);
                 self.end_pod(pod, is_connected);
             }
         }
         for volume in 0..self.volumes.len() {
-            let is_wanted = self.users(volume).any(|(pod, _)| wanted.contains(&pod));
+            let is_wanted = self.users(volume).any(|(pod, _)| self.kubelet.desired.contains(&pod));
             let is_unpublished = self.volumes[volume].published.is_empty();
             if !is_wanted
                 && is_unpublished
@@ -136,13 +145,47 @@ impl World {
     }
 
     fn hear_from_api(&mut self) {
-        let wanted = self.kubelet.wanted.insert(Default::default());
+        let (kubelet, now) = (&mut self.kubelet, Instant::now());
+        let (before, mut wanted) = (kubelet.wanted.take(), BTreeSet::new());
         for (index, pod) in self.pods.iter_mut().enumerate() {
-            if let Some(grace) = pod.object.deleting {
-                let at = Instant::now() + grace;
-                pod.kill_at = Some(pod.kill_at.map_or(at, |earlier| earlier.min(at)));
-            } else if pod.in_api && !pod.object.finished {
+            let is_listed = pod.in_api && !pod.object.finished;
+            let was_wanted = before.as_ref().is_some_and(|before| before.contains(&index));
+            let heard = pod.object.deleting.map(|_| *pod.deletion_heard.get_or_insert(now));
+            let is_syncing = was_wanted && heard.is_some_and(|at| now < at + kubelet.sync_takes);
+            if let Some(grace) = pod.object.deleting.filter(|_| !is_syncing) {
+                pod.kill_at = Some(pod.kill_at.map_or(now + grace, |it| it.min(now + grace)));
+                pod.acknowledged = true;
+                pod.was_listed_anew |= is_listed && before.is_none();
+                // Its last sync has asked for these to be published again.
+                for volume in pod.volumes.iter().filter(|it| self.volumes[**it].republishes) {
+                    kubelet.trusted.retain(|it| !was_wanted || *it != (*volume, index));
+                }
+            } else if is_listed {
                 wanted.insert(index);
+            }
+            if wanted.contains(&index) || (is_listed && before.is_none()) {
+                kubelet.desired.insert(index);
+            }
+        }
+        kubelet.wanted = Some(wanted);
+    }
+
+    fn mount(&mut self, index: usize, pod: usize, is_connected: bool) {
+        let volume = &mut self.volumes[index];
+        let is_attached = volume.in_use && volume.attachment == Attachment::Attached;
+        if is_connected && !self.broken.driver && (is_attached || !volume.attaches) {
+            (volume.staged, volume.stage_dir, volume.is_mapped) = (true, true, true);
+            volume.offered = false;
+            volume.published.insert(pod, true);
+            self.kubelet.trusted.insert((index, pod));
+        }
+    }
+
+    fn mount_what_is_pending(&mut self, pod: usize, is_connected: bool) {
+        for volume in self.pods[pod].volumes.clone() {
+            if self.has_pending_mount(volume, pod) && self.rng.u8(..16) == 0 {
+                self.say(format!("the kubelet tries to mount v{volume} for p{pod}, which it ends"));
+                self.mount(volume, pod, is_connected);
             }
         }
     }
@@ -150,13 +193,7 @@ impl World {
     fn start_pod(&mut self, pod: usize, is_connected: bool) {
         let volumes = self.pods[pod].volumes.clone();
         if let Some(&index) = volumes.iter().find(|v| !self.kubelet.trusted.contains(&(**v, pod))) {
-            let volume = &mut self.volumes[index];
-            let is_attached = volume.in_use && volume.attachment == Attachment::Attached;
-            if is_connected && !self.broken.driver && (is_attached || !volume.attaches) {
-                (volume.staged, volume.stage_dir, volume.offered) = (true, true, false);
-                volume.published.insert(pod, true);
-                self.kubelet.trusted.insert((index, pod));
-            }
+            self.mount(index, pod, is_connected);
         } else if !self.pods[pod].writes && !self.broken.runtime {
             let is_mounted =
                 |volume: &usize| self.volumes[*volume].published.get(&pod) == Some(&true);
@@ -164,6 +201,10 @@ impl World {
             self.say(format!("the kubelet starts p{pod}"));
             self.require(is_safe, 3, || format!("p{pod} was started on a bare directory"));
             let pod = &mut self.pods[pod];
+            if !pod.sandbox {
+                self.starts += 1;
+                pod.sandbox_started = self.starts;
+            }
             (pod.writes, pod.sandbox, pod.signalled) = (true, true, None);
         }
     }
@@ -180,9 +221,12 @@ impl World {
             return;
         }
         let pod = &mut self.pods[index];
-        if std::mem::take(&mut pod.sandbox) {
+        if pod.sandbox {
+            let began = pod.sandbox_stop_began.get_or_insert_with(Instant::now);
+            pod.sandbox = began.elapsed() < pod.sandbox_stops_after;
             return;
         }
+        self.kubelet.desired.remove(&index);
         let is_deleted = pod.object.deleting.is_some();
         let is_for_good = is_deleted || self.kubelet.own_shutdown != OwnShutdown::Off;
         pod.object.finished |= is_connected && pod.in_api && is_for_good;

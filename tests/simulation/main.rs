@@ -1,8 +1,9 @@
 //! The real engine under a simulated clock, against a model of the node and of the attach/detach
 //! controller, with seeded faults at every step.
 //!
-//! `SCHEDULES=1000000` runs more schedules, and `SEED=7` replays one.
+//! `SCHEDULES=1000000 cargo simulate` runs more schedules, optimized, and `SEED=7` replays one.
 
+mod fast_path;
 mod kubernetes;
 mod pace;
 mod patience;
@@ -15,6 +16,7 @@ mod workloads;
 mod world;
 
 use schedule::run_schedule;
+use seams::Flaw;
 
 fn setting(name: &str) -> Option<u64> {
     let text = std::env::var(name).ok()?;
@@ -29,7 +31,7 @@ fn every_schedule_keeps_the_promises() {
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let first_failure = |offset: usize| {
-        let fails = |seed: &u64| !run_schedule(*seed, false).borrow().violations.is_empty();
+        let fails = |seed: &u64| !run_schedule(*seed, None).borrow().violations.is_empty();
         seeds.clone().skip(offset).step_by(threads).find(fails)
     };
     let failure = std::thread::scope(|scope| {
@@ -37,7 +39,7 @@ fn every_schedule_keeps_the_promises() {
         workers.into_iter().filter_map(|worker| worker.join().unwrap()).min()
     });
     if let Some(seed) = failure {
-        let world = run_schedule(seed, false);
+        let world = run_schedule(seed, None);
         let world = world.borrow();
         let pods = world.pods.iter().map(|p| (p.kind, &p.volumes, p.object.grace, p.exits_after));
         println!("{}\n{:?}", world.log.join("\n"), pods.collect::<Vec<_>>());
@@ -46,16 +48,28 @@ fn every_schedule_keeps_the_promises() {
 }
 
 #[test]
-fn an_engine_that_skips_the_proof_is_caught() {
-    let breaks_the_first_promise = |seed| {
-        run_schedule(seed, true).borrow().violations.iter().any(|v| v.starts_with("promise 1"))
-    };
-    assert!((0..2_000).any(breaks_the_first_promise));
+fn an_engine_that_drops_any_one_condition_is_caught() {
+    for (flaw, broken) in [
+        (Flaw::SkipsProof, "promise 1"),
+        (Flaw::TrustsAnyDeletion, "was unmounted under a pod"),
+        (Flaw::IgnoresContainers, "was unmounted under a pod"),
+        (Flaw::IgnoresEarlierRestart, "promise 1"),
+        (Flaw::IgnoresRepublish, "promise 1"),
+        (Flaw::IgnoresRestart, "promise 1"),
+        (Flaw::BypassesDriver, "promise 9"),
+    ] {
+        let breaks_it = |seed: &u64| {
+            run_schedule(*seed, Some(flaw)).borrow().violations.iter().any(|it| it.contains(broken))
+        };
+        let seed = (0..5_000).find(breaks_it).unwrap_or_else(|| panic!("{flaw:?} got through"));
+        println!("{flaw:?} is caught at seed {seed}");
+        assert_eq!(run_schedule(seed, None).borrow().violations, [""; 0]);
+    }
 }
 
 #[test]
 fn a_seed_replays_the_same_schedule() {
     for seed in 0..10 {
-        assert_eq!(run_schedule(seed, false).borrow().log, run_schedule(seed, false).borrow().log);
+        assert_eq!(run_schedule(seed, None).borrow().log, run_schedule(seed, None).borrow().log);
     }
 }

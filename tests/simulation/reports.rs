@@ -8,7 +8,7 @@ use crate::schedule::order;
 use crate::seams::Sim;
 use crate::story::{
     TIME, after, all_move, finished_within, first_of, hold, is_single, on_nodes, reasons_are,
-    time_of, times_said, within,
+    time_of, times_said, warnings, within,
 };
 use crate::world::{Call, Kind, KubeletState, OwnShutdown, World, seconds};
 
@@ -199,7 +199,7 @@ fn a_host_that_cannot_be_read_is_never_called_released() {
 #[test]
 fn a_taint_that_is_refused_is_noted_and_waited_for_only_briefly() {
     on_nodes(Trigger::Shutdown, all_move, after(deny(Call::Taint)), |world, record| {
-        record.notes == ["the node could not be tainted: denied"]
+        warnings(record) == ["the node could not be tainted: denied"]
             && (3_000..4_000).contains(&time_of(record, Step::Delete))
             && finished_within(8)(world, record)
     });

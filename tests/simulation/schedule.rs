@@ -9,24 +9,24 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep, timeout};
 use unmoor::model::record::{Outcome, VolumeState};
 use unmoor::model::{Attachment, Record, Role, Trigger};
-use unmoor::release::{self, Order};
+use unmoor::release::{self, FastPath, Order};
 
 use crate::kubernetes::TICK;
-use crate::seams::Sim;
+use crate::seams::{Flaw, Sim};
 use crate::world::{Broken, KubeletState, Outsider, World, seconds};
 
 /// Runs `story` on a paused clock, while the world goes on around it.
 pub fn simulate<T>(
     seed: u64,
     trigger: Trigger,
-    skips_proof: bool,
+    flaw: Option<Flaw>,
     story: impl AsyncFnOnce(&Sim) -> T,
 ) -> (T, Rc<RefCell<World>>) {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_time().start_paused(true).build().unwrap();
     tokio::task::LocalSet::new().block_on(&runtime, async {
         let world = Rc::new(RefCell::new(World::generate(Rng::with_seed(seed), trigger)));
-        let sim = Sim { world, view_changed: Rc::default(), skips_proof };
+        let sim = Sim { world, view_changed: Rc::default(), flaw };
         tokio::task::spawn_local(keep_ticking(sim.clone()));
         (story(&sim).await, sim.world.clone())
     })
@@ -61,7 +61,7 @@ pub fn order(sim: &Sim, time: Duration) -> Order {
 
 pub async fn release_until(sim: &Sim, time: Duration, cancel: impl Future<Output = ()>) -> Record {
     let began = Instant::now();
-    let record = release::run(order(sim, time), sim, sim, sim, cancel).await;
+    let record = release::run_with(order(sim, time), FastPath::On, sim, sim, sim, cancel).await;
 
     let world = &mut *sim.world.borrow_mut();
     let allowed = Duration::from_millis(record.deadline_ms);
@@ -71,17 +71,22 @@ pub async fn release_until(sim: &Sim, time: Duration, cancel: impl Future<Output
     for volume in &record.volumes {
         let index = world.volumes.iter().position(|v| v.id.handle == volume.name).unwrap();
         let is_true = match volume.state {
-            VolumeState::Detached | VolumeState::Unmounted => !world.can_write(index),
+            VolumeState::Detached => !world.can_write(index),
+            VolumeState::Unmounted => !world.is_live(index),
             VolumeState::Blocked => volume.step.is_some() && volume.reason.is_some(),
             VolumeState::Kept | VolumeState::WouldRelease => true,
         };
         world.require(is_true, 6, || format!("the record misleads: {volume:?}"));
+        let blames_controller =
+            volume.reason.as_ref().is_some_and(|it| it.contains("controller manager"));
+        let is_fair = !blames_controller || world.has_had_mishap || !world.volumes[index].in_use;
+        world.require(is_fair, 6, || format!("it is still in volumesInUse: {volume:?}"));
     }
     record
 }
 
 /// Runs under faults and kills, then once more on a mended node, where it must finish the job.
-pub fn run_schedule(seed: u64, skips_proof: bool) -> Rc<RefCell<World>> {
+pub fn run_schedule(seed: u64, flaw: Option<Flaw>) -> Rc<RefCell<World>> {
     use Trigger::{KubeletDown, ReadOnly, Shutdown};
     let mut rng = Rng::with_seed(!seed);
     let trigger = rng.choice([Shutdown, Shutdown, ReadOnly, KubeletDown]).unwrap();
@@ -89,6 +94,8 @@ pub fn run_schedule(seed: u64, skips_proof: bool) -> Rc<RefCell<World>> {
         {
             let world = &mut *sim.world.borrow_mut();
             world.broken.flakiness = rng.choice([0.0, 0.0, 0.02, 0.2]).unwrap();
+            world.has_had_mishap = world.broken.flakiness > 0.0;
+            vary_kubernetes(world, &mut rng);
             if trigger == KubeletDown {
                 mishap(world, rng.u8(..2), true);
             }
@@ -107,10 +114,20 @@ pub fn run_schedule(seed: u64, skips_proof: bool) -> Rc<RefCell<World>> {
         let record = release(sim, seconds(120)).await;
         require_finished(&mut sim.world.borrow_mut(), &record);
     };
-    simulate(seed, trigger, skips_proof, story).1
+    simulate(seed, trigger, flaw, story).1
 }
 
-const MISHAPS: u8 = 19;
+/// How a healthy cluster may differ from another.
+fn vary_kubernetes(world: &mut World, rng: &mut Rng) {
+    world.kubelet.acknowledges = rng.u8(..4) > 0;
+    world.kubelet.sync_takes = Duration::from_millis(rng.choice([0, 0, 500, 2000]).unwrap());
+    world.controller_period = Duration::from_millis(rng.choice([0, 0, 1400]).unwrap());
+    let sandbox_takes = seconds(rng.choice([0, 1, 5, 30]).unwrap());
+    world.pods.iter_mut().for_each(|pod| pod.sandbox_stops_after = sandbox_takes);
+    world.volumes.iter_mut().for_each(|volume| volume.republishes = rng.u8(..12) == 0);
+}
+
+const MISHAPS: u8 = 23;
 
 async fn keep_breaking(sim: Sim, mut rng: Rng) {
     for _ in 0..rng.u8(..6) {
@@ -121,6 +138,7 @@ async fn keep_breaking(sim: Sim, mut rng: Rng) {
 }
 
 fn mishap(world: &mut World, kind: u8, from_the_start: bool) {
+    world.has_had_mishap = true;
     let (broken, kubelet) = (&mut world.broken, &mut world.kubelet);
     match kind {
         0 => world.kill_kubelet(),
@@ -168,6 +186,12 @@ fn mishap(world: &mut World, kind: u8, from_the_start: bool) {
             let mounted: Vec<_> = world.volumes.iter_mut().filter(|volume| volume.staged).collect();
             world.rng.choice(mounted).into_iter().for_each(|volume| volume.is_claimed = true);
         }
+        19 | 20 if !kubelet.unit_stopped => {
+            world.kill_kubelet();
+            world.kubelet.state = KubeletState::Running;
+        }
+        // A container crashes, and a kubelet that wants its pod will start it again.
+        21 | 22 => world.pods.iter_mut().for_each(|pod| pod.writes &= world.rng.bool()),
         _ => {}
     }
     let (state, cut_off) = (world.kubelet.state, world.kubelet.cut_off);

@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
-use unmoor::model::{Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
-use unmoor::release::ports::{Force, Stop, StopOrder, Teardown};
+use unmoor::model::{
+    Acknowledgement, Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
+};
+use unmoor::release::ports::{Force, HostReading, Stop, StopOrder, Teardown};
 use unmoor::release::{Cluster, Event, Failure, Host, Reporter};
 use unmoor::safety::{
     Backing, Evidence, Footprint, Holder, HostSnapshot, Kubelet, PodReleased, Processes, Released,
-    UsedVolume,
+    StartTimes, UsedVolume,
 };
 
 use crate::world::{Call, Kind, KubeletState, OwnShutdown, World, seconds};
@@ -23,8 +25,20 @@ use crate::world::{Call, Kind, KubeletState, OwnShutdown, World, seconds};
 pub struct Sim {
     pub world: Rc<RefCell<World>>,
     pub view_changed: Rc<Notify>,
-    /// The mutant: every inspection says that the volume is free, without looking.
-    pub skips_proof: bool,
+    pub flaw: Option<Flaw>,
+}
+
+/// A seam that always gives the wanted answer is an engine that has dropped that condition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flaw {
+    SkipsProof,
+    TrustsAnyDeletion,
+    IgnoresContainers,
+    IgnoresEarlierRestart,
+    IgnoresRepublish,
+    IgnoresRestart,
+    BypassesDriver,
+    RemovesNameOnce,
 }
 
 type Answer<T> = Result<T, Failure>;
@@ -34,6 +48,10 @@ fn fail<T>(why: &str) -> Answer<T> {
 }
 
 impl Sim {
+    fn has(&self, flaw: Flaw) -> bool {
+        self.flaw == Some(flaw)
+    }
+
     async fn begin(&self, call: Call) -> Answer<()> {
         let broken = {
             let world = &mut *self.world.borrow_mut();
@@ -118,6 +136,26 @@ impl Cluster for Sim {
         world.pods[world.pod(&pod.uid)].sidecars.clone()
     }
 
+    fn acknowledgement(&self, pod: &Pod) -> Acknowledgement {
+        let world = self.world.borrow();
+        let is_trusted = self.has(Flaw::TrustsAnyDeletion) && pod.deleting.is_some();
+        match (world.kubelet.acknowledges, is_trusted || world.acknowledged.contains(&pod.uid)) {
+            (false, _) => Acknowledgement::Unsupported,
+            (true, false) => Acknowledgement::Awaited,
+            (true, true) => Acknowledgement::Given,
+        }
+    }
+
+    async fn pending_mount(&self, pod: &Pod) -> Answer<Option<String>> {
+        self.begin(Call::CheckMounts).await?;
+        let (ids, is_blind) = (pod.volumes.clone(), self.has(Flaw::IgnoresRepublish));
+        self.api(move |world| {
+            let republishes = ids.iter().any(|id| world.volumes[world.volume(id)].republishes);
+            (republishes && !is_blind).then(|| "it republishes".to_owned())
+        })
+        .await
+    }
+
     async fn close_node(&self, _trigger: Trigger) -> Answer<()> {
         self.begin(Call::Taint).await?;
         self.api(|world| world.tainted = Some(Instant::now())).await
@@ -157,7 +195,7 @@ impl Cluster for Sim {
             world.say(format!("finish {uid}"));
             world.require(!world.can_run(pod), 1, || format!("{uid} was finished, but can run"));
             for volume in world.pods[pod].volumes.clone() {
-                let is_safe = world.is_kept(volume) || !world.can_write(volume);
+                let is_safe = world.is_kept(volume) || !world.is_live(volume);
                 world.require(is_safe, 1, || format!("{uid} was finished, but v{volume} is live"));
             }
             world.pods[pod].in_api = false;
@@ -167,12 +205,19 @@ impl Cluster for Sim {
 
     async fn offer(&self, proofs: &[Released]) -> Answer<()> {
         self.begin(Call::RemoveFromVolumesInUse).await?;
-        let ids: Vec<VolumeId> = proofs.iter().map(|proof| proof.volume().clone()).collect();
+        let mut ids: Vec<VolumeId> = proofs.iter().map(|proof| proof.volume().clone()).collect();
+        if self.has(Flaw::RemovesNameOnce) {
+            let world = self.world.borrow();
+            ids.retain(|id| !world.volumes[world.volume(id)].offered);
+        }
         self.api(move |world| {
             for volume in ids.iter().map(|id| world.volume(id)).collect::<Vec<_>>() {
                 world.say(format!("offer v{volume}"));
                 world.require(!world.can_write(volume), 1, || format!("v{volume} offered live"));
                 world.require(!world.is_kept(volume), 4, || format!("v{volume} was to be kept"));
+                world.require(!world.volumes[volume].is_mapped, 9, || {
+                    format!("v{volume} is mapped")
+                });
                 (world.volumes[volume].in_use, world.volumes[volume].offered) = (false, true);
             }
         })
@@ -206,9 +251,25 @@ impl Host for Sim {
         pending().await
     }
 
-    async fn glance(&self, _pods: &[PodUid], _volumes: &[Volume]) -> Answer<HostSnapshot> {
+    async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Answer<HostSnapshot> {
+        Ok(self.read(pods, volumes).await?.0)
+    }
+
+    async fn read(&self, _pods: &[PodUid], _volumes: &[Volume]) -> Answer<HostReading> {
         self.begin(Call::ReadHost).await?;
-        self.call(|world| Ok(world.host_snapshot())).await
+        let read = self.call(|world| Ok((world.host_snapshot(), world.start_times())));
+        let (mut host, mut starts) = read.await?;
+        match self.flaw {
+            Some(Flaw::IgnoresContainers) => host.pods.values_mut().for_each(|it| it.writers = 0),
+            Some(Flaw::IgnoresEarlierRestart) => starts.pods.values_mut().for_each(|it| *it = 99),
+            Some(Flaw::IgnoresRestart)
+                if self.world.borrow().pods.iter().any(|it| it.was_listed_anew) =>
+            {
+                starts.kubelet = Some(0);
+            }
+            _ => {}
+        }
+        Ok((host, starts))
     }
 
     async fn outsiders(&self, of: &[UsedVolume]) -> Answer<BTreeMap<VolumeId, Vec<Holder>>> {
@@ -241,7 +302,7 @@ impl Host for Sim {
 
     async fn inspect(&self, of: &[UsedVolume]) -> Answer<BTreeMap<VolumeId, Evidence>> {
         self.begin(Call::Scan).await?;
-        let (of, skips_proof) = (of.to_vec(), self.skips_proof);
+        let (of, skips_proof) = (of.to_vec(), self.has(Flaw::SkipsProof));
         let takes = self.world.borrow().broken.scan_takes;
         let answer = self.call(move |world| {
             let read = |subject: &UsedVolume| {
@@ -365,6 +426,15 @@ impl Host for Sim {
         })
         .await
     }
+
+    async fn tear_down_ahead(&self, of: &UsedVolume) -> Answer<()> {
+        self.tear_down(of, Teardown::Driver).await?;
+        let world = &mut *self.world.borrow_mut();
+        let volume = world.volume(&of.volume.id);
+        world.say(format!("v{volume} went ahead"));
+        world.volumes[volume].is_mapped |= self.has(Flaw::BypassesDriver);
+        Ok(())
+    }
 }
 
 impl World {
@@ -399,8 +469,17 @@ impl World {
         }
     }
 
+    fn start_times(&self) -> StartTimes {
+        let running = self.pods.iter().filter(|pod| pod.sandbox || pod.writes);
+        StartTimes {
+            kubelet: (self.kubelet.state != KubeletState::Dead).then_some(self.kubelet.started),
+            pods: running.map(|pod| (pod.object.uid.clone(), pod.sandbox_started)).collect(),
+        }
+    }
+
     fn holders(&self, id: &VolumeId) -> Vec<Holder> {
-        let holder = |_| Holder { pid: Some(7), command: "backup".into(), how: "open file".into() };
+        let holder =
+            |_| Holder { pid: Some(7), command: self.holder.into(), how: "open file".into() };
         self.volumes[self.volume(id)].outsider.map(holder).into_iter().collect()
     }
 

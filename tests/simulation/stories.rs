@@ -9,7 +9,9 @@ use unmoor::release;
 
 use crate::schedule::{order, release, release_until};
 use crate::seams::Sim;
-use crate::story::{TIME, after, all_move, finished_within, hold, on_nodes, reasons_are, said};
+use crate::story::{
+    TIME, after, all_move, finished_within, hold, on_nodes, reasons_are, said, warnings,
+};
 use crate::world::{Kind, KubeletState, World, seconds};
 
 #[test]
@@ -285,7 +287,7 @@ fn a_shutdown_reads_a_budget_before_it_breaches_it() {
         after(|world| world.budget = Some(0)),
         |world, record| {
             let note = format!("a budget allows 0 of {}", world.pods.len());
-            finished_within(15)(world, record) && record.notes == [note]
+            finished_within(15)(world, record) && warnings(record) == [note]
         },
     );
 }

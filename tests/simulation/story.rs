@@ -20,10 +20,12 @@ pub fn on_nodes(
 ) {
     let mut told = 0;
     for seed in 0..5_000 {
-        let (record, world) = simulate(seed, trigger, false, async |sim| {
+        let (record, world) = simulate(seed, trigger, None, async |sim| {
             for pod in &mut sim.world.borrow_mut().pods {
                 (pod.exits_after, pod.arrives) = (Some(seconds(1)), None);
             }
+            // A story breaks what it likes.
+            sim.world.borrow_mut().has_had_mishap = true;
             let fits = fits(&sim.world.borrow());
             if fits { Some(story(sim).await) } else { None }
         });
@@ -79,6 +81,16 @@ pub fn first_of(world: &World, kind: Kind) -> Option<usize> {
 
 pub fn reasons_are(record: &Record, text: &str) -> bool {
     record.volumes.iter().all(|volume| volume.reason.as_deref() == Some(text))
+}
+
+/// The notes but for those that say which path a volume took.
+pub fn warnings(record: &Record) -> Vec<&str> {
+    record
+        .notes
+        .iter()
+        .map(String::as_str)
+        .filter(|note| !note.starts_with("ordinary path"))
+        .collect()
 }
 
 pub fn time_of(record: &Record, step: Step) -> u64 {

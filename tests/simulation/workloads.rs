@@ -9,7 +9,8 @@ use unmoor::model::{Record, Trigger};
 use crate::schedule::{release, release_until};
 use crate::seams::Sim;
 use crate::story::{
-    TIME, after, all_move, finished_within, first_of, is_pair, on_nodes, said, stops, within,
+    TIME, after, all_move, finished_within, first_of, is_pair, on_nodes, said, stops, warnings,
+    within,
 };
 use crate::world::{Kind, KubeletState, OwnShutdown, World, seconds};
 
@@ -200,7 +201,7 @@ fn slow_unstage() {
         });
         on_nodes(Trigger::Shutdown, all_move, story, |world, record| {
             finished_within(26)(world, record)
-                && record.notes.is_empty()
+                && warnings(record).is_empty()
                 && !said(world, "tear Unmount")
         });
     }

@@ -31,6 +31,14 @@ pub struct World {
     /// The agent's cache, which may lag.
     pub view: Snapshot,
     pub attachments: BTreeMap<VolumeId, Attachment>,
+    pub acknowledged: BTreeSet<PodUid>,
+    /// Orders the starts of processes.
+    pub starts: u64,
+    /// The attach/detach controller looks only this often.
+    pub controller_period: Duration,
+    pub has_had_mishap: bool,
+    /// The command of every outsider.
+    pub holder: &'static str,
     /// Each call that unmoor has made, in milliseconds from the start.
     pub calls: Vec<(Call, u128)>,
     pub violations: Vec<String>,
@@ -65,6 +73,7 @@ pub enum Call {
     Taint,
     Refresh,
     CheckAttacher,
+    CheckMounts,
     Delete,
     ForceDelete,
     RemoveFromVolumesInUse,
@@ -93,6 +102,13 @@ pub struct SimKubelet {
     /// The publishes that it takes to be mounted, as (volume, pod).
     pub trusted: BTreeSet<(usize, usize)>,
     pub next_status: Duration,
+    pub started: u64,
+    /// It writes `status.observedGeneration`.
+    pub acknowledges: bool,
+    /// A sync that is under way goes on this long after a deletion.
+    pub sync_takes: Duration,
+    /// The pods whose volumes it wants: each that it has listed, until its sandbox has stopped.
+    pub desired: BTreeSet<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -131,6 +147,14 @@ pub struct SimPod {
     pub arrives: Option<Duration>,
     pub writes: bool,
     pub sandbox: bool,
+    pub sandbox_started: u64,
+    pub sandbox_stops_after: Duration,
+    pub sandbox_stop_began: Option<Instant>,
+    /// When a kubelet first heard of its deletion.
+    pub deletion_heard: Option<Instant>,
+    pub acknowledged: bool,
+    /// A kubelet that began after its deletion has listed it.
+    pub was_listed_anew: bool,
     /// None ignores SIGTERM.
     pub exits_after: Option<Duration>,
     pub signalled: Option<Instant>,
@@ -151,6 +175,10 @@ pub struct SimVolume {
     pub in_use: bool,
     pub stage_dir: bool,
     pub staged: bool,
+    /// The driver has a session or a lock, which an unmount alone leaves.
+    pub is_mapped: bool,
+    /// Its driver sets `requiresRepublish`.
+    pub republishes: bool,
     /// When the driver was first asked to unstage it.
     pub unstage_began: Option<Instant>,
     /// Each pod's directory, and whether it is mounted.
@@ -210,6 +238,11 @@ impl World {
             blocked: 0,
             view: Snapshot::default(),
             attachments: BTreeMap::new(),
+            acknowledged: BTreeSet::new(),
+            starts: 1,
+            controller_period: Duration::ZERO,
+            has_had_mishap: false,
+            holder: "backup",
             calls: Vec::new(),
             violations: Vec::new(),
             log: Vec::new(),
@@ -223,7 +256,8 @@ impl World {
             world.stage(staged_with_no_pod);
         }
         let running = world.pods.iter().enumerate().filter(|(_, pod)| pod.in_api);
-        world.kubelet.wanted = Some(running.map(|(index, _)| index).collect());
+        world.kubelet.desired = running.map(|(index, _)| index).collect();
+        world.kubelet.wanted = Some(world.kubelet.desired.clone());
         world.update_view();
         world
     }
@@ -238,6 +272,7 @@ impl World {
     fn stage(&mut self, volume: usize) {
         let volume = &mut self.volumes[volume];
         (volume.staged, volume.stage_dir, volume.in_use) = (true, true, volume.attaches);
+        volume.is_mapped = true;
         volume.attachment = if volume.attaches { Attachment::Attached } else { Attachment::Gone };
     }
 
@@ -281,6 +316,12 @@ impl World {
             arrives: is_late.then(|| Duration::from_millis(rng.u64(..600))),
             writes: !is_late,
             sandbox: !is_late,
+            sandbox_started: 1,
+            sandbox_stops_after: Duration::ZERO,
+            sandbox_stop_began: None,
+            deletion_heard: None,
+            acknowledged: false,
+            was_listed_anew: false,
             exits_after: (rng.u8(..5) > 0).then(|| Duration::from_millis(rng.u64(..3000))),
             signalled: None,
             kill_at: None,
@@ -333,11 +374,31 @@ impl World {
         self.pods[pod].writes || is_wanted
     }
 
+    /// The kubelet wants it for a pod that it is terminating, and does not take it for mounted.
+    pub fn has_pending_mount(&self, volume: usize, pod: usize) -> bool {
+        let own = &self.pods[pod];
+        self.kubelet.desired.contains(&pod)
+            && !self.kubelet.trusted.contains(&(volume, pod))
+            && (own.sandbox || own.writes || (own.in_api && !own.object.finished))
+    }
+
     pub fn can_write(&self, volume: usize) -> bool {
         self.volumes[volume].mounts() > 0
-            || self.volumes[volume].outsider.is_some()
             || self.volumes[volume].is_busy()
+            || self.users(volume).any(|(pod, _)| self.has_pending_mount(volume, pod))
+            || self.has_writer(volume)
+    }
+
+    fn has_writer(&self, volume: usize) -> bool {
+        self.volumes[volume].outsider.is_some()
             || self.users(volume).any(|(index, _)| self.can_run(index))
+    }
+
+    /// What `safety` assumes: a new kubelet may be quicker than any reading, and mounts with no
+    /// container. Only `volumesInUse` can be held to more.
+    pub fn is_live(&self, volume: usize) -> bool {
+        let is_excused = self.users(volume).any(|(_, pod)| pod.was_listed_anew);
+        if is_excused { self.has_writer(volume) } else { self.can_write(volume) }
     }
 
     /// A pod that stays uses it, so it stays too.
@@ -366,7 +427,22 @@ impl World {
         false
     }
 
+    /// Most ticks change nothing, and must not pay for a copy.
+    fn is_view_current(&self) -> bool {
+        let listed = self.pods.iter().filter(|pod| pod.in_api).map(|pod| &pod.object);
+        listed.eq(&self.view.pods)
+            && self.pods.iter().filter(|pod| pod.acknowledged).count() == self.acknowledged.len()
+            && self.volumes.iter().all(|volume| {
+                self.view.in_use.contains(&volume.id) == volume.in_use
+                    && self.attachments.get(&volume.id) == Some(&volume.attachment)
+            })
+            && !self.view.node.is_empty()
+    }
+
     pub fn update_view(&mut self) -> bool {
+        if self.is_view_current() {
+            return false;
+        }
         let pods: Vec<Pod> =
             self.pods.iter().filter(|p| p.in_api).map(|p| p.object.clone()).collect();
         let in_use: BTreeSet<VolumeId> =
@@ -376,8 +452,9 @@ impl World {
         let view = Snapshot { node: "node".into(), pods, volumes, in_use };
         let attachments =
             self.volumes.iter().map(|v| (v.id.clone(), v.attachment.clone())).collect();
-        let changed = view != self.view || attachments != self.attachments;
-        (self.view, self.attachments) = (view, attachments);
-        changed
+        let acknowledged = self.pods.iter().filter(|pod| pod.acknowledged);
+        let acknowledged = acknowledged.map(|pod| pod.object.uid.clone()).collect();
+        (self.view, self.attachments, self.acknowledged) = (view, attachments, acknowledged);
+        true
     }
 }

@@ -71,6 +71,7 @@ type Listed = (u64, Result<(), ApiError>);
 pub struct Feed {
     asked: watch::Sender<u64>,
     answered: watch::Receiver<Listed>,
+    paused: watch::Sender<bool>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -78,17 +79,24 @@ impl Feed {
     pub fn start(source: impl Source) -> Self {
         let (asked, mut rounds) = watch::channel(1);
         let (answer, answered) = watch::channel((0, Ok(())));
+        let (paused, mut pauses) = watch::channel(false);
         let task = tokio::task::spawn_local(async move {
             loop {
-                let round = *rounds.borrow_and_update();
+                let (round, is_paused) = (*rounds.borrow_and_update(), *pauses.borrow_and_update());
                 tokio::select! {
                     biased;
                     asked = rounds.changed() => if asked.is_err() { return },
-                    () = follow(&source, |result| { let _ = answer.send((round, result)); }) => {}
+                    Ok(()) = pauses.changed() => {}
+                    () = follow(&source, |it| drop(answer.send((round, it)))), if !is_paused => {}
                 }
             }
         });
-        Self { asked, answered, _task: AbortOnDropHandle::new(task) }
+        Self { asked, answered, paused, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// After a pause it lists again.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.paused.send_replace(is_paused);
     }
 
     /// Abandons whatever is under way, which may be hanging, and resolves with the outcome of a

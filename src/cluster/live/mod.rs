@@ -4,6 +4,7 @@
 
 mod attacher;
 mod feed;
+mod pending;
 mod sources;
 mod view;
 mod writes;
@@ -22,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::feed::Feed;
 use self::sources::{OneAttachment, OwnNode, OwnPods, Shared, ViewPart};
 use super::{ApiError, budgets, longhorn};
-use crate::model::{Attachment, Pod, Snapshot, Trigger, VolumeId};
+use crate::model::{Acknowledgement, Attachment, Pod, Snapshot, Trigger, VolumeId};
 use crate::release::{Cluster, Failure};
 use crate::safety::{PodReleased, Released};
 
@@ -51,6 +52,10 @@ struct Followed {
 /// seconds. Then the watches on attachments end.
 #[must_use]
 pub struct Releasing(Live);
+
+/// The view stands still until it is dropped.
+#[must_use]
+pub(crate) struct Paused(Live);
 
 impl Live {
     /// Starts the watches on the current `LocalSet`, and does not wait for an answer.
@@ -100,6 +105,21 @@ impl Live {
         self.0.shared.releases.update(|count| count + 1);
         Releasing(self.clone())
     }
+
+    pub(crate) fn pause(&self) -> Paused {
+        self.set_paused(true);
+        Paused(self.clone())
+    }
+
+    fn set_paused(&self, is_paused: bool) {
+        [&self.0.node, &self.0.pods].iter().for_each(|feed| feed.set_paused(is_paused));
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        self.0.set_paused(false);
+    }
 }
 
 impl Drop for Releasing {
@@ -145,6 +165,16 @@ impl Cluster for Live {
 
     fn sidecars(&self, pod: &Pod) -> Vec<String> {
         self.0.shared.view.borrow().sidecars(pod)
+    }
+
+    fn acknowledgement(&self, pod: &Pod) -> Acknowledgement {
+        self.0.shared.view.borrow().acknowledgement(pod)
+    }
+
+    async fn pending_mount(&self, pod: &Pod) -> Result<Option<String>, Failure> {
+        let claims = self.0.shared.view.borrow().claims(pod);
+        let claims = claims.ok_or_else(|| Failure(format!("pod {pod} had gone")))?;
+        Ok(pending::mount(self.client(), pod, &claims).await?)
     }
 
     async fn close_node(&self, trigger: Trigger) -> Result<(), Failure> {

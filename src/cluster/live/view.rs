@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 
 use crate::cluster::node;
 use crate::cluster::snapshot::{Claim, add_pod};
-use crate::model::{Pod, PodUid, Snapshot, Volume, VolumeId};
+use crate::model::{Acknowledgement, Pod, PodUid, Snapshot, Volume, VolumeId};
 use crate::objects::convert::{Draft, OwnPod};
 
 /// A namespace and a name.
@@ -25,6 +25,7 @@ pub struct View {
 struct CachedPod {
     draft: Draft,
     sidecars: Vec<String>,
+    acknowledgement: Acknowledgement,
     claims: BTreeMap<String, Claim>,
     /// Claims to read: new ones, and unbound ones whenever the pod changes.
     unread: BTreeSet<String>,
@@ -51,7 +52,7 @@ impl View {
         pods.into_iter().for_each(|pod| self.put_pod(pod));
     }
 
-    pub fn put_pod(&mut self, OwnPod { draft, sidecars }: OwnPod) {
+    pub fn put_pod(&mut self, OwnPod { draft, sidecars, acknowledgement }: OwnPod) {
         let key = key(&draft);
         if self.pods.get(&key).is_some_and(|old| old.draft.pod.uid != draft.pod.uid) {
             self.remove_pod(&key);
@@ -61,7 +62,7 @@ impl View {
             .filter(|name| matches!(claims.get(*name), None | Some(Claim::Unbound)))
             .cloned()
             .collect();
-        self.pods.insert(key, CachedPod { draft, sidecars, claims, unread });
+        self.pods.insert(key, CachedPod { draft, sidecars, acknowledgement, claims, unread });
     }
 
     pub fn remove_pod(&mut self, key: &Key) {
@@ -110,8 +111,21 @@ impl View {
     }
 
     pub fn sidecars(&self, pod: &Pod) -> Vec<String> {
+        self.entry(pod).map(|entry| entry.sidecars.clone()).unwrap_or_default()
+    }
+
+    pub fn acknowledgement(&self, pod: &Pod) -> Acknowledgement {
+        self.entry(pod).map(|entry| entry.acknowledgement).unwrap_or_default()
+    }
+
+    /// None for a pod that has gone.
+    pub fn claims(&self, pod: &Pod) -> Option<Vec<String>> {
+        self.entry(pod).map(|entry| entry.draft.claims.clone())
+    }
+
+    fn entry(&self, pod: &Pod) -> Option<&CachedPod> {
         let entry = self.pods.get(&(pod.namespace.clone(), pod.name.clone()));
-        entry.map(|entry| entry.sidecars.clone()).unwrap_or_default()
+        entry.filter(|entry| entry.draft.pod.uid == pod.uid)
     }
 
     fn in_use(&self) -> BTreeSet<VolumeId> {
@@ -134,7 +148,8 @@ mod tests {
 
     fn draft(uid: &str) -> OwnPod {
         let pod = Pod { name: "db-0".into(), uid: PodUid(uid.into()), ..Pod::default() };
-        OwnPod { draft: Draft { pod, claims: vec!["data".into()] }, sidecars: Vec::new() }
+        let (sidecars, acknowledgement) = Default::default();
+        OwnPod { draft: Draft { pod, claims: vec!["data".into()] }, sidecars, acknowledgement }
     }
 
     fn volume() -> Volume {

@@ -43,6 +43,7 @@ struct Spec {
     tolerations: Option<Vec<core::Toleration>>,
     termination_grace_period_seconds: Option<i64>,
     restart_policy: Option<String>,
+    security_context: Option<core::PodSecurityContext>,
     volumes: Option<Vec<core::Volume>>,
     containers: Option<Vec<Container>>,
 }
@@ -94,6 +95,7 @@ impl From<Fields> for LeanPod {
                 tolerations: spec.tolerations,
                 termination_grace_period_seconds: spec.termination_grace_period_seconds,
                 restart_policy: spec.restart_policy,
+                security_context: spec.security_context,
                 volumes: spec.volumes,
                 containers: spec.containers.into_iter().flatten().map(container).collect(),
                 ..Default::default()

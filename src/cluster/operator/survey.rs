@@ -18,7 +18,7 @@ use crate::cluster::snapshot::{self, Claim};
 use crate::cluster::{ApiError, all, call, collect, for_each, landing, longhorn, node, permitted};
 use crate::doctor::placement::{CandidateNode, PodConstraints};
 use crate::doctor::survey::{Details, Overrides, PodStates, Survey, SurveyedNode};
-use crate::model::Scope;
+use crate::model::{Scope, marks};
 use crate::objects::attachment::Attachment;
 use crate::objects::budget::{Budget, holds_unready_pods};
 use crate::objects::convert::{self, Draft};
@@ -55,6 +55,9 @@ impl Survey {
             let name = node.name_any();
             let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
             survey.kubelets.extend(info.map(|info| (name.clone(), info.kubelet_version.clone())));
+            let kubelet: Option<marks::KubeletSettings> = node::annotation(node, marks::STATUS);
+            let seconds = kubelet.and_then(|it| it.kubelet_status_seconds);
+            details.status_seconds.extend(seconds.map(|it| (name.clone(), it)));
             if is_subject(&name) {
                 details.unreadable_marks.extend(node::unreadable_marks(node));
                 survey.subjects.insert(name, SurveyedNode::of(node, overrides));

@@ -7,3 +7,4 @@ pub mod health;
 pub mod install;
 pub mod layout;
 pub mod running;
+pub mod status_period;

@@ -1,6 +1,7 @@
 //! Finds the kubelet's process, under whichever name its distribution runs it.
 
 use std::path::PathBuf;
+use std::time::Duration;
 use std::{fs, io};
 
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
@@ -13,6 +14,7 @@ pub const MICROK8S_DIRECTORY: &str = "/var/snap/microk8s/common/var/lib/kubelet"
 pub const K3S_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
 pub const MICROK8S_SOCKET: &str = "/var/snap/microk8s/common/run/containerd.sock";
 const HEALTHZ_PORT: u16 = 10248;
+const STATUS_PERIOD: &str = "node-status-update-frequency";
 
 #[derive(Clone, Debug)]
 pub struct KubeletProcess {
@@ -29,6 +31,9 @@ pub struct Flags {
     pub directory_is_certain: bool,
     pub runtime_socket: Option<PathBuf>,
     pub config_file: Option<PathBuf>,
+    /// Drop-ins may override that file.
+    pub has_config_directory: bool,
+    pub status_period: Option<Duration>,
     pub healthz_port: u16,
     pub hosts_api: bool,
 }
@@ -69,11 +74,14 @@ impl Flags {
         };
         let directory = flag("root-dir").or_else(|| passed_on("root-dir"));
         let port = flag("healthz-port").or_else(|| passed_on("healthz-port"));
+        let period = flag(STATUS_PERIOD).or_else(|| passed_on(STATUS_PERIOD));
         Some(Self {
             directory: directory.unwrap_or(default).into(),
             directory_is_certain: directory.is_some() || command == "kubelet",
             runtime_socket: flag("container-runtime-endpoint").or(socket).map(socket_path),
             config_file: flag("config").map(PathBuf::from),
+            has_config_directory: flag("config-dir").is_some(),
+            status_period: period.and_then(|period| humantime::parse_duration(period).ok()),
             healthz_port: port.and_then(|port| port.parse().ok()).unwrap_or(HEALTHZ_PORT),
             hosts_api,
         })

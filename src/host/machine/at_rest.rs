@@ -70,6 +70,11 @@ impl Machine {
         self.kubelet.ask_now().await.unwrap_or_default()
     }
 
+    /// The kubelet's `nodeStatusUpdateFrequency`, where it can be known.
+    pub(crate) async fn status_period(&self) -> Option<Duration> {
+        self.kubelet.status_period().await
+    }
+
     /// Reads from each mounted volume. The failure names one that does not answer.
     pub async fn data_volumes_respond(&self) -> Result<(), Failure> {
         let inventory = self.inventory(Vec::new()).await.map_err(Failure::new)?;

@@ -115,7 +115,8 @@ impl Machine {
     /// Has the kernel confirm what the scan found.
     async fn finish(&self, draft: PendingEvidence, flush: Flush) -> Evidence {
         let PendingEvidence { mut evidence, devices, shares, untestable, unseen } = draft;
-        if evidence.obstacle().is_some() {
+        // A sandbox has no volume, and it is for `safety` to say whether its pod matters.
+        if (Evidence { running_pods: Vec::new(), ..evidence.clone() }).obstacle().is_some() {
             // An exclusive open would fail anyway, and could get in the driver's way.
             if let (Backing::Idle, Some(device)) = (&evidence.backing, devices.first()) {
                 evidence.backing = Backing::Busy(format!("{} is in use", device.path));

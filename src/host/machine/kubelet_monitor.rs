@@ -8,10 +8,10 @@ use std::time::Duration;
 use anyhow::ensure;
 use tokio::time::Instant;
 
-use super::KERNEL_LIMIT;
-use crate::host::kubelet::health;
+use super::{DISK_LIMIT, KERNEL_LIMIT};
 use crate::host::kubelet::install::Install;
 use crate::host::kubelet::running::KubeletProcess;
+use crate::host::kubelet::{health, status_period};
 use crate::host::takeover::cri;
 use crate::host::threads::Threads;
 use crate::host::{files, system};
@@ -85,9 +85,10 @@ impl KubeletMonitor {
         Ok(())
     }
 
-    /// Waits for no answer, but asks in the background for the next caller.
-    pub async fn last_known(self: &Arc<Self>) -> io::Result<Kubelet> {
-        let Some(running) = self.running().await? else { return Ok(Kubelet::Absent) };
+    /// With when it began. Waits for no answer, but asks in the background for the next caller.
+    pub async fn last_known(self: &Arc<Self>) -> io::Result<(Kubelet, Option<u64>)> {
+        let Some(running) = self.running().await? else { return Ok((Kubelet::Absent, None)) };
+        let started = running.process.started;
         let mut known = lock(&self.known);
         let answer = known.answer.filter(|(when, _)| when.elapsed() < ANSWER_LASTS);
         if !known.asking && answer.is_none_or(|(when, _)| when.elapsed() >= ASK_EVERY) {
@@ -98,7 +99,13 @@ impl KubeletMonitor {
                 lock(&this.known).asking = false;
             });
         }
-        Ok(answer.map(|(_, answer)| answer).unwrap_or_default())
+        Ok((answer.map(|(_, answer)| answer).unwrap_or_default(), Some(started)))
+    }
+
+    pub async fn status_period(&self) -> Option<Duration> {
+        let flags = self.running().await.ok()??.flags;
+        let read = move || Ok(status_period::read(&flags));
+        self.threads.run("status period", DISK_LIMIT, read).await.ok()?
     }
 
     pub async fn ask_now(&self) -> io::Result<Kubelet> {

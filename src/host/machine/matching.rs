@@ -2,11 +2,10 @@
 //! would take a running pod for a stopped one, and its processes for other holders.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::{fs, io};
 
 use super::Machine;
-use crate::host::cgroup::PodCgroups;
+use crate::host::cgroup::{PodCgroups, is_container_of};
 use crate::host::process::Process;
 use crate::host::{files, mountinfo};
 use crate::model::PodUid;
@@ -50,8 +49,7 @@ fn containers_of(mut pods: BTreeSet<PodUid>) -> io::Result<BTreeMap<PodUid, Stri
             && seen.insert(namespace)
             && let Ok(table) = fs::read(format!("/proc/{pid}/mountinfo"))
             && let mounts = mountinfo::parse(&table)?
-            && let Some(pod) =
-                pods.iter().find(|pod| mounts.iter().any(|it| is_file_of(pod, &it.root))).cloned()
+            && let Some(pod) = pods.iter().find(|pod| is_container_of(pod, &mounts)).cloned()
             && let Some(process) = Process::read(pid)?
             && process.pod()?.is_none_or(|own| own == pod)
             && let Some(cgroup) = process.cgroups()?.lines().last()
@@ -62,10 +60,4 @@ fn containers_of(mut pods: BTreeSet<PodUid>) -> io::Result<BTreeMap<PodUid, Stri
         }
     }
     Ok(found)
-}
-
-/// The kubelet binds these into each container: its `/etc/hosts` and its termination log.
-fn is_file_of(pod: &PodUid, path: &Path) -> bool {
-    let mut rest = path.iter().skip_while(|name| **name != *pod.0).skip(1);
-    rest.next().is_some_and(|name| name == "etc-hosts" || name == "containers")
 }

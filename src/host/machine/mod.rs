@@ -17,8 +17,9 @@ use std::time::Duration;
 
 use self::containers::Containers;
 use self::kubelet_monitor::KubeletMonitor;
+use self::teardown::Lookups;
 use super::block::Flush;
-use super::cgroup::PodCgroups;
+use super::cgroup::{Census, PodCgroups};
 use super::files::{self, about};
 use super::inventory::Inventory;
 use super::journal::Journal;
@@ -32,9 +33,9 @@ use super::takeover::cri::Hooks;
 use super::threads::Threads;
 use crate::lock;
 use crate::model::{PodUid, Volume};
-use crate::release::ports::{Force, PerVolume, Stop, StopOrder, Stopped, Teardown};
+use crate::release::ports::{Force, HostReading, PerVolume, Stop, StopOrder, Stopped, Teardown};
 use crate::release::{Failure, Host};
-use crate::safety::{Evidence, Holder, HostSnapshot, PodHolder, UsedVolume};
+use crate::safety::{Evidence, Holder, HostSnapshot, PodHolder, StartTimes, UsedVolume};
 
 pub use inspection::{Report, VolumeReport};
 
@@ -62,6 +63,7 @@ pub struct Machine {
     slow_devices: Arc<Mutex<BTreeMap<String, Duration>>>,
     mount_watch: MountWatch,
     path_watch: PathWatch,
+    lookups: Lookups,
 }
 
 impl Machine {
@@ -104,6 +106,7 @@ impl Machine {
             slow_devices: Arc::default(),
             mount_watch: MountWatch::new()?,
             path_watch: PathWatch::new(threads.clone()),
+            lookups: Lookups::default(),
             threads,
         })
     }
@@ -170,9 +173,9 @@ impl Machine {
         self.threads.run(name, KERNEL_LIMIT, || work(PodCgroups::find(&mountinfo::read()?)?)).await
     }
 
-    async fn snapshot(&self, pods: &[PodUid], volumes: &[Volume]) -> io::Result<HostSnapshot> {
+    async fn snapshot(&self, pods: &[PodUid], volumes: &[Volume]) -> io::Result<HostReading> {
         // Read first: what a kubelet that is absent now has started shows in the readings below.
-        let kubelet = self.kubelet.last_known().await?;
+        let (kubelet, started) = self.kubelet.last_known().await?;
         let inventory = self.inventory(volumes.to_vec()).await?;
         let volumes: BTreeMap<_, _> =
             inventory.present().map(|(id, local)| (id.clone(), local.footprint(id))).collect();
@@ -181,18 +184,21 @@ impl Machine {
         let count = move || {
             let cgroups = PodCgroups::find(&inventory.mounts)?;
             let mut pods = BTreeMap::new();
+            let mut starts = StartTimes { kubelet: started, ..StartTimes::default() };
             let mut watched: BTreeSet<_> =
                 inventory.slot_directories().filter(|_| inventory.listed).collect();
             for pod in wanted {
-                let (processes, events) = cgroups.count(&pod)?;
+                let Census { processes, started, events } = cgroups.count(&pod)?;
+                starts.pods.extend(started.map(|it| (pod.clone(), it)));
                 pods.insert(pod, processes);
                 watched.extend(events);
             }
-            Ok((pods, watched))
+            Ok((pods, starts, watched))
         };
-        let (pods, watched) = self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
+        let (pods, starts, watched) = self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
         self.path_watch.follow(watched);
-        Ok(HostSnapshot { kubelet, kubelet_hosts_api: self.kubelet_hosts_api(), pods, volumes })
+        let kubelet_hosts_api = self.kubelet_hosts_api();
+        Ok((HostSnapshot { kubelet, kubelet_hosts_api, pods, volumes }, starts))
     }
 }
 
@@ -205,6 +211,10 @@ impl Host for Machine {
     }
 
     async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostSnapshot, Failure> {
+        Ok(self.read(pods, volumes).await?.0)
+    }
+
+    async fn read(&self, pods: &[PodUid], volumes: &[Volume]) -> Result<HostReading, Failure> {
         self.snapshot(pods, volumes).await.map_err(Failure::new)
     }
 
@@ -264,5 +274,9 @@ impl Host for Machine {
             _ => self.unmount(of).await.map_err(anyhow::Error::from),
         }
         .map_err(Failure::new)
+    }
+
+    async fn tear_down_ahead(&self, of: &UsedVolume) -> Result<(), Failure> {
+        self.tear_down_ahead_of_kubelet(of).await.map_err(Failure::new)
     }
 }

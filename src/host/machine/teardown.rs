@@ -1,27 +1,39 @@
 //! Takes a volume's mounts down in the kubelet's order, and ends other holders.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::path::PathBuf;
 use std::slice::from_ref;
+use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
+use futures::TryFutureExt;
 use nix::sys::signal::Signal;
 
 use super::{KERNEL_LIMIT, Machine};
 use crate::host::block::{Flush, Loop};
-use crate::host::inventory::LocalVolume;
+use crate::host::files::{about, present};
+use crate::host::inventory::{Inventory, LocalVolume};
 use crate::host::kubelet::layout::Slot;
-use crate::host::mountinfo::Mount;
+use crate::host::mountinfo::{self, Mount};
 use crate::host::namespace::Namespace;
 use crate::host::proof::{self, Hold};
+use crate::host::single_flight::SingleFlight;
 use crate::host::source::Source;
 use crate::host::takeover::csi::Driver;
 use crate::host::takeover::unmount;
-use crate::release::ports::Force;
+use crate::release::ports::{Failure, Force};
 use crate::safety::UsedVolume;
 
 /// The last unmount writes back all that is cached. The caller may give up sooner.
 const UNMOUNT_LIMIT: Duration = Duration::from_secs(120);
+
+/// A pod's volumes are torn down at the same moment, and would each look these up.
+#[derive(Default)]
+pub(super) struct Lookups {
+    drivers: SingleFlight<String, Result<Driver, Failure>>,
+    inventory: SingleFlight<(), Result<Arc<Inventory>, Failure>>,
+}
 
 impl Machine {
     async fn local(&self, of: &UsedVolume) -> io::Result<LocalVolume> {
@@ -47,7 +59,26 @@ impl Machine {
     }
 
     pub(super) async fn tear_down_by_driver(&self, of: &UsedVolume) -> anyhow::Result<()> {
-        let mut local = self.local(of).await?;
+        self.call_driver(of, self.local(of).await?).await
+    }
+
+    /// A kubelet that takes the volume for staged would have the bare directory bound into a new
+    /// pod. Without it that mount fails. Many drivers remove it themselves, and the kubelet's own
+    /// record beside it stays.
+    pub(super) async fn tear_down_ahead_of_kubelet(&self, of: &UsedVolume) -> anyhow::Result<()> {
+        // The reading that allowed this has put the name of every volume in the journal.
+        let take = async { self.inventory(Vec::new()).await.map(Arc::new).map_err(Failure::new) };
+        let inventory = self.lookups.inventory.run((), take).await?;
+        let local = inventory.volumes.get(&of.volume.id).cloned().unwrap_or_default();
+        let staged = local.slots.iter().filter(|slot| matches!(slot, Slot::Stage { .. }));
+        let points = Vec::from_iter(staged.map(|slot| self.directory.join(slot.path())));
+        self.call_driver(of, local).await?;
+        let remove =
+            |it: &PathBuf| present(fs::remove_dir(it)).map(drop).map_err(about(it.display()));
+        Ok(self.unmounting(of, move || points.iter().try_for_each(remove)).await?)
+    }
+
+    async fn call_driver(&self, of: &UsedVolume, mut local: LocalVolume) -> anyhow::Result<()> {
         let slots = std::mem::take(&mut local.slots);
         if slots.is_empty() {
             return Ok(());
@@ -55,10 +86,13 @@ impl Machine {
         let slot_of = |mount: &Mount| Slot::at(&self.directory, &mount.point);
         let is_bind = |slot| matches!(slot, Slot::SubPath { .. } | Slot::BlockBind { .. });
         local.mounts.retain(|it| slot_of(it).is_some_and(is_bind));
-        self.unmount_here(of, local).await?;
+        if !local.mounts.is_empty() || !local.loops.is_empty() {
+            self.unmount_here(of, local).await?;
+        }
 
         let (id, named) = (&of.volume.id, self.kubelet.install().named);
-        let driver = Driver::find(&self.threads, &self.directory, &id.driver).await?;
+        let find = Driver::find(&self.threads, &self.directory, &id.driver).map_err(Failure::new);
+        let driver = self.lookups.drivers.run(id.driver.clone(), find).await?;
         let is_publish =
             |slot: &Slot| matches!(slot, Slot::Publish { .. } | Slot::BlockPublish { .. });
         let mut unpublished = Ok(());
@@ -67,7 +101,9 @@ impl Machine {
             unpublished = unpublished.and(answer);
         }
         // On a read-only disk a driver unmounts, and then fails to remove the directory.
-        if self.local(of).await?.mounts.iter().filter_map(slot_of).any(|slot| is_publish(&slot)) {
+        let mounts = self.threads.run("mounts", KERNEL_LIMIT, mountinfo::read).await?;
+        if mounts.iter().filter_map(slot_of).any(|slot| is_publish(&slot) && slots.contains(&slot))
+        {
             unpublished?;
             anyhow::bail!("driver {} left it published", id.driver);
         }

@@ -76,6 +76,12 @@ impl RunDir {
         }
     }
 
+    /// The path of a lock, whose file is made if it can be.
+    pub(super) fn touch(&self, name: &str) -> PathBuf {
+        let _ = OpenOptions::new().append(true).create_new(true).mode(0o600).open(self.path(name));
+        self.path(name)
+    }
+
     /// `None` while another holds it.
     pub fn try_lock(&self, name: &str) -> anyhow::Result<Option<FileLock>> {
         self.create()?;

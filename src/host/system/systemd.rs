@@ -17,6 +17,7 @@ use zbus::zvariant::{DynamicType, OwnedObjectPath, OwnedValue, Type};
 use zbus::{Message, MessageStream};
 
 use super::{bus, private};
+use crate::trigger::kubelet_down::Service;
 
 const SERVICE: &str = "org.freedesktop.systemd1";
 const PATH: &str = "/org/freedesktop/systemd1";
@@ -43,6 +44,26 @@ pub(crate) async fn version() -> anyhow::Result<Option<u32>> {
 pub async fn is_alive(unit: &str) -> anyhow::Result<bool> {
     let state: String = property(&unit_path(unit), UNIT, "ActiveState").await?;
     Ok(!matches!(state.as_str(), "inactive" | "failed"))
+}
+
+pub(crate) async fn service(unit: &str) -> anyhow::Result<Service> {
+    const OF_SERVICE: &str = "org.freedesktop.systemd1.Service";
+    let path = &unit_path(unit);
+    let time = async |interface, name: &str| {
+        property(path, interface, &format!("{name}TimestampMonotonic"))
+            .await
+            .map(Duration::from_micros)
+    };
+    let restarts = property(path, OF_SERVICE, "NRestarts").await?;
+    if property::<String>(path, UNIT, "ActiveState").await? != "failed" {
+        return Ok(Service { restarts, ..Service::default() });
+    }
+    let failed = Some(time(UNIT, "InactiveEnter").await?);
+    let left_active = time(UNIT, "ActiveExit").await?;
+    let ran = (time(OF_SERVICE, "ExecMainStart").await?, time(OF_SERVICE, "ExecMainExit").await?);
+    // Someone may have started it between these questions.
+    let failed = if is_alive(unit).await? { None } else { failed };
+    Ok(Service { failed, restarts, left_active, ran })
 }
 
 /// Whether the unit's files have changed since systemd read them.

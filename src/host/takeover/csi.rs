@@ -3,12 +3,14 @@
 //! The registry is only asked. A registration status is never sent: it can end the registrar.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
+use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
 
@@ -25,7 +27,11 @@ const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// A driver that cannot say what it can do within this time is not working on anything.
 const SILENCE: Duration = Duration::from_secs(6);
 
-pub struct Driver(Client);
+#[derive(Clone)]
+pub struct Driver {
+    client: Client,
+    stages: Arc<OnceCell<bool>>,
+}
 
 impl Driver {
     pub async fn find(threads: &Threads, kubelet_dir: &Path, name: &str) -> anyhow::Result<Self> {
@@ -45,13 +51,16 @@ impl Driver {
         let answers: FuturesUnordered<_> = sockets.into_iter().map(ask).collect();
         let endpoint = answers.filter_map(std::future::ready).next().await;
         let endpoint = endpoint.with_context(|| format!("driver {name} is not running here"))?;
-        Client::connect(threads, &endpoint).await.map(Self)
+        Ok(Self { client: Client::connect(threads, &endpoint).await?, stages: Arc::default() })
     }
 
     pub async fn stages(&self) -> anyhow::Result<bool> {
-        let all: Capabilities = self.0.ask(CAPABILITIES, Nothing {}).await?;
-        let mut calls = all.capabilities.iter().filter_map(|capability| capability.rpc.as_ref());
-        Ok(calls.any(|rpc| rpc.kind == STAGE_UNSTAGE_VOLUME))
+        let ask = async || {
+            let all: Capabilities = self.client.ask(CAPABILITIES, Nothing {}).await?;
+            let mut calls = all.capabilities.iter().filter_map(|it| it.rpc.as_ref());
+            Ok(calls.any(|rpc| rpc.kind == STAGE_UNSTAGE_VOLUME))
+        };
+        self.stages.get_or_try_init(ask).await.copied()
     }
 
     pub async fn unpublish(&self, handle: &str, path: &Path) -> anyhow::Result<()> {
@@ -67,7 +76,7 @@ impl Driver {
         let request = Undo { volume_id: handle.to_owned(), path: path.display().to_string() };
         let call = async {
             loop {
-                match self.0.call::<Nothing>(method, request.clone()).await {
+                match self.client.call::<Nothing>(method, request.clone()).await {
                     // Another call, such as the kubelet's, is at work on the volume.
                     Err(status) if status.code() == Code::Aborted => sleep(RETRY_AFTER).await,
                     answer => return answer.map(drop).map_err(|it| grpc::failure(method, &it)),
@@ -86,7 +95,7 @@ impl Driver {
     async fn falls_silent(&self) {
         loop {
             sleep(PROMPT).await;
-            let probe = self.0.call::<Capabilities>(CAPABILITIES, Nothing {});
+            let probe = self.client.call::<Capabilities>(CAPABILITIES, Nothing {});
             if timeout(SILENCE, probe).await.is_err() {
                 return;
             }

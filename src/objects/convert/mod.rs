@@ -14,7 +14,7 @@ use kube::ResourceExt;
 use serde::Deserialize;
 
 use super::selector::tolerates;
-use crate::model::{Pod, PodUid, Preference, Trigger, marks, systems};
+use crate::model::{Acknowledgement, Pod, PodUid, Preference, Trigger, marks, systems};
 
 pub(crate) use host_data::host_data;
 pub(crate) use topology::node_affinity;
@@ -52,6 +52,7 @@ pub(crate) struct OwnPod {
     pub draft: Draft,
     /// In the order in which they stop.
     pub sidecars: Vec<String>,
+    pub acknowledgement: Acknowledgement,
 }
 
 impl From<core::Pod> for OwnPod {
@@ -59,7 +60,24 @@ impl From<core::Pod> for OwnPod {
         let inits = object.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
         let sidecars = inits.filter(|init| init.restart_policy.as_deref() == Some("Always"));
         let sidecars = sidecars.rev().map(|sidecar| sidecar.name.clone()).collect();
-        Self { draft: object.into(), sidecars }
+        Self { acknowledgement: acknowledgement(&object), draft: object.into(), sidecars }
+    }
+}
+
+/// The first graceful deletion raises the generation. A condition's own field is no proof: other
+/// controllers write those.
+fn acknowledgement(object: &core::Pod) -> Acknowledgement {
+    let observed = object.status.as_ref().and_then(|status| status.observed_generation);
+    let generation = object.metadata.generation.filter(|generation| *generation > 0);
+    match observed.zip(generation) {
+        None => Acknowledgement::Unsupported,
+        Some(_) if !object.finalizers().is_empty() => Acknowledgement::LastStatusWanted,
+        Some((observed, generation))
+            if observed >= generation && object.metadata.deletion_timestamp.is_some() =>
+        {
+            Acknowledgement::Given
+        }
+        Some(_) => Acknowledgement::Awaited,
     }
 }
 

@@ -143,3 +143,24 @@ fn a_volume_is_node_bound_only_if_no_other_node_could_match() {
         assert_eq!(persistent(json!({}), spec).unwrap().node_bound, bound, "{terms}");
     }
 }
+
+#[test]
+fn only_the_pods_own_observed_generation_acknowledges_a_deletion() {
+    use Acknowledgement::*;
+    let deleted = json!({"generation": 2, "deletionTimestamp": "2026-01-01T00:00:00Z"});
+    let mut kept = deleted.clone();
+    kept["finalizers"] = json!(["batch.kubernetes.io/job-tracking"]);
+    let condition = json!({"type": "DisruptionTarget", "status": "True", "observedGeneration": 2});
+    for (metadata, status, expected) in [
+        (&deleted, json!({"observedGeneration": 2}), Given),
+        (&deleted, json!({"observedGeneration": 1, "conditions": [condition]}), Awaited),
+        (&json!({"generation": 2}), json!({"observedGeneration": 2}), Awaited),
+        (&deleted, json!({}), Unsupported),
+        (&json!({"generation": 0}), json!({"observedGeneration": 0}), Unsupported),
+        (&kept, json!({"observedGeneration": 2}), LastStatusWanted),
+    ] {
+        let object = json!({"metadata": metadata, "status": status});
+        let pod: OwnPod = serde_json::from_value(object.clone()).unwrap();
+        assert_eq!(pod.acknowledgement, expected, "{object}");
+    }
+}

@@ -28,7 +28,10 @@ fn refusal(value: &str) -> String {
 
 #[test]
 fn the_defaults_are_those_of_the_binary() {
-    assert_eq!(effective(&render(&[])), json!(Settings::default()));
+    let mut defaults = json!(Settings::default());
+    defaults["fastPath"] = json!(true);
+    assert_eq!(effective(&render(&[])), defaults);
+    assert_eq!(effective(&render(&["config.fastPath=false"]))["fastPath"], false);
 }
 
 #[test]

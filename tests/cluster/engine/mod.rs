@@ -2,6 +2,7 @@
 //! chart's own service account and policies. Only the machine is a stand-in.
 
 mod brakes;
+mod fast_path;
 mod finalizers;
 mod heap;
 mod live;

@@ -37,6 +37,33 @@ fn sidecar(name: &str, node: &str, kind: &str, image: &str) -> Value {
 }
 
 #[tokio::test]
+async fn what_would_only_be_quicker_is_suggested_and_is_no_finding() {
+    let reports_every = |seconds: u32| {
+        let status = json!({"version": 1, "kubeletStatusSeconds": seconds}).to_string();
+        json!({"metadata": {"annotations": {"unmoor.io/status": status}}})
+    };
+    let with = |context: Value| pod("db", "a").with(json!({"spec": {"securityContext": context}}));
+    let slow = [node("a"), node("b")].map(|node| node.with(reports_every(10)));
+    let world =
+        World::of(&healthy_but(slow.into_iter().chain([with(json!({"fsGroup": 7}))]))).await;
+    let ran = world.unmoor("doctor a -o json").await;
+    let summary = |it: &Value| json!([it["setting"], it["objects"]]);
+    assert_eq!(
+        Vec::from_iter(ran.json()["suggestions"].as_array().unwrap().iter().map(summary)),
+        [
+            json!(["nodeStatusUpdateFrequency", ["node/b"]]),
+            json!(["fsGroupChangePolicy", ["pod/default/db"]])
+        ]
+    );
+    let ran = world.unmoor_reading_only("doctor").await;
+    ran.exits(0).prints("No findings.").prints("suggestion: node/a and 1 more: its kubelet");
+
+    let tuned = with(json!({"fsGroup": 7, "fsGroupChangePolicy": "OnRootMismatch"}));
+    world.replace(&healthy_but([node("b").with(reports_every(2)), tuned])).await;
+    assert_eq!(world.unmoor("doctor a -o json").await.json(), json!({"findings": []}));
+}
+
+#[tokio::test]
 async fn a_healthy_cluster_has_no_findings() {
     let tolerant = json!({"spec": {"tolerations": [{"operator": "Exists"}]}});
     let world = World::of(&healthy_but([

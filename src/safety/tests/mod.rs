@@ -1,11 +1,14 @@
 //! Each condition of a witness, as the one reading that is missing or speaks against it.
 
+mod fast_path;
+
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::Kubelet::{Absent, Answering, Silent};
 use super::*;
+use crate::model::Acknowledgement::Unsupported;
 use crate::model::{Controller, Pod, PodRules, PodUid, Snapshot, Trigger, Volume, VolumeId};
 use crate::plan::{Plan, Policy};
 
@@ -54,10 +57,10 @@ fn idle() -> Ledger {
     ledger
 }
 
-fn released() -> Ledger {
+fn proven() -> Ledger {
     let mut ledger = idle();
     assert_eq!(ledger.scan(&free()), ScanVerdict::Free { is_for_good: true });
-    assert_eq!(ledger.released(&id()).unwrap().volume(), &id());
+    assert!(ledger.is_proven(&id()));
     ledger
 }
 
@@ -71,7 +74,7 @@ fn held(mut ledger: Ledger) -> Ledger {
 
 impl Ledger {
     fn cluster(&mut self, pods: &[Pod]) {
-        self.see_cluster(Snapshot { pods: pods.to_vec(), ..Snapshot::default() });
+        self.see_cluster(Snapshot { pods: pods.to_vec(), ..Snapshot::default() }, |_| Unsupported);
     }
 
     fn host(&mut self, kubelet: Kubelet, processes: usize, mounts: usize) {
@@ -82,7 +85,7 @@ impl Ledger {
         let pods = [(uid(), Processes { all, writers: 0 })].into();
         let volumes = [(id(), Footprint { pods: [uid()].into(), mounts, ..Footprint::default() })];
         let host = HostSnapshot { kubelet, pods, volumes: volumes.into(), ..Default::default() };
-        self.see_host(host, &[uid()], round);
+        self.see_host((host, StartTimes::default()), &[uid()], round);
     }
 
     fn scan(&mut self, evidence: &Evidence) -> ScanVerdict {
@@ -97,8 +100,12 @@ impl Ledger {
         self.stoppable(&uid()).is_some()
     }
 
-    fn is_released(&self) -> bool {
-        self.released(&id()).is_some()
+    fn has_proof(&self) -> bool {
+        self.is_proven(&id())
+    }
+
+    fn may_detach(&self) -> bool {
+        self.released(&id()).is_some_and(|released| *released.volume() == id())
     }
 
     fn may_force_delete(&self) -> bool {
@@ -195,7 +202,10 @@ fn a_volume_keeps_the_best_name_that_it_was_given() {
     {
         let volume =
             Volume { persistent_volume: given.map(Into::into), node_bound: true, id: id() };
-        ledger.see_cluster(Snapshot { volumes: [(id(), volume)].into(), ..Snapshot::default() });
+        ledger.see_cluster(
+            Snapshot { volumes: [(id(), volume)].into(), ..Snapshot::default() },
+            |_| Unsupported,
+        );
         let volume = &ledger.volumes()[&id()].volume;
         assert_eq!((volume.persistent_volume.as_deref(), volume.node_bound), (known, true));
     }
@@ -235,7 +245,8 @@ fn a_volume_is_idle_only_when_every_user_is_known_stoppable_and_empty() {
     unrefreshed.cluster(&[deleted()]);
     unrefreshed.host(Absent, 0, 0);
     let mut host_unread = refreshed(Trigger::KubeletDown, &[]);
-    host_unread.see_cluster(Snapshot { in_use: [id()].into(), ..Snapshot::default() });
+    host_unread
+        .see_cluster(Snapshot { in_use: [id()].into(), ..Snapshot::default() }, |_| Unsupported);
     for (index, ledger) in [busy, shared, unsettled, unrefreshed, host_unread].iter().enumerate() {
         assert!(ledger.idle(&id()).is_none(), "{index}");
     }
@@ -251,9 +262,9 @@ fn each_finding_of_a_scan_blocks_the_volume_and_withdraws_an_earlier_scan() {
         (backed(Backing::Busy("sda".into())), Blocked::Busy("sda".into())),
         (backed(Backing::NeverSeen { set_up: true }), Blocked::Unseen),
     ] {
-        let mut ledger = released();
+        let mut ledger = proven();
         assert_eq!(ledger.scan(&evidence), ScanVerdict::Blocked(blocked));
-        assert!(!ledger.is_released());
+        assert!(!ledger.has_proof());
     }
     for backing in [Backing::Share, Backing::NeverSeen { set_up: false }] {
         assert_eq!(backed(backing).obstacle(), None);
@@ -271,7 +282,7 @@ fn a_scan_that_failed_or_missed_a_new_user_releases_nothing() {
     );
     ledger.cluster(&[deleted(), Pod { uid: PodUid("late".into()), ..finished() }]);
     assert_eq!(ledger.see_scan(&witness, Ok(&free())), ScanVerdict::Outdated);
-    assert!(!ledger.is_released());
+    assert!(!ledger.has_proof());
 }
 
 #[test]
@@ -279,15 +290,15 @@ fn a_scan_that_began_before_the_pod_settled_has_to_be_made_again() {
     let mut ledger = held(refreshed(Trigger::Shutdown, &[]));
     let early = ledger.idle(&id()).unwrap();
     assert_eq!(ledger.scan(&free()), ScanVerdict::Free { is_for_good: false });
-    assert!(ledger.volumes()[&id()].is_free() && !ledger.is_released());
+    assert!(ledger.volumes()[&id()].is_free() && !ledger.has_proof());
 
     ledger.cluster(&[deleted()]);
     ledger.host(Absent, 0, 0);
     assert!(!ledger.volumes()[&id()].is_free());
     ledger.see_scan(&early, Ok(&free()));
-    assert!(!ledger.is_released());
+    assert!(!ledger.has_proof());
     ledger.scan(&free());
-    assert!(ledger.is_released());
+    assert!(ledger.has_proof());
 }
 
 #[test]
@@ -296,7 +307,7 @@ fn with_no_word_from_the_cluster_a_volume_is_unmounted_but_nothing_is_released()
     ledger.cluster(&[finished()]);
     ledger.host(Absent, 0, 0);
     assert_eq!(ledger.scan(&free()), ScanVerdict::Free { is_for_good: true });
-    assert!(!ledger.is_released());
+    assert!(!ledger.has_proof());
     assert!(ledger.pod_released(&uid(), &ledger.plan()).is_none());
 
     let mut ledger = Ledger::new(Policy::of(Trigger::Shutdown));
@@ -317,21 +328,21 @@ fn a_later_mount_process_user_or_listing_withdraws_a_release() {
         },
     ];
     for (index, reading) in against.into_iter().enumerate() {
-        let mut ledger = released();
+        let mut ledger = proven();
         ledger.cluster(&[deleted()]);
-        ledger.host(Answering, 0, 0);
-        assert!(ledger.is_released());
+        ledger.host(Absent, 0, 0);
+        assert!(ledger.has_proof());
         reading(&mut ledger);
         ledger.host(Absent, 0, 0);
-        assert!(!ledger.is_released(), "{index}");
+        assert!(!ledger.has_proof(), "{index}");
     }
 }
 
 #[test]
 fn a_reading_from_before_the_scan_withdraws_nothing() {
-    let mut ledger = released();
+    let mut ledger = proven();
     ledger.host(Absent, 1, 1);
-    assert!(ledger.is_released());
+    assert!(ledger.has_proof());
 }
 
 #[test]
@@ -345,7 +356,7 @@ fn a_kubelet_that_comes_back_withdraws_a_scan_that_rested_on_its_being_held() {
 #[test]
 fn a_forced_deletion_needs_a_pod_seen_empty_after_it_settled_and_its_volumes_released() {
     assert!(!idle().may_force_delete());
-    let mut ledger = released();
+    let mut ledger = proven();
     assert_eq!(ledger.pod_released(&uid(), &ledger.plan()).unwrap().pod().uid, uid());
     ledger.cluster(&[]);
     assert!(!ledger.may_force_delete(), "its name may be another pod's by now");
@@ -365,10 +376,10 @@ fn a_forced_deletion_needs_a_pod_seen_empty_after_it_settled_and_its_volumes_rel
 #[test]
 fn a_pod_that_is_listed_again_as_deleted_or_finished_stays_settled() {
     for pod in [deleted(), Pod { finished: true, ..running() }] {
-        let mut ledger = released();
+        let mut ledger = proven();
         ledger.cluster(&[]);
         ledger.cluster(&[pod]);
-        assert!(ledger.is_released());
+        assert!(ledger.has_proof());
     }
 }
 
@@ -382,7 +393,8 @@ fn a_pod_ends_with_its_deletion_or_its_last_container_and_may_write_until_it_is_
     assert!(ledger.pods()[&uid()].may_write() && !ledger.has_read_host());
     for writers in [1, 0] {
         let pods = [(uid(), Processes { all: 2, writers })].into();
-        ledger.see_host(HostSnapshot { pods, ..Default::default() }, &[uid()], ledger.round());
+        let host = HostSnapshot { pods, ..Default::default() };
+        ledger.see_host((host, StartTimes::default()), &[uid()], ledger.round());
         assert_eq!(ledger.pods()[&uid()].may_write(), writers == 1);
     }
     assert!(ledger.has_read_host());
@@ -405,8 +417,54 @@ fn an_unlisted_holder_has_the_default_grace_and_is_explained_by_the_next_refresh
 #[test]
 fn a_volume_that_leaves_volumes_in_use_is_still_followed() {
     let mut ledger = refreshed(Trigger::Shutdown, &[]);
-    ledger.see_cluster(Snapshot { in_use: [id()].into(), ..Snapshot::default() });
+    ledger.see_cluster(Snapshot { in_use: [id()].into(), ..Snapshot::default() }, |_| Unsupported);
     assert!(ledger.is_in_volumes_in_use(&id()));
     ledger.cluster(&[]);
     assert!(!ledger.is_in_volumes_in_use(&id()) && ledger.snapshot().in_use.contains(&id()));
+}
+
+#[test]
+fn a_proven_volume_is_released_only_by_a_reading_after_its_pod_has_finished_or_gone() {
+    for pods in [&[][..], &[finished()]] {
+        let mut ledger = proven();
+        ledger.host(Absent, 0, 0);
+        assert!(!ledger.may_detach());
+        ledger.cluster(pods);
+        ledger.host_as_of(ledger.round() - 1, Absent, 0, 0);
+        assert!(!ledger.may_detach());
+        ledger.host(Absent, 0, 0);
+        assert!(ledger.may_detach());
+        ledger.host(Answering, 0, 0);
+        assert!(ledger.may_detach(), "this kubelet cannot have learnt of the pod");
+    }
+    let mut unscanned = idle();
+    unscanned.cluster(&[]);
+    unscanned.host(Absent, 0, 0);
+    assert!(!unscanned.may_detach());
+}
+
+#[test]
+fn a_kubelet_that_may_have_learnt_of_the_pod_keeps_the_volume_until_it_unstages_it_or_ends() {
+    let staged = |ledger: &mut Ledger, kubelet| {
+        let volumes = [(id(), Footprint { staged: true, ..Footprint::default() })].into();
+        let host = HostSnapshot { kubelet, volumes, ..Default::default() };
+        ledger.see_host((host, StartTimes::default()), &[uid()], ledger.round());
+    };
+    for has_ended in [true, false] {
+        let mut ledger = proven();
+        ledger.cluster(&[]);
+        staged(&mut ledger, Answering);
+        staged(&mut ledger, Silent);
+        assert!(!ledger.has_proof() && ledger.idle(&id()).is_none() && ledger.may_stop());
+        if has_ended {
+            staged(&mut ledger, Absent)
+        } else {
+            ledger.host(Answering, 0, 0)
+        }
+        ledger.scan(&free());
+        assert!(ledger.may_detach());
+    }
+    let mut ledger = proven();
+    ledger.host(Answering, 0, 0);
+    assert!(ledger.idle(&id()).is_none(), "while the pod is listed it may yet stage it");
 }

@@ -1,0 +1,129 @@
+//! The fast path: unmounting ahead of a live kubelet, which goes on to stop the pod's sandbox.
+//!
+//! A pod is *overtaken* once the kubelet has acknowledged its deletion, and:
+//!
+//! 1. A later reading finds none of its containers. The kubelet's one worker for the pod has begun
+//!    to terminate it, never turns back, and so starts none again.
+//! 2. No mount is pending, since the kubelet wants the volumes until the sandbox has stopped. This
+//!    kubelet started the pod, so it had mounted them all; no driver has them published again; and
+//!    none is being resized.
+//! 3. The kubelet is still that process. [`Ledger::released`] asks once more when the pod is gone.
+//!
+//! [`Ahead`] then allows the driver's teardown and no other (4), and the name is removed from
+//! `volumesInUse` as often as the kubelet puts it back (5).
+
+use super::witness::Unused;
+use super::{KnownPod, Ledger, Round};
+use crate::model::{Acknowledgement, VolumeId};
+
+/// No container uses this volume or will, though the kubelet has yet to unmount it.
+#[derive(Clone, Debug, derive_more::Deref)]
+pub struct Ahead(Unused);
+
+/// Why a volume takes the ordinary path.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum NotAhead {
+    #[error("fastPath is false")]
+    Off,
+    #[error("the kubelet reports no observedGeneration")]
+    Unsupported,
+    #[error("it has no attachment")]
+    Unattached,
+    #[error("a finalizer waits for the pod's last status")]
+    Finalizer,
+    #[error("the pod's successor tolerates the taint")]
+    MayReturn,
+    #[error("no kubelet was running")]
+    NoKubelet,
+    #[error("the kubelet has not run since before the pod started")]
+    OtherKubelet,
+    #[error("{0}")]
+    PendingMount(String),
+    #[error("the kubelet had not acknowledged the deletion")]
+    Unacknowledged,
+    #[error("the kubelet or a takeover got there first")]
+    Early,
+    #[error("the teardown ahead of the kubelet failed: {0}")]
+    Failed(String),
+}
+
+/// What is known of the kubelet's work on one pod.
+#[derive(Default)]
+pub struct Termination {
+    acknowledgement: Acknowledgement,
+    /// When the acknowledgement was first seen.
+    pub acknowledged: Option<Round>,
+    /// Of its oldest process.
+    started: Option<u64>,
+    /// As read after the acknowledgement.
+    pending_mount: Option<Option<String>>,
+    /// It was still overtaken when no new kubelet could learn of it any more.
+    pub(super) is_for_good: bool,
+}
+
+impl Termination {
+    pub(super) fn see_acknowledgement(&mut self, acknowledgement: Acknowledgement, round: Round) {
+        self.acknowledgement = acknowledgement;
+        if acknowledgement == Acknowledgement::Given {
+            self.acknowledged.get_or_insert(round);
+        }
+    }
+
+    pub(super) fn see_start(&mut self, started: Option<u64>) {
+        self.started = self.started.into_iter().chain(started).min();
+    }
+
+    pub(super) fn see_pending_mount(&mut self, pending: Option<String>, asked_in: Round) {
+        if self.acknowledged.is_some_and(|since| since <= asked_in) {
+            self.pending_mount = Some(pending);
+        }
+    }
+
+    pub const fn has_read_mounts(&self) -> bool {
+        self.pending_mount.is_some()
+    }
+}
+
+impl Ledger {
+    /// Only `volumesInUse` keeps a volume from moving while a new kubelet mounts it again, so one
+    /// that was never listed there is left to the kubelet.
+    pub fn ahead(&self, id: &VolumeId) -> Result<Ahead, NotAhead> {
+        let known = self.volumes.get(id).filter(|_| self.allows_fast_path).ok_or(NotAhead::Off)?;
+        let users = known.users.iter().filter(|uid| !self.is_stopped(uid));
+        let reasons = users.filter_map(|uid| self.overtaken(self.pods.get(uid)?).err());
+        let own = [
+            (!known.was_listed).then_some(NotAhead::Unattached),
+            known.may_be_remounted.then_some(NotAhead::OtherKubelet),
+            self.cluster_read.and(self.host_read).is_none().then_some(NotAhead::Early),
+        ];
+        match reasons.chain(own.into_iter().flatten()).min() {
+            Some(reason) => Err(reason),
+            None => Ok(Ahead(self.unused(known))),
+        }
+    }
+
+    /// The reasons that last come first.
+    pub fn overtaken(&self, known: &KnownPod) -> Result<(), NotAhead> {
+        let Termination { acknowledgement, acknowledged, started, pending_mount, is_for_good } =
+            &known.termination;
+        if *is_for_good && !known.may_write() {
+            return Ok(());
+        }
+        let is_own_kubelet = self.kubelet.started().zip(*started).is_some_and(|(it, pod)| it < pod);
+        let has_exited = |since| known.processes.is_some_and(|(at, _)| at >= since);
+        Err(match (acknowledgement, pending_mount, *acknowledged) {
+            _ if !self.allows_fast_path => NotAhead::Off,
+            (Acknowledgement::Unsupported, ..) => NotAhead::Unsupported,
+            (Acknowledgement::LastStatusWanted, ..) => NotAhead::Finalizer,
+            _ if known.pod.tolerates_our_taint => NotAhead::MayReturn,
+            _ if self.kubelet.started().is_none() => NotAhead::NoKubelet,
+            _ if !is_own_kubelet => NotAhead::OtherKubelet,
+            (_, Some(Some(why)), _) => NotAhead::PendingMount(why.clone()),
+            (.., None) => NotAhead::Unacknowledged,
+            (_, Some(None), Some(since)) if has_exited(since) && !known.may_write() => {
+                return Ok(());
+            }
+            _ => NotAhead::Early,
+        })
+    }
+}
