@@ -1,5 +1,6 @@
 //! Everything that the lab sees, in order and on one clock. The referee judges from this.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
@@ -53,6 +54,8 @@ pub enum Fact {
     },
     /// The superblock of the scenario's last volume has just said so.
     AllUnmounted,
+    /// Seconds by process, since just before the scenario first acted.
+    ProcessorTime(BTreeMap<String, f64>),
     AttachmentGone {
         volume: String,
         node: Worker,
@@ -81,6 +84,8 @@ pub enum PodState {
     Running,
     Stopped,
     Deleting,
+    /// Its `status.observedGeneration` has caught up with its deletion.
+    Acknowledged,
     Gone,
 }
 
@@ -158,6 +163,7 @@ impl fmt::Display for Fact {
                 ("workload", format!("{volume} needed CRASH RECOVERY on {node}"))
             }
             Self::AllUnmounted => ("storage", "every volume is unmounted".to_owned()),
+            Self::ProcessorTime(seconds) => ("machine", format!("processor time: {seconds:.2?}")),
             Self::AttachmentGone { volume, node } => {
                 ("cluster", format!("attachment of {volume} to {node} is gone"))
             }

@@ -12,7 +12,10 @@ const BARS: f64 = 480.0;
 const LINE: usize = 24;
 
 pub fn draw(results: &Results) -> Result<String> {
-    let rows = rows::ALL.iter().filter(|row| row.awaits_writes());
+    let rows = rows::ALL.iter().filter(|row| {
+        row.awaits_writes()
+            && ["poweroff/", "readonly/", "kubelet/"].iter().any(|it| row.name.starts_with(it))
+    });
     let bars: Vec<_> =
         rows.filter_map(|row| Some((row, results.times(row.name, WRITTEN)?.median()))).collect();
     let longest = bars.iter().map(|(_, median)| *median).fold(1.0, f64::max).min(CAP.as_secs_f64());

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::meter::Meter;
 use crate::api::NODES;
 use crate::paths;
 use crate::stage::Stage;
@@ -19,7 +20,6 @@ const SETTLE: f64 = 10.0;
 const WINDOW: f64 = 180.0;
 const FEW_NODES: usize = 10;
 const MANY_NODES: usize = 1000;
-const TICKS_PER_SECOND: f64 = 100.0;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -48,19 +48,14 @@ pub fn measure(stage: &mut Stage) -> Result<Footprint> {
 fn beside_other_nodes(stage: &mut Stage) -> Result<Footprint> {
     let node = stage.node;
     add_bystanders(stage, Worker::ALL.len()..FEW_NODES)?;
-    let pids = [
-        ("agent", node.sh("pgrep -of '^/unmoor agent'")?),
-        ("guard", node.sh("systemctl show --value -p MainPID unmoor-guard")?),
-        ("kubelet", node.sh("pidof kubelet")?),
-    ];
-    let before = pids.iter().map(|(_, pid)| ticks(node, pid)).collect::<Result<Vec<_>>>()?;
+    let meter = Meter::start(node)?;
     let among_few = requests_per_minute(stage)?;
-    let mut processes = BTreeMap::new();
-    for ((name, pid), before) in pids.iter().zip(before) {
-        let cpu_percent = (ticks(node, pid)? - before) / TICKS_PER_SECOND / WINDOW * 100.0;
+    let (seconds, mut processes) = (meter.seconds()?, BTreeMap::new());
+    for (name, pid) in meter.processes() {
+        let cpu_percent = seconds[name] / WINDOW * 100.0;
         let resident = node.sh(&format!("grep VmRSS /proc/{pid}/status"))?;
         let resident_kib = resident.split_whitespace().nth(1).context("no VmRSS")?.parse()?;
-        processes.insert((*name).to_owned(), Process { resident_kib, cpu_percent });
+        processes.insert(name.to_owned(), Process { resident_kib, cpu_percent });
     }
     add_bystanders(stage, FEW_NODES..MANY_NODES)?;
     let among_many = requests_per_minute(stage)?;
@@ -79,12 +74,6 @@ fn add_bystanders(stage: &mut Stage, numbers: Range<usize>) -> Result<()> {
         stage.api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}))?;
     }
     stage.hold(SETTLE, |_| Ok(()))
-}
-
-/// User and system time, the process's own and that of the children it has waited for.
-fn ticks(node: Worker, pid: &str) -> Result<f64> {
-    let stat = node.sh(&format!("cat /proc/{pid}/stat"))?;
-    Ok(stat.split(' ').skip(13).take(4).map(str::parse::<f64>).sum::<Result<f64, _>>()?)
 }
 
 /// Takes one window.

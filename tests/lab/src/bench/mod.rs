@@ -2,6 +2,7 @@
 
 mod chart;
 mod footprint;
+mod meter;
 mod profile;
 mod report;
 mod rows;
@@ -9,6 +10,7 @@ mod targets;
 mod times;
 mod waits;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +20,7 @@ use self::footprint::Footprint;
 use self::profile::Profile;
 use self::rows::{CAP, Play, Row};
 use self::times::Times;
+use crate::journal::Fact;
 use crate::lab::{Lab, Lifetime, Options};
 use crate::stage::{Figures, Stage};
 
@@ -74,6 +77,9 @@ struct Sample {
     figures: Figures,
     #[serde(skip_serializing_if = "Option::is_none")]
     profile: Option<Profile>,
+    /// By process, until the last attachment was gone.
+    #[serde(default, rename = "processorSeconds", skip_serializing_if = "BTreeMap::is_empty")]
+    processor_seconds: BTreeMap<String, f64>,
     objections: Vec<String>,
 }
 
@@ -148,6 +154,12 @@ fn stage_for<'a>(lab: &'a Lab, row: &str, with_unmoor: bool) -> Result<Stage<'a>
 }
 
 impl Sample {
+    /// Of the time until the last attachment was gone.
+    fn share_of(&self, processes: &[&str]) -> Option<f64> {
+        let seconds = processes.iter().map(|name| self.processor_seconds.get(*name));
+        Some(seconds.sum::<Option<f64>>()? / self.figures.detached?)
+    }
+
     /// Also keeps the stage's logs.
     fn of(row: &Row, stage: &mut Stage) -> Result<Self> {
         stage.keep_logs()?;
@@ -155,7 +167,12 @@ impl Sample {
         for time in [&mut figures.detached, &mut figures.written_elsewhere] {
             time.take_if(|seconds| *seconds > CAP.as_secs_f64());
         }
+        let metered = stage.seen()?.iter().find_map(|entry| match &entry.fact {
+            Fact::ProcessorTime(seconds) => Some(seconds.clone()),
+            _ => None,
+        });
         Ok(Self {
+            processor_seconds: metered.unwrap_or_default(),
             row: row.name.into(),
             kubernetes: stage.lab.kubernetes.version().to_owned(),
             figures,

@@ -15,10 +15,14 @@ pub struct Profile {
     pub announce: f64,
     /// Until the last pod was deleted.
     pub delete: f64,
-    /// Until the last superblock said that it was unmounted: the kubelet and the runtime.
+    /// Until the last superblock said that it was unmounted.
     pub unmount: f64,
     /// Until the last attachment was gone, the controller's and the backend's time included.
     pub detach: f64,
+    /// From the last deletion until the kubelet had acknowledged them all.
+    pub acknowledged: Option<f64>,
+    /// The same, until it had reported them all stopped.
+    pub stopped: Option<f64>,
 }
 
 impl Profile {
@@ -30,17 +34,21 @@ impl Profile {
             return Ok(None);
         };
         let (ours, node) = (format!("{}/", stage.namespace), stage.node);
-        let is_deletion = |fact: &Fact| {
-            matches!(fact, Fact::Pod { name, node: on, state: PodState::Deleting }
-                if name.starts_with(&ours) && *on == node)
-        };
         let seen = stage.seen()?;
-        let last = seen.iter().rfind(|entry| is_deletion(&entry.fact));
-        let Some(deleted) = last.map(|entry| entry.at - seen[0].at) else { return Ok(None) };
+        let last = |wanted: PodState| {
+            let entry = seen.iter().rfind(|entry| {
+                matches!(&entry.fact, Fact::Pod { name, node: on, state }
+                    if name.starts_with(&ours) && *on == node && *state == wanted)
+            });
+            entry.map(|entry| entry.at - seen[0].at)
+        };
+        let Some(deleted) = last(PodState::Deleting) else { return Ok(None) };
+        let [acknowledged, stopped] =
+            [PodState::Acknowledged, PodState::Stopped].map(|it| Some(last(it)? - deleted));
         let delete = if stage.with_unmoor { by_the_record(stage)?.min(deleted) } else { deleted };
         let (announce, unmount, detach) =
             (deleted - delete, unmounted - deleted, detached - unmounted);
-        Ok(Some(Self { announce, delete, unmount, detach }))
+        Ok(Some(Self { announce, delete, unmount, detach, acknowledged, stopped }))
     }
 }
 

@@ -5,7 +5,13 @@ use super::times::Times;
 use super::{DETACHED, Results, WRITTEN, rows, targets};
 
 pub fn tables(results: &Results) -> String {
-    let tables = [times(results), targets(results), profiles(results), footprint(results)];
+    let tables = [
+        times(results),
+        targets(results),
+        profiles(results),
+        processor(results),
+        footprint(results),
+    ];
     tables.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
@@ -61,18 +67,53 @@ fn profiles(results: &Results) -> Option<String> {
             let profiles = results.samples_of(row.name).filter_map(|sample| sample.profile);
             Times::of(profiles.map(seconds).map(Some)).map(|times| format!("{times:.2}"))
         };
+        let report = |seconds: fn(Profile) -> Option<f64>| {
+            let times = results.samples_of(row.name).filter_map(|sample| seconds(sample.profile?));
+            Times::of(times.map(Some)).map(|times| format!("{times:.2}")).unwrap_or_default()
+        };
         Some([
             format!("`{}`", row.name),
             part(|it| it.announce)?,
             part(|it| it.delete)?,
             part(|it| it.unmount)?,
             part(|it| it.detach)?,
+            report(|it| it.acknowledged),
+            report(|it| it.stopped),
         ])
     };
     table(
-        ["Row", "Announce", "Delete", "Stop and unmount", "Detach"],
+        [
+            "Row",
+            "Announce",
+            "Delete",
+            "Stop and unmount",
+            "Detach",
+            "Acknowledged",
+            "Reported stopped",
+        ],
         rows::ALL.iter().filter_map(line),
     )
+}
+
+fn processor(results: &Results) -> Option<String> {
+    let line = |row: &rows::Row| {
+        let share = |processes: &[&str]| {
+            let shares = results.samples_of(row.name).filter_map(|it| it.share_of(processes));
+            Some(Times::of(shares.map(Some))?.median())
+        };
+        let percent = |processes: &[&str]| Some(format!("{:.1}%", share(processes)? * 100.0));
+        let is_met = share(&["agent", "guard"])? <= targets::PROCESSOR_SHARE;
+        Some([
+            format!("`{}`", row.name),
+            percent(&["kubelet", "containerd"])?,
+            percent(&["agent"])?,
+            percent(&["guard"])?,
+            if is_met { "met" } else { "missed" }.to_owned(),
+        ])
+    };
+    let target = format!("At most {:.0}% together", targets::PROCESSOR_SHARE * 100.0);
+    let heading = ["Row", "Kubelet and containerd", "Agent", "Guard", &target];
+    table(heading, rows::ALL.iter().filter_map(line))
 }
 
 fn footprint(results: &Results) -> Option<String> {

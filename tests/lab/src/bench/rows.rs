@@ -3,19 +3,26 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 
 use self::Play::{Fault, Off, Once, Repeated};
+use super::meter::Meter;
 use crate::api::{ATTACHMENTS, name, text};
 use crate::cluster::{Backend, Order, was_unmounted};
 use crate::journal::{self, Fact, note};
 use crate::progress::PATIENCE;
-use crate::scenarios::{BREAK_ROOT, POWEROFF, STOP_KUBELET, enable_graceful_shutdown};
+use crate::scenarios::{
+    BREAK_ROOT, CRASH_KUBELET, POWEROFF, STOP_KUBELET, enable_graceful_shutdown,
+};
+use crate::stacks::Storage;
 use crate::stage::Stage;
 use crate::stage::workload::writer;
 
 /// After this a row is reported as stuck.
 pub const CAP: Duration = Duration::from_secs(15 * 60);
 const SLOW_DETACH: Duration = Duration::from_secs(5);
+const FREQUENT_STATUS: &str = "nodeStatusUpdateFrequency: 2s\nnodeStatusReportFrequency: 5m";
+const MANY_FILES: u32 = 10_000;
 
 pub struct Row {
     pub name: &'static str,
@@ -53,9 +60,10 @@ const fn peer(name: &'static str, play: Play) -> Row {
 }
 
 pub const ALL: &[Row] = &[
-    ours("poweroff/unmoor", Repeated(poweroff)),
+    ours("poweroff/unmoor", Repeated(four_volumes)),
+    ours("poweroff/ordinary", Repeated(ordinary)),
     peer("poweroff/floor", Repeated(floor)),
-    peer("poweroff/drain", Repeated(drain)),
+    peer("poweroff/drain", Repeated(four_volumes)),
     peer("poweroff/out-of-service", Once(out_of_service)),
     peer("poweroff/graceful", Off(graceful)),
     peer("poweroff/stock", Off(go_off)),
@@ -63,19 +71,76 @@ pub const ALL: &[Row] = &[
     peer("readonly/force", Fault { command: BREAK_ROOT, forced: true }),
     peer("readonly/stock", Fault { command: BREAK_ROOT, forced: false }),
     ours("kubelet/unmoor", Once(kubelet_down)),
+    ours("kubelet/failed", Once(kubelet_failed)),
     peer("kubelet/force", Fault { command: STOP_KUBELET, forced: true }),
     peer("kubelet/stock", Fault { command: STOP_KUBELET, forced: false }),
     ours("growth/1", Repeated(|stage| growth(stage, 1))),
     ours("growth/8", Repeated(|stage| growth(stage, 8))),
+    ours("rbd/unmoor", Repeated(on_rbd)),
+    peer("rbd/drain", Repeated(on_rbd)),
+    ours("status-2s/unmoor", Repeated(with_frequent_status)),
+    peer("status-2s/drain", Repeated(with_frequent_status)),
+    ours("fsgroup-always/unmoor", Repeated(|stage| with_fs_group(stage, "Always"))),
+    peer("fsgroup-always/drain", Repeated(|stage| with_fs_group(stage, "Always"))),
+    ours("fsgroup-root/unmoor", Repeated(|stage| with_fs_group(stage, "OnRootMismatch"))),
+    peer("fsgroup-root/drain", Repeated(|stage| with_fs_group(stage, "OnRootMismatch"))),
 ];
 
 fn prepare(stage: &mut Stage) -> Result<()> {
     stage.four_volumes()?;
+    come_to_rest(stage, &[])
+}
+
+fn come_to_rest(stage: &mut Stage, values: &[&str]) -> Result<()> {
     // While the other worker boots.
-    if stage.with_unmoor { stage.upgrade(&[]) } else { stage.uninstall() }?;
-    stage.ready(&[])?;
+    if stage.with_unmoor { stage.upgrade(values) } else { stage.uninstall() }?;
+    stage.ready(values)?;
     offset();
     Ok(())
+}
+
+fn four_volumes(stage: &mut Stage) -> Result<()> {
+    stage.four_volumes()?;
+    leave(stage, &[])
+}
+
+fn ordinary(stage: &mut Stage) -> Result<()> {
+    stage.four_volumes()?;
+    leave(stage, &["config.fastPath=false"])
+}
+
+fn on_rbd(stage: &mut Stage) -> Result<()> {
+    stage.postgres(Storage::Rbd)?;
+    leave(stage, &[])
+}
+
+fn with_frequent_status(stage: &mut Stage) -> Result<()> {
+    for worker in [stage.node, stage.other] {
+        stage.configure_kubelet(worker, FREQUENT_STATUS)?;
+    }
+    four_volumes(stage)
+}
+
+fn with_fs_group(stage: &mut Stage, policy: &str) -> Result<()> {
+    let mut pod = writer(&[stage.volume_with_files(MANY_FILES)?]);
+    pod["spec"]["securityContext"] = json!({"fsGroup": 2000, "fsGroupChangePolicy": policy});
+    stage.deploy("StatefulSet", "db", pod)?;
+    leave(stage, &[])
+}
+
+/// By a power-off with unmoor, or else by a drain and then a power-off.
+fn leave(stage: &mut Stage, values: &[&str]) -> Result<()> {
+    come_to_rest(stage, values)?;
+    let volumes = stage.volumes();
+    std::thread::scope(|scope| {
+        // Asking a storage server this often would slow it down.
+        if volumes.iter().all(|volume| Storage::of(volume).is_hot_plugged()) {
+            scope.spawn(|| note_unmount(&volumes));
+        }
+        if stage.with_unmoor { poweroff(stage) } else { drain(stage) }
+    })?;
+    stage.boot_for_the_next()?;
+    finish(stage)
 }
 
 /// The kubelet reports its status every 10 s. No row may be in step with that.
@@ -100,10 +165,12 @@ fn go_off(stage: &mut Stage) -> Result<()> {
 }
 
 fn poweroff(stage: &mut Stage) -> Result<()> {
-    go_off(stage)?;
-    note_unmount(&stage.volumes());
-    stage.boot_for_the_next()?;
-    finish(stage)
+    stage.delay_shutdown()?;
+    let meter = Meter::start(stage.node)?;
+    stage.go_down(POWEROFF)?;
+    await_detach(stage)?;
+    note(Fact::ProcessorTime(meter.seconds()?));
+    stage.let_go_down()
 }
 
 fn graceful(stage: &mut Stage) -> Result<()> {
@@ -132,18 +199,10 @@ fn await_detach(stage: &mut Stage) -> Result<()> {
 }
 
 fn drain(stage: &mut Stage) -> Result<()> {
-    prepare(stage)?;
     stage.mark("kubectl drain")?;
-    let (lab, arguments) = (stage.lab, ["drain", stage.node.name(), "--ignore-daemonsets"]);
-    let volumes = stage.volumes();
-    std::thread::scope(|scope| {
-        scope.spawn(|| note_unmount(&volumes));
-        lab.kubectl(&arguments)
-    })?;
+    stage.lab.kubectl(&["drain", stage.node.name(), "--ignore-daemonsets"])?;
     await_detach(stage)?;
-    stage.go_down(POWEROFF)?;
-    stage.boot_for_the_next()?;
-    finish(stage)
+    stage.go_down(POWEROFF)
 }
 
 fn out_of_service(stage: &mut Stage) -> Result<()> {
@@ -168,6 +227,13 @@ fn read_only(stage: &mut Stage) -> Result<()> {
 fn kubelet_down(stage: &mut Stage) -> Result<()> {
     prepare(stage)?;
     stage.act(STOP_KUBELET)?;
+    finish(stage)
+}
+
+fn kubelet_failed(stage: &mut Stage) -> Result<()> {
+    stage.configure_kubelet_unit("Restart=no")?;
+    prepare(stage)?;
+    stage.act(CRASH_KUBELET)?;
     finish(stage)
 }
 

@@ -25,12 +25,18 @@ const fn target(
 
 pub const ALL: &[Target] = &[
     target("poweroff/unmoor", "poweroff/stock", WRITE, 1.0 / 20.0),
-    target("poweroff/unmoor", "poweroff/drain", DETACH, 0.7),
+    target("poweroff/unmoor", "poweroff/drain", DETACH, 0.6),
+    target("poweroff/unmoor", "poweroff/drain", WRITE, 0.85),
+    target("poweroff/unmoor", "poweroff/floor", DETACH, 4.0),
     target("poweroff/unmoor", "poweroff/out-of-service", WRITE, 0.5),
     target("readonly/unmoor", "readonly/force", WRITE, 1.0 / 15.0),
     target("kubelet/unmoor", "kubelet/force", WRITE, 1.0 / 4.0),
-    target("growth/8", "growth/1", DETACH, 2.0),
+    target("kubelet/failed", "kubelet/force", WRITE, 0.15),
+    target("growth/8", "growth/1", DETACH, 1.3),
 ];
+
+/// Of the node's processor, for agent and guard together during a release.
+pub const PROCESSOR_SHARE: f64 = 0.08;
 
 impl Target {
     /// A peer that is stuck counts as having taken just the time that it was given.

@@ -186,6 +186,17 @@ pub fn was_unmounted(volume: &str) -> Result<Option<bool>> {
     const MAGIC: usize = 0x38;
     const INCOMPATIBLE_FEATURES: usize = 0x60;
     const NEEDS_RECOVERY: u8 = 0x04;
+    let superblock = superblock(volume)?;
+    let is_ext4 = superblock[MAGIC..MAGIC + 2] == [0x53, 0xef];
+    Ok(is_ext4.then_some(superblock[INCOMPATIBLE_FEATURES] & NEEDS_RECOVERY == 0))
+}
+
+pub fn times_mounted(volume: &str) -> Result<u16> {
+    const MOUNT_COUNT: usize = 0x34;
+    superblock(volume).map(|it| u16::from_le_bytes([it[MOUNT_COUNT], it[MOUNT_COUNT + 1]]))
+}
+
+fn superblock(volume: &str) -> Result<[u8; 128]> {
     let mut superblock = [0; 128];
     let image = match Storage::of(volume) {
         storage if storage.is_hot_plugged() => File::open(paths::volume(volume))?,
@@ -196,6 +207,5 @@ pub fn was_unmounted(volume: &str) -> Result<Option<bool>> {
         }
     };
     image.read_exact_at(&mut superblock, 1024)?;
-    let is_ext4 = superblock[MAGIC..MAGIC + 2] == [0x53, 0xef];
-    Ok(is_ext4.then_some(superblock[INCOMPATIBLE_FEATURES] & NEEDS_RECOVERY == 0))
+    Ok(superblock)
 }

@@ -23,7 +23,7 @@ use unmoor_lab_control::{Component, ControlPlane, Options, SERVICE_ADDRESS, Tool
 pub use self::attacher::Backend;
 pub use self::driver::{DISK_DRIVER, IMAGE, NFS_DRIVER};
 use self::machines::Machines;
-pub use self::machines::was_unmounted;
+pub use self::machines::{times_mounted, was_unmounted};
 use crate::api::Api;
 use crate::paths;
 use crate::stacks::Server;

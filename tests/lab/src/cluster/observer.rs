@@ -68,9 +68,12 @@ fn reported(line: &str) -> Option<Fact> {
 fn pod(pod: &Value, gone: bool) -> Option<Fact> {
     let state =
         &items(&pod["status"]["containerStatuses"]).first().unwrap_or(&Value::Null)["state"];
+    let observed = &pod["status"]["observedGeneration"];
+    let is_observed = observed.is_number() && *observed == pod["metadata"]["generation"];
     let state = match () {
         () if gone => PodState::Gone,
         () if state["terminated"].is_object() => PodState::Stopped,
+        () if is_deleting(pod) && is_observed => PodState::Acknowledged,
         () if is_deleting(pod) => PodState::Deleting,
         () if state["running"].is_object() => PodState::Running,
         () => return None,

@@ -17,11 +17,18 @@ pub const ALL: &[Scenario] = &[
     scenario("runtime-hung", runtime_hung, "a shutdown with containerd frozen and no CSI plugin"),
     scenario("datastore-stall", datastore_stall, "every disk stalls for a minute"),
     scenario("kubelet-blip", kubelet_blip, "the kubelet restarts"),
+    scenario(
+        "kubelet-failed",
+        kubelet_failed,
+        "the kubelet's unit fails: by a stop, then by itself",
+    ),
+    scenario("kubelet-crash-loop", kubelet_crash_loop, "the kubelet exits at every start"),
     scenario("kubelet-returns", kubelet_returns, "the kubelet returns during a takeover"),
 ];
 
 pub const BREAK_ROOT: &str = "echo lab > /sys/fs/ext4/nvme0n1/trigger_fs_error";
 pub const STOP_KUBELET: &str = "systemctl stop kubelet";
+pub const CRASH_KUBELET: &str = "systemctl kill --signal=KILL kubelet";
 pub const IMPATIENT: &[&str] = &["config.faults.kubeletDownAfter=10s"];
 const FAULT: &str = "UnmoorFilesystemFault";
 
@@ -103,6 +110,39 @@ fn kubelet_blip(stage: &mut Stage) -> Result<()> {
     // Longer than a dead kubelet would have been given.
     stage.hold(70.0, Stage::is_undisturbed)?;
     stage.await_writes(stage.node, &stage.volumes())
+}
+
+fn kubelet_failed(stage: &mut Stage) -> Result<()> {
+    let node = stage.node;
+    stage.one_volume()?;
+    stage.ready(&[])?;
+    stage.configure_kubelet_unit("Restart=no\nKillSignal=SIGCONT\nTimeoutStopSec=2")?;
+    // An upgrade whose stop times out, and that takes a minute.
+    stage.act(&format!("{STOP_KUBELET}; systemctl is-failed kubelet"))?;
+    stage.wait("not Ready", |stage| stage.when(|fact| *fact == Fact::Ready(node, false)))?;
+    stage.hold(15.0, Stage::is_undisturbed)?;
+    ensure!(stage.event("FaultDetected")?.is_none(), "a stop was taken for a failure");
+    stage.act("systemctl start kubelet")?;
+    stage.lab.await_ready(node)?;
+
+    stage.begin_again()?;
+    stage.act(CRASH_KUBELET)?;
+    await_fault(stage, "the kubelet's unit has failed")
+}
+
+fn kubelet_crash_loop(stage: &mut Stage) -> Result<()> {
+    stage.one_volume()?;
+    stage.ready(&[])?;
+    stage.configure_kubelet_unit("ExecStart=\nExecStart=/usr/local/bin/kubelet --no-such-flag")?;
+    stage.act("systemctl restart kubelet")?;
+    await_fault(stage, "the kubelet keeps crashing")
+}
+
+fn await_fault(stage: &mut Stage, cause: &str) -> Result<()> {
+    let fault = stage.await_event("FaultDetected")?;
+    ensure!(fault.contains(cause), "{fault}");
+    stage.await_move()?;
+    stage.await_record(&[("trigger", "kubelet-down"), ("outcome", "released")]).map(drop)
 }
 
 fn kubelet_returns(stage: &mut Stage) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The node scenarios. Each asserts order and outcome; how long things take is for the benchmark.
 
 mod broken;
+mod fast_path;
 mod hosts;
 mod operating;
 mod real_nodes;
@@ -15,7 +16,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-pub use self::broken::{BREAK_ROOT, STOP_KUBELET};
+pub use self::broken::{BREAK_ROOT, CRASH_KUBELET, STOP_KUBELET};
 pub use self::shutdown::POWEROFF;
 pub use self::ways_down::enable_graceful_shutdown;
 use crate::lab::Lab;
@@ -39,6 +40,7 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
     [shutdown::ALL, broken::ALL, ways_down::ALL, operating::ALL, volumes::ALL, hosts::ALL]
         .into_iter()
         .flatten()
+        .chain(fast_path::ALL)
         .chain(stacks::ALL)
         .chain(real_nodes::ALL)
         .chain(workloads::ALL)

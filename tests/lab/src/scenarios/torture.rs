@@ -1,14 +1,15 @@
 //! Seeded rounds: perhaps a fault, a way down, and a blow at a random moment.
 //!
 //! The rounds of a bout share their pods, which flee from one worker to the other and back. As in a
-//! rolling reboot, their refuge may still be booting.
+//! rolling reboot, their refuge may still be booting. Every third bout has PostgreSQL on Ceph or iSCSI.
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
 
 use super::ways_down::KILL_AGENT;
-use super::{BREAK_ROOT, POWEROFF, STOP_KUBELET};
+use super::{BREAK_ROOT, CRASH_KUBELET, POWEROFF, STOP_KUBELET, stacks};
 use crate::cluster::Order;
+use crate::stacks::Storage;
 use crate::stage::workload::{stubborn, writer};
 use crate::stage::{Stage, uphold};
 
@@ -18,25 +19,31 @@ const FAULTS: [&str; 5] =
     ["true", "true", BREAK_ROOT, STOP_KUBELET, "kill -STOP $(pidof containerd)"];
 const WAYS_DOWN: [&str; 4] =
     [POWEROFF, POWEROFF, "systemctl reboot", "systemctl start poweroff.target"];
-const BLOWS: [&str; 6] = [
+const BLOWS: [&str; 7] = [
     KILL_AGENT,
     KILL_AGENT,
     KILL_PLUGIN,
     BREAK_ROOT,
-    "systemctl kill --signal=KILL kubelet",
+    CRASH_KUBELET,
+    "systemctl restart kubelet",
     "systemctl kill --signal=KILL containerd --kill-who=main",
 ];
 
 /// A round for each seed. The first also picks the pods.
 pub fn bout(stage: &mut Stage, seeds: &[u64]) -> Result<()> {
+    let stack = match seeds[0] / ROUNDS_IN_A_BOUT as u64 % 6 {
+        0 => Some(Storage::Rbd),
+        3 => Some(Storage::Iscsi),
+        _ => None,
+    };
     for (index, seed) in seeds.iter().enumerate() {
         let mut random = Rng::with_seed(*seed);
-        if index == 0 {
-            deploy(stage, &mut random)?;
-            stage.ready_alone()?;
-        } else {
-            stage.turn_around()?;
-        }
+        match (index, stack) {
+            (0, None) => deploy(stage, &mut random).and_then(|()| stage.ready_alone()),
+            (0, Some(stack)) => stage.postgres(stack).and_then(|_| stage.ready_alone()),
+            (_, None) => stage.turn_around(),
+            (_, Some(_)) => stacks::turn_around(stage),
+        }?;
         round(stage, &mut random).with_context(|| format!("seed {seed}"))?;
         println!("        seed {seed}: {}", stage.figures()?);
     }

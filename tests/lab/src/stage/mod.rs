@@ -8,6 +8,7 @@ mod install;
 mod network;
 mod newer;
 mod observe;
+mod tuning;
 mod verdict;
 pub mod workload;
 

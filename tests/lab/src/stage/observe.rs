@@ -160,11 +160,19 @@ impl Stage<'_> {
 
     /// Nothing of the scenario's pods or volumes is left on the node, in the API or on its disk.
     pub fn await_no_leftovers(&mut self) -> Result<()> {
+        self.wait("the node to be open", |stage| {
+            ensure!(!stage.is_closed(stage.node)?, "the taint remains");
+            Ok(())
+        })?;
+        self.await_clean_kubelet()
+    }
+
+    /// The same, but for the taint.
+    pub fn await_clean_kubelet(&mut self) -> Result<()> {
         self.wait("the node to be clean", |stage| {
             let node = stage.api.get(&stage.node.path())?;
             ensure!(stage.pods_on(stage.node)?.is_empty(), "pods remain");
             ensure!(node["status"]["volumesInUse"].is_null(), "volumes are in use");
-            ensure!(!stage.is_closed(stage.node)?, "the taint remains");
             // Others may be left from a scenario that ended in a power cut.
             let records = format!("--include=vol_data.json 'vol-{}[a-z]'", stage.number);
             let files = stage.node.sh(&format!(

@@ -59,6 +59,19 @@ impl Stage<'_> {
         Ok(volume)
     }
 
+    /// As [`Self::volume`], with this many empty files, and open to a pod's `fsGroup`.
+    pub fn volume_with_files(&mut self, count: u32) -> Result<Volume> {
+        let content = self.empty_log(Storage::Disk)?;
+        for number in 0..count {
+            File::create(content.path().join(format!("data/{number}")))?;
+        }
+        let volume = self.filesystem(Storage::Disk, 8 * SIZE, content.path())?;
+        let csi = json!({"driver": DISK_DRIVER, "volumeHandle": volume.handle, "fsType": "ext4"});
+        self.offer(&volume.handle, false, csi)?;
+        self.claim(&volume.handle, false)?;
+        Ok(volume)
+    }
+
     /// A new disk that the referee watches.
     pub fn disk(&mut self, raw: bool) -> Result<Volume> {
         if !raw {
@@ -73,10 +86,14 @@ impl Stage<'_> {
 
     /// A new filesystem with a writer's empty log.
     pub fn log_on(&mut self, storage: Storage) -> Result<Volume> {
+        self.filesystem(storage, SIZE, self.empty_log(storage)?.path())
+    }
+
+    fn empty_log(&self, storage: Storage) -> Result<tempfile::TempDir> {
         let (content, handle) = (tempfile::tempdir()?, self.next_handle(storage));
         std::fs::create_dir(content.path().join("data"))?;
         std::fs::write(content.path().join("data/records"), format!("{handle:SLOT$}"))?;
-        self.filesystem(storage, SIZE, content.path())
+        Ok(content)
     }
 
     pub(super) fn filesystem(
