@@ -3,8 +3,6 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use super::ports::{
     Cluster, Failure, Force, Host, HostReading, PerVolume, Stop, StopOrder, Teardown,
 };
@@ -99,7 +97,6 @@ pub struct Task {
 pub struct Completion {
     pub key: Key,
     pub asked_in: Round,
-    pub took: Duration,
     pub result: Result<Reply, Shortfall>,
 }
 
@@ -226,14 +223,12 @@ impl Action {
 impl Task {
     pub async fn run(self, cluster: &impl Cluster, host: &impl Host) -> Completion {
         let Self { action, asked_in, limit } = self;
-        let (key, began) = (action.key(), Instant::now());
+        let key = action.key();
         let late = || Failure(format!("no answer within {} s", limit.as_secs()));
         let result = match tokio::time::timeout(limit, action.perform(cluster, host)).await {
             Ok(result) => result.map_err(Shortfall::Failed),
             Err(_) => Err(Shortfall::Unfinished(late())),
         };
-        let took = began.elapsed();
-        tracing::debug!(action = ?key, "took {} ms", took.as_millis());
-        Completion { key, asked_in, took, result }
+        Completion { key, asked_in, result }
     }
 }

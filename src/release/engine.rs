@@ -137,11 +137,8 @@ impl<'a> Engine<'a> {
     pub fn apply(&mut self, completion: Completion, now: Instant) {
         let Self { cx, facts: Facts { ledger, .. }, pods, volumes, kubelet, holders, .. } = self;
         cx.see_completion(&completion, now);
-        let Completion { key, asked_in, took, result } = completion;
+        let Completion { key, asked_in, result } = completion;
         self.poll.see_end_of(&key, now);
-        if matches!(key, Key::FindHolders | Key::Scan) {
-            volumes.scan_takes = took;
-        }
         let reply = match (result, key) {
             (Ok(reply), _) => reply,
             (Err(why), Key::Scan) => Reply::Scanned(Err(why.failure().clone())),

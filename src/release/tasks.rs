@@ -21,6 +21,9 @@ pub struct Tasks {
 #[derive(Default)]
 struct Attempts {
     running: bool,
+    began: Option<Instant>,
+    /// The last one that has ended.
+    took: Option<Duration>,
     succeeded: bool,
     /// Why the last attempt failed.
     failure: Option<Failure>,
@@ -35,7 +38,7 @@ impl Tasks {
         if attempts.running || attempts.not_before.is_some_and(|at| now < at) {
             return false;
         }
-        attempts.running = true;
+        (attempts.running, attempts.began) = (true, Some(now));
         let limit = action.limit(stall, attempts.failures_in_a_row);
         self.due.push(Task { action, asked_in: round, limit });
         true
@@ -51,12 +54,18 @@ impl Tasks {
         if let Some(failure) = failure.filter(|new| attempts.failure.as_ref() != Some(new)) {
             tracing::warn!(action = ?key, "failed: {failure}");
         }
+        attempts.took = attempts.began.map(|began| now - began);
+        tracing::debug!(action = ?key, "took {} ms", attempts.took.unwrap_or_default().as_millis());
         attempts.running = false;
         attempts.succeeded |= failure.is_none();
         attempts.failure = failure.cloned();
         attempts.failures_in_a_row = failure.map_or(0, |_| attempts.failures_in_a_row + 1);
         attempts.not_before =
             Some(now + failure.map_or(pause, |_| RETRIES.after(attempts.failures_in_a_row)));
+    }
+
+    pub fn took(&self, key: &Key) -> Option<Duration> {
+        self.attempts.get(key)?.took
     }
 
     pub fn has_begun(&self, key: &Key) -> bool {

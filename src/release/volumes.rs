@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::action::Action;
+use super::action::{Action, Key};
 use super::context::Context;
 use super::facts::Facts;
 use super::holders::Holders;
@@ -29,8 +29,6 @@ const LONGEST_WAIT_FOR_COMPANY: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Volumes {
     machines: BTreeMap<VolumeId, VolumeMachine>,
-    /// As long as the last one did.
-    pub scan_takes: Duration,
     scan_due_since: Option<Instant>,
     /// Why nothing will detach a driver's volumes.
     pub missing_attachers: BTreeMap<String, Option<String>>,
@@ -66,7 +64,7 @@ impl Volumes {
         }
         if to_scan.is_empty() {
             self.scan_due_since = None;
-        } else if !self.awaits_company(cx.now) && cx.ask(Action::Scan(to_scan.clone())) {
+        } else if !self.awaits_company(cx) && cx.ask(Action::Scan(to_scan.clone())) {
             for unused in to_scan {
                 let machine = self.machine(&unused.volume().volume.id);
                 machine.state = VolumePhase::Scanning(unused, cx.now);
@@ -76,9 +74,10 @@ impl Volumes {
 
     /// Teardowns that began together end together. Waiting for the others costs a volume no more
     /// than a scan of its own would cost them.
-    fn awaits_company(&mut self, now: Instant) -> bool {
-        let since = *self.scan_due_since.get_or_insert(now);
-        now < since + self.scan_takes.min(LONGEST_WAIT_FOR_COMPANY)
+    fn awaits_company(&mut self, cx: &Context) -> bool {
+        let since = *self.scan_due_since.get_or_insert(cx.now);
+        let scan_takes = cx.tasks.took(&Key::Scan).or(cx.tasks.took(&Key::FindHolders));
+        cx.now < since + scan_takes.unwrap_or_default().min(LONGEST_WAIT_FOR_COMPANY)
             && self.machines.values().any(|it| matches!(it.state, VolumePhase::TearingDown(_)))
     }
 
