@@ -79,9 +79,9 @@ fn cgroup_names() {
 #[test]
 fn the_kernel_has_its_say_while_the_pods_sandbox_still_runs() {
     isolated(async |node| {
-        let (cgroups, disk) = (Cgroups::mount(), node.volume("a", "ext4"));
+        let cgroups = Cgroups::mount();
         let _sandbox = cgroups.container(POD, &format!("kubepods/pod{POD}/sandbox"));
-        let machine = node.machine().await;
+        let (disk, machine) = (node.volume("a", "ext4"), node.machine().await);
         machine.remember().await.unwrap();
         let sockets = in_flight(File::create(format!("{}/data", disk.publish)).unwrap());
         disk.unmount("--lazy");

@@ -89,6 +89,7 @@ fn values_as_people_write_them_reach_the_agent() {
             "config.faults.maxPerHour=1000",
             "config.kubeletDir=/data/kubelet/",
             "config.listen=localhost:9000",
+            "config.fastPath=false",
             "logFormat=json",
         ],
     );
@@ -96,7 +97,9 @@ fn values_as_people_write_them_reach_the_agent() {
     let expected = "{dryRun: true, listen: '127.0.0.1:9000', logFormat: json, \
         kubeletDir: /data/kubelet, shutdown: {timeout: 90s}, \
         faults: {hungAfter: 120s, kubeletDownAfter: never, budgetWait: 0s, maxPerHour: 1000}}";
-    assert_eq!(effective(&objects), json!(Settings::from_yaml(expected).unwrap()));
+    let mut expected = json!(Settings::from_yaml(expected).unwrap());
+    expected["fastPath"] = json!(false);
+    assert_eq!(effective(&objects), expected);
 
     let (pod, container) = (agent_pod(&objects), &agent_pod(&objects)["containers"][0]);
     assert_eq!(pod["terminationGracePeriodSeconds"], 120);

@@ -29,7 +29,8 @@ fn a_deletion_raises_the_generation_beyond_what_the_kubelet_has_reported() {
         let seen = async || live.acknowledgement(&own_pod(&live, name).await);
         report().await;
         let running = seen().await;
-        stage.api.delete(&format!("{path}?gracePeriodSeconds=30")).await;
+        let gracefully = json!({"gracePeriodSeconds": 30});
+        stage.api.send(http::Method::DELETE, &path, &gracefully).await.unwrap();
         let deleted = seen().await;
         report().await;
         let expected = match stage.plane.kubernetes().minor() {
