@@ -138,7 +138,7 @@ impl<'a> Engine<'a> {
         let Self { cx, facts: Facts { ledger, .. }, pods, volumes, kubelet, holders, .. } = self;
         cx.see_completion(&completion, now);
         let Completion { key, asked_in, result } = completion;
-        self.poll.see_end_of(&key, now);
+        self.poll.see_end_of(&key);
         let reply = match (result, key) {
             (Ok(reply), _) => reply,
             (Err(why), Key::Scan) => Reply::Scanned(Err(why.failure().clone())),

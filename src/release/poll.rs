@@ -22,9 +22,7 @@ const LAZY_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Poll {
-    /// When the host was last read, and how long that took.
-    last: Option<(Instant, Duration)>,
-    /// Something has changed since then.
+    /// Something has changed since the host was last read.
     pub is_stale: bool,
     /// When the reading that had to wait is due.
     next: Option<Instant>,
@@ -38,16 +36,13 @@ impl Poll {
         if self.next.is_some_and(|due| due <= cx.now) {
             let volumes = facts.volumes().values().map(|known| known.volume.clone()).collect();
             if cx.ask(Action::ReadHost(facts.plan.pods.keys().cloned().collect(), volumes)) {
-                (self.last, self.is_stale) = (Some((cx.now, Duration::ZERO)), false);
+                self.is_stale = false;
             }
         }
     }
 
-    pub fn see_end_of(&mut self, key: &Key, now: Instant) {
+    pub fn see_end_of(&mut self, key: &Key) {
         self.is_stale |= key.changes_host();
-        if let (Key::ReadHost, Some((began, took))) = (key, &mut self.last) {
-            *took = now - *began;
-        }
     }
 
     /// When to run a round although nothing has happened.
@@ -72,7 +67,8 @@ impl Poll {
     }
 
     fn due_at(&self, cx: &Context, facts: &Facts) -> Instant {
-        let Some((began, took)) = self.last else { return cx.now };
+        let last = cx.tasks.began(&Key::ReadHost).zip(cx.tasks.took(&Key::ReadHost));
+        let Some((began, took)) = last else { return cx.now };
         if is_owed(facts) {
             return began + took;
         }

@@ -64,12 +64,13 @@ impl Tasks {
             Some(now + failure.map_or(pause, |_| RETRIES.after(attempts.failures_in_a_row)));
     }
 
-    pub fn took(&self, key: &Key) -> Option<Duration> {
-        self.attempts.get(key)?.took
+    /// When the last attempt began.
+    pub fn began(&self, key: &Key) -> Option<Instant> {
+        self.attempts.get(key)?.began
     }
 
-    pub fn has_begun(&self, key: &Key) -> bool {
-        self.attempts.contains_key(key)
+    pub fn took(&self, key: &Key) -> Option<Duration> {
+        self.attempts.get(key)?.took
     }
 
     pub fn is_running(&self, key: &Key) -> bool {

@@ -131,7 +131,7 @@ impl VolumeMachine {
             }
             // That unmoor has stopped the kubelet is no reason, but follows from the one that stands.
             (Path::Ordinary(_), _, Err(NotAhead::NoKubelet))
-                if cx.tasks.has_begun(&Key::StopKubelet) => {}
+                if cx.tasks.began(&Key::StopKubelet).is_some() => {}
             (Path::Ordinary(_), _, Err(why)) => self.path = Path::Ordinary(why),
             (Path::Ahead, _, Err(why)) => self.path = Path::GivenUp(why),
             (Path::Ahead, VolumePhase::ScanDue, Ok(ahead)) => return Some((*ahead).clone()),

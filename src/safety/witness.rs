@@ -72,7 +72,15 @@ pub enum Blocked {
 impl Evidence {
     /// The first reason for which this node may still write to the volume.
     pub fn obstacle(&self) -> Option<Blocked> {
-        if let Some(pod) = self.running_pods.first() {
+        self.obstacle_excusing(|_| false)
+    }
+
+    /// The same, where a process in one of those pods is no reason by itself.
+    pub(crate) fn obstacle_excusing(
+        &self,
+        is_excused: impl Fn(&PodUid) -> bool,
+    ) -> Option<Blocked> {
+        if let Some(pod) = self.running_pods.iter().find(|pod| !is_excused(pod)) {
             return Some(Blocked::Running(pod.clone()));
         }
         if let Some(holder) = self.holders.first() {
@@ -140,11 +148,7 @@ impl Ledger {
         let was_settled = |known: &KnownPod| known.settled.is_some_and(|at| at <= *made_in);
         let is_for_good =
             (pods - overtaken).iter().all(|uid| self.pod(uid).is_some_and(was_settled));
-        let obstacle = |evidence: &Evidence| {
-            let mut evidence = evidence.clone();
-            evidence.running_pods.retain(|uid| !overtaken.contains(uid));
-            evidence.obstacle()
-        };
+        let obstacle = |it: &Evidence| it.obstacle_excusing(|uid| overtaken.contains(uid));
         let Some(known) = self.volumes.get_mut(&volume.id).filter(|it| it.users == *pods) else {
             return ScanVerdict::Outdated;
         };

@@ -116,7 +116,7 @@ impl Machine {
     async fn finish(&self, draft: PendingEvidence, flush: Flush) -> Evidence {
         let PendingEvidence { mut evidence, devices, shares, untestable, unseen } = draft;
         // A sandbox has no volume, and it is for `safety` to say whether its pod matters.
-        if (Evidence { running_pods: Vec::new(), ..evidence.clone() }).obstacle().is_some() {
+        if evidence.obstacle_excusing(|_| true).is_some() {
             // An exclusive open would fail anyway, and could get in the driver's way.
             if let (Backing::Idle, Some(device)) = (&evidence.backing, devices.first()) {
                 evidence.backing = Backing::Busy(format!("{} is in use", device.path));
