@@ -63,22 +63,18 @@ fn targets(results: &Results) -> Option<String> {
 
 fn profiles(results: &Results) -> Option<String> {
     let line = |row: &rows::Row| {
-        let part = |seconds: fn(Profile) -> f64| {
-            let profiles = results.samples_of(row.name).filter_map(|sample| sample.profile);
-            Times::of(profiles.map(seconds).map(Some)).map(|times| format!("{times:.2}"))
-        };
-        let report = |seconds: fn(Profile) -> Option<f64>| {
+        let part = |seconds: fn(Profile) -> Option<f64>| {
             let times = results.samples_of(row.name).filter_map(|sample| seconds(sample.profile?));
-            Times::of(times.map(Some)).map(|times| format!("{times:.2}")).unwrap_or_default()
+            Times::of(times.map(Some)).map(|times| format!("{times:.2}"))
         };
         Some([
             format!("`{}`", row.name),
-            part(|it| it.announce)?,
-            part(|it| it.delete)?,
-            part(|it| it.unmount)?,
-            part(|it| it.detach)?,
-            report(|it| it.acknowledged),
-            report(|it| it.stopped),
+            part(|it| Some(it.announce))?,
+            part(|it| Some(it.delete))?,
+            part(|it| Some(it.unmount))?,
+            part(|it| Some(it.detach))?,
+            part(|it| it.acknowledged).unwrap_or_default(),
+            part(|it| it.stopped).unwrap_or_default(),
         ])
     };
     table(

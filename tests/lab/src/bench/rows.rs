@@ -209,7 +209,7 @@ fn out_of_service(stage: &mut Stage) -> Result<()> {
     const TAINT: &str = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute";
     let node = stage.node;
     go_off(stage)?;
-    stage.wait("not Ready", |stage| stage.when(|fact| *fact == Fact::Ready(node, false)))?;
+    stage.await_not_ready(node)?;
     stage.lab.kubectl(&["taint", "node", node.name(), TAINT])?;
     finish(stage)?;
     stage.lab.kubectl(&["taint", "node", node.name(), &format!("{TAINT}-")]).map(drop)

@@ -119,7 +119,7 @@ fn kubelet_failed(stage: &mut Stage) -> Result<()> {
     stage.configure_kubelet_unit("Restart=no\nKillSignal=SIGCONT\nTimeoutStopSec=2")?;
     // An upgrade whose stop times out, and that takes a minute.
     stage.act(&format!("{STOP_KUBELET}; systemctl is-failed kubelet"))?;
-    stage.wait("not Ready", |stage| stage.when(|fact| *fact == Fact::Ready(node, false)))?;
+    stage.await_not_ready(node)?;
     stage.hold(15.0, Stage::is_undisturbed)?;
     ensure!(stage.event("FaultDetected")?.is_none(), "a stop was taken for a failure");
     stage.act("systemctl start kubelet")?;

@@ -7,7 +7,6 @@ use super::shutdown::{POWEROFF, await_release};
 use super::{Scenario, scenario};
 use crate::cluster::{times_mounted, was_unmounted};
 use crate::journal::{Fact, PodState};
-use crate::stacks::Storage;
 use crate::stage::Stage;
 use crate::stage::workload::writer;
 
@@ -85,10 +84,7 @@ fn ahead_of_kubelet(stage: &mut Stage) -> Result<()> {
 }
 
 fn kubelet_restarts(stage: &mut Stage) -> Result<()> {
-    let volume = stage.log_on(Storage::Slow)?;
-    stage.provide(&volume)?;
-    stage.deploy("StatefulSet", "db", writer(std::slice::from_ref(&volume)))?;
-    stage.equip(stage.other)?;
+    let volume = stage.one_slow_volume()?;
     stage.ready(&[])?;
     hold_sandboxes(stage)?;
     // Or the next mount would be the other worker's.

@@ -10,7 +10,6 @@ use super::shutdown::{POWEROFF, await_prompt_power_off, await_release};
 use super::{Scenario, scenario};
 use crate::api::{is, is_deleting};
 use crate::cluster::Order;
-use crate::journal::Fact;
 use crate::stage::{Stage, uphold};
 use crate::worker::Worker;
 use crate::{paths, referee};
@@ -49,9 +48,7 @@ fn powered_off(stage: &mut Stage) -> Result<()> {
     stage.mark("the power fails")?;
     Order::CutPower(node).send()?;
     (stage.may_be_dirty, stage.may_be_forced) = (true, true);
-    stage.wait("the node to be not Ready", |stage| {
-        stage.when(|fact| *fact == Fact::Ready(node, false))
-    })?;
+    stage.await_not_ready(node)?;
     stage.unmoor(&vouch)?;
     stage.await_move()?;
     stage.boot(node)?;

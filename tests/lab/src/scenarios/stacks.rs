@@ -11,7 +11,6 @@ use crate::cluster::Order;
 use crate::journal::Fact;
 use crate::stacks::{Storage, postgres};
 use crate::stage::Stage;
-use crate::stage::workload::writer;
 
 pub const ALL: &[Scenario] = &[
     scenario("postgres", postgres, "PostgreSQL with a session open, with a kubelet and without"),
@@ -124,10 +123,7 @@ fn iscsi_stack(stage: &mut Stage) -> Result<()> {
 }
 
 fn slow_unstage(stage: &mut Stage) -> Result<()> {
-    let volume = stage.log_on(Storage::Slow)?;
-    stage.provide(&volume)?;
-    stage.deploy("StatefulSet", "db", writer(std::slice::from_ref(&volume)))?;
-    stage.equip(stage.other)?;
+    let volume = stage.one_slow_volume()?;
     stage.ready(&[])?;
     let power_off = |stage: &mut Stage| -> Result<()> {
         stage.go_down(POWEROFF)?;

@@ -56,15 +56,12 @@ pub fn enable_graceful_shutdown(stage: &mut Stage) -> Result<()> {
 /// Of its `seconds`, the last `critical` are for the critical pods.
 pub fn enable_graceful_shutdown_of(stage: &mut Stage, seconds: u32, critical: u32) -> Result<()> {
     let node = stage.node;
-    node.sh(&format!(
-        "cp /etc/kubernetes/kubelet.yaml /run/kubelet.yaml
-        echo 'shutdownGracePeriod: {seconds}s' >> /run/kubelet.yaml
-        echo 'shutdownGracePeriodCriticalPods: {critical}s' >> /run/kubelet.yaml
-        mount --bind /run/kubelet.yaml /etc/kubernetes/kubelet.yaml
-        mkdir -p /etc/systemd/logind.conf.d
-        mount -t tmpfs tmpfs /etc/systemd/logind.conf.d
-        systemctl restart kubelet"
-    ))?;
+    node.sh(
+        "mkdir -p /etc/systemd/logind.conf.d; mount -t tmpfs tmpfs /etc/systemd/logind.conf.d",
+    )?;
+    let periods =
+        format!("shutdownGracePeriod: {seconds}s\nshutdownGracePeriodCriticalPods: {critical}s");
+    stage.configure_kubelet(node, &periods)?;
     stage.wait("the kubelet's lock", |stage| {
         ensure!(stage.locks(node)?.contains("\"kubelet\""), "it holds none");
         Ok(())

@@ -158,6 +158,11 @@ impl Stage<'_> {
         self.api.list(&format!("{path}?fieldSelector=spec.nodeName={worker}"))
     }
 
+    pub fn await_not_ready(&mut self, node: Worker) -> Result<()> {
+        let is_not_ready = |fact: &Fact| *fact == Fact::Ready(node, false);
+        self.wait("the node to be not Ready", |stage| stage.when(is_not_ready)).map(drop)
+    }
+
     /// Nothing of the scenario's pods or volumes is left on the node, in the API or on its disk.
     pub fn await_no_leftovers(&mut self) -> Result<()> {
         self.wait("the node to be open", |stage| {

@@ -47,6 +47,15 @@ impl Stage<'_> {
         Ok(volume)
     }
 
+    /// The same, on the backend that has work left after the unmount.
+    pub fn one_slow_volume(&mut self) -> Result<Volume> {
+        let volume = self.log_on(Storage::Slow)?;
+        self.provide(&volume)?;
+        self.deploy("StatefulSet", "db", writer(std::slice::from_ref(&volume)))?;
+        self.equip(self.other)?;
+        Ok(volume)
+    }
+
     /// A new disk with its PersistentVolume and its claim.
     pub fn volume(&mut self, raw: bool) -> Result<Volume> {
         let volume = self.disk(raw)?;
