@@ -8,6 +8,7 @@ pub mod cli;
 pub mod cluster;
 mod compat;
 pub mod config;
+pub mod controller;
 mod daemon;
 pub mod doctor;
 pub mod guard;

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 /// A module imports only from earlier lines, so those on one line never import each other.
-const LAYERS: [&[&str]; 14] = [
+const LAYERS: [&[&str]; 15] = [
     &["model"],
-    &["objects", "plan", "config"],
+    &["objects", "plan"],
+    &["config"],
     &["safety"],
     &["release", "doctor"],
     &["trigger"],
@@ -14,7 +15,7 @@ const LAYERS: [&[&str]; 14] = [
     &["sweep"],
     &["retire"],
     &["daemon"],
-    &["agent", "guard"],
+    &["agent", "guard", "controller"],
     &["cli"],
     &["compat"],
     &["lib", "main"],

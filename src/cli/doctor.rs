@@ -1,8 +1,11 @@
 //! `unmoor doctor`: read the cluster once, and print the findings.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
+use super::controller::{Place, coverage_lines};
 use super::output::{Output, printable, warn_of};
 use super::{Verdict, with_cluster};
 use crate::cluster::Target;
@@ -31,6 +34,8 @@ pub struct Args {
     #[command(flatten)]
     rules: RuleArgs,
     #[command(flatten)]
+    place: Place,
+    #[command(flatten)]
     output: Output,
     #[command(flatten)]
     target: Target,
@@ -54,19 +59,29 @@ impl From<RuleArgs> for Overrides {
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let (only, overrides) = (args.node.as_deref(), args.rules.into());
-    let read = async |client: &_| Survey::read_in_detail(client, only, overrides).await;
-    let (survey, details) = with_cluster(&args.target, None, read)?;
+    let read = async |client: &_| {
+        let surveyed = Survey::read_in_detail(client, only, overrides).await?;
+        anyhow::Ok((surveyed, args.place.coverage(client).await))
+    };
+    let ((survey, details), published) = with_cluster(&args.target, None, read)?;
+    let power: Option<BTreeMap<_, _>> =
+        published.map(|it| details.uids.iter().map(|(name, uid)| (&**name, it.of(uid))).collect());
     warn_of(&details.unreadable_marks);
     let intent = Intent { permanent: args.permanent, accept_local_data: false };
     let findings = doctor::examine_in_detail(&survey, &details, intent, Timestamp::now());
     let suggestions = suggestions(&survey, &details);
     let text = || {
         let found = if findings.is_empty() { "No findings.\n".into() } else { render(&findings) };
-        found + &String::from_iter(suggestions.iter().map(suggest))
+        let power = coverage_lines(power.iter().flatten().map(|(name, it)| (*name, it)));
+        let power = power.iter().map(|line| format!("note: {}\n", printable(line)));
+        found + &String::from_iter(suggestions.iter().map(suggest).chain(power))
     };
     let mut json = json!({"findings": findings});
     if !suggestions.is_empty() {
         json["suggestions"] = json!(suggestions);
+    }
+    if let Some(power) = &power {
+        json["power"] = json!(power);
     }
     args.output.print(&json, text)?;
     Ok(if findings.is_empty() { Verdict::Fine } else { Verdict::FellShort })

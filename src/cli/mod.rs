@@ -4,7 +4,9 @@
 
 mod agent;
 mod config;
+mod controller;
 mod doctor;
+mod drill;
 mod guard;
 pub mod output;
 mod plan;
@@ -59,6 +61,8 @@ enum Command {
     Restore(restore::Args),
     /// Find attachments whose Node no longer exists
     Sweep(sweep::Args),
+    /// Prove that the controller's entry for a node is that node's machine
+    Drill(drill::Args),
     /// On a node: show each volume's mounts and holders
     Volumes(volumes::Args),
     /// Validate and print the effective configuration
@@ -67,6 +71,8 @@ enum Command {
     Agent(agent::Args),
     /// On a node: stand in for a dead agent (the agent installs it)
     Guard(guard::Args),
+    /// In the cluster: move the volumes of machines that are off
+    Controller(controller::Args),
     /// Clean every node before the chart is removed (Helm runs it)
     Uninstall(uninstall::Args),
     /// Print shell completions
@@ -90,6 +96,8 @@ pub fn main() -> ExitCode {
         Command::Release(args) => release::run(args),
         Command::Restore(args) => restore::run(args),
         Command::Sweep(args) => sweep::run(args),
+        Command::Drill(args) => drill::run(args),
+        Command::Controller(args) => controller::run(args),
         Command::Volumes(args) => volumes::run(args),
         Command::Config(args) => config::run(args),
         Command::Agent(args) => agent::run(args),

@@ -98,22 +98,30 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let choices = Choices { no_cordon, accept };
     let started = Instant::now();
     let report = with_cluster(&args.target, started.checked_add(timeout), async |client| {
-        let mut progress =
-            ProgressLines { rows: BTreeMap::new(), screen: MultiProgress::new(), started };
-        // No agent may lift a cordon, so one that is left would outlast the reboot.
-        let must_uncordon = mode == Mode::UntilReboot && !dry_run;
-        let caught = [SIGINT, SIGTERM].into_iter().filter(|_| must_uncordon);
-        let mut signals = Signals::new(caught).context("cannot handle signals")?;
-        let signal = tokio::select! {
-            report = retire::release_with(client, &order, &choices, &mut progress) => return report,
-            Some(signal) = signals.next() => signal,
-        };
-        let _ = tokio::time::timeout(UNCORDON_LIMIT, cordon::lift(client, &order.node)).await;
-        crate::host::system::emulate_default_handler(signal)?;
-        anyhow::bail!("interrupted")
+        let mut progress = ProgressLines::new();
+        let release = retire::release_with(client, &order, &choices, &mut progress);
+        lifting_cordon_at_a_signal(client, &order, release).await
     })?;
     args.output.print(&report, || render(&report, mode))?;
     Ok(if report.outcome == Outcome::Safe { Verdict::Fine } else { Verdict::FellShort })
+}
+
+/// No agent may lift a cordon, so one that is left would outlast the reboot.
+pub(super) async fn lifting_cordon_at_a_signal<T>(
+    client: &kube::Client,
+    order: &Order,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let must_uncordon = order.mode == Mode::UntilReboot && !order.dry_run;
+    let caught = [SIGINT, SIGTERM].into_iter().filter(|_| must_uncordon);
+    let mut signals = Signals::new(caught).context("cannot handle signals")?;
+    let signal = tokio::select! {
+        result = work => return result,
+        Some(signal) = signals.next() => signal,
+    };
+    let _ = tokio::time::timeout(UNCORDON_LIMIT, cordon::lift(client, &order.node)).await;
+    crate::host::system::emulate_default_handler(signal)?;
+    anyhow::bail!("interrupted")
 }
 
 fn render(report: &Report, mode: Mode) -> String {
@@ -140,13 +148,17 @@ fn render(report: &Report, mode: Mode) -> String {
 }
 
 /// A row for each thing that is waited for. Off a terminal the rows are hidden.
-struct ProgressLines {
+pub(super) struct ProgressLines {
     rows: BTreeMap<String, ProgressBar>,
     screen: MultiProgress,
     started: Instant,
 }
 
 impl ProgressLines {
+    pub(super) fn new() -> Self {
+        Self { rows: BTreeMap::new(), screen: MultiProgress::new(), started: Instant::now() }
+    }
+
     fn new_row(&self) -> ProgressBar {
         let style = ProgressStyle::with_template("{spinner} {elapsed:>4} {wide_msg}");
         let style = style.unwrap_or_else(|_| ProgressStyle::default_spinner());

@@ -7,11 +7,13 @@ use kube::{Client, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 
+use super::controller::Place;
 use super::output::{Output, printable, table, warn_of};
 use super::{Verdict, with_cluster};
 use crate::cluster::operator::attachment;
 use crate::cluster::{ApiError, Target, node};
 use crate::model::marks::{self, Holders, HoldingPod};
+use crate::model::power::NodeCoverage;
 use crate::model::record::VolumeState;
 use crate::model::{Record, Role};
 
@@ -29,6 +31,8 @@ Examples:
 pub struct Args {
     /// The node to show in full [default: a line for every node]
     node: Option<String>,
+    #[command(flatten)]
+    place: Place,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -57,15 +61,23 @@ struct Row {
     /// Why that look failed.
     holders_unknown: Option<String>,
     last_release: Option<Record>,
+    /// As its `by`, or `controller`.
+    last_release_by: Option<&'static str>,
+    /// Whether the controller would move its volumes. None where there is no controller.
+    power: Option<NodeCoverage>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let only = args.node.as_deref();
-    let rows = with_cluster(&args.target, None, async |client| read(client, only).await)?;
+    let rows =
+        with_cluster(&args.target, None, async |client| read(client, only, &args.place).await)?;
     args.output.print(&json!({"nodes": rows}), || {
-        let header = ["NODE", "READY", "ARMED", "BY", "DELAY", "VOLUMES", "CLOSED", "LAST RELEASE"];
+        let mut header = vec!["NODE", "READY", "ARMED", "BY", "DELAY", "VOLUMES", "CLOSED"];
+        header.extend(rows.iter().any(|row| row.power.is_some()).then_some("POWER"));
+        header.push("LAST RELEASE");
         let details = rows.iter().filter(|_| only.is_some()).flat_map(Row::details);
-        let holders: Vec<String> = rows.iter().flat_map(Row::holders).collect();
+        let holders: Vec<String> =
+            rows.iter().flat_map(Row::holders).chain(power_lines(&rows)).collect();
         let gap = holders.first().map(|_| String::new());
         let details = gap.into_iter().chain(holders).chain(details);
         let details: String = details.map(|line| printable(&line) + "\n").collect();
@@ -74,10 +86,10 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     Ok(Verdict::Fine)
 }
 
-async fn read(client: &Client, only: Option<&str>) -> Result<Vec<Row>, ApiError> {
+async fn read(client: &Client, only: Option<&str>, place: &Place) -> Result<Vec<Row>, ApiError> {
     let compact = |node: Node| {
         warn_of(&node::unreadable_marks(&node));
-        Some((Row::of(&node), node::in_use(&node)))
+        Some((Row::of(&node), node.uid().unwrap_or_default(), node::in_use(&node)))
     };
     let nodes = match only {
         Some(name) => compact(node::get(client, name).await?).into_iter().collect(),
@@ -87,10 +99,11 @@ async fn read(client: &Client, only: Option<&str>) -> Result<Vec<Row>, ApiError>
     for one in attachment::list(client, |one| only.is_none_or(|name| name == one.node)).await? {
         attached.entry(one.node).or_default().insert(one.name);
     }
-    let counted = nodes.into_iter().map(|(row, in_use)| {
+    let published = place.coverage(client).await;
+    let counted = nodes.into_iter().map(|(row, uid, in_use)| {
         let mut names = attached.remove(&row.name).unwrap_or_default();
         names.extend(in_use.iter().filter_map(|volume| volume.attachment_name(&row.name)));
-        Row { volumes: names.len(), ..row }
+        Row { volumes: names.len(), power: published.as_ref().map(|it| it.of(&uid)), ..row }
     });
     Ok(counted.collect())
 }
@@ -106,7 +119,8 @@ impl Row {
             None if node::is_excluded(node) => Some(format!("labelled {}", marks::EXCLUDE)),
             None => Some("no agent has reported".into()),
         };
-        let is_out = node::is_powered_off(node);
+        let is_out = node::is_powered_off(node) || node::is_fenced(node);
+        let last_release: Option<Record> = node::annotation(node, marks::LAST_RELEASE);
         let fault = node::condition(node, marks::FILESYSTEM_CONDITION);
         let Holders { holders, holders_unknown } =
             node::annotation(node, marks::STATUS).unwrap_or_default();
@@ -124,7 +138,9 @@ impl Row {
             fault: fault.filter(|fault| fault.status == "True").and_then(|f| f.message.clone()),
             holders,
             holders_unknown,
-            last_release: node::annotation(node, marks::LAST_RELEASE),
+            last_release_by: last_release.as_ref().map(Record::runner),
+            last_release,
+            power: None,
         }
     }
 
@@ -133,7 +149,7 @@ impl Row {
         let or_dash =
             |text: Option<String>| text.filter(|text| !text.is_empty()).unwrap_or("-".into());
         let by: Vec<String> = self.armed_by.iter().map(Role::to_string).collect();
-        vec![
+        let mut cells = vec![
             self.name.clone(),
             yes_no(self.ready),
             if self.armed && self.dry_run { "dry-run".into() } else { yes_no(self.armed) },
@@ -141,8 +157,11 @@ impl Row {
             or_dash(self.delay_seconds.map(|seconds| format!("{seconds}s"))),
             self.volumes.to_string(),
             or_dash(self.closed_for.clone()),
-            or_dash(self.last_release.as_ref().map(Record::summary)),
-        ]
+        ];
+        cells
+            .extend(self.power.as_ref().map(|it| if it.covered { "covered" } else { "no" }.into()));
+        cells.push(or_dash(self.last_release.as_ref().map(Record::summary)));
+        cells
     }
 
     fn holders(&self) -> impl Iterator<Item = String> {
@@ -167,9 +186,15 @@ impl Row {
     }
 }
 
+fn power_lines(rows: &[Row]) -> Vec<String> {
+    super::controller::coverage_lines(
+        rows.iter().filter_map(|it| Some((&*it.name, it.power.as_ref()?))),
+    )
+}
+
 fn timeline(record: &Record) -> Vec<String> {
     let at = |ms: u64, what: &str| format!("  {:>6.1}s  {what}", ms as f64 / 1000.0);
-    let Record { trigger, by, started_at, .. } = record;
+    let (Record { trigger, started_at, .. }, by) = (record, record.runner());
     let given = record.deadline_ms / 1000;
     let title = format!("Last release: {trigger} at {started_at}, by the {by}, given {given}s");
     let mut lines = vec![String::new(), title];

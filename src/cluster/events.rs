@@ -35,7 +35,7 @@ pub struct Events(Rc<EventQueue>);
 struct EventQueue {
     api: Api<core::Event>,
     node: String,
-    by: Role,
+    by: &'static str,
     waiting: RefCell<VecDeque<QueuedEvent>>,
     latest: Cell<Timestamp>,
     state: watch::Sender<Backlog>,
@@ -50,16 +50,21 @@ enum Backlog {
 }
 
 struct QueuedEvent {
-    event: Event,
+    reason: String,
+    is_warning: bool,
     message: String,
     at: Timestamp,
 }
 
 impl Events {
     pub fn start(client: Client, node: impl Into<String>, by: Role) -> Self {
+        Self::start_as(client, node.into(), by.as_str())
+    }
+
+    pub(crate) fn start_as(client: Client, node: String, by: &'static str) -> Self {
         Self(Rc::new(EventQueue {
             api: Api::namespaced(client, NAMESPACE),
-            node: node.into(),
+            node,
             by,
             waiting: RefCell::default(),
             latest: Cell::new(Timestamp::UNIX_EPOCH),
@@ -70,17 +75,21 @@ impl Events {
     /// Stamps the event with the present time, and sends it from the current `LocalSet`.
     /// A full backlog loses its oldest entry.
     pub fn send(&self, event: Event, message: impl Into<String>) {
+        self.send_as(event.reason(), event.is_warning(), &message.into());
+    }
+
+    pub(crate) fn send_as(&self, reason: String, is_warning: bool, message: &str) {
         let queue = &self.0;
         // No two share a time, so their order can be told and the time can name them.
         let next = queue.latest.get().checked_add(SignedDuration::from_micros(1));
         let at = Timestamp::now().max(next.unwrap_or_default());
         queue.latest.set(at);
-        let message = cut(&message.into(), MAX_MESSAGE_BYTES).to_owned();
+        let message = cut(message, MAX_MESSAGE_BYTES).to_owned();
         let mut waiting = queue.waiting.borrow_mut();
         if waiting.len() == BACKLOG {
             waiting.pop_front();
         }
-        waiting.push_back(QueuedEvent { event, message, at });
+        waiting.push_back(QueuedEvent { reason, is_warning, message, at });
         if *queue.state.borrow() == Backlog::Idle {
             queue.state.send_replace(Backlog::Sending);
             tokio::task::spawn_local(queue.clone().drain());
@@ -122,7 +131,7 @@ impl EventQueue {
         error.filter(|error| !error.is_conflict()).inspect(|error| tracing::warn!("{error}"));
     }
 
-    fn object(&self, QueuedEvent { event, message, at }: QueuedEvent) -> core::Event {
+    fn object(&self, QueuedEvent { reason, is_warning, message, at }: QueuedEvent) -> core::Event {
         let instance = cut(&self.node, MAX_INSTANCE_BYTES).trim_end_matches(['.', '-']);
         let name = Some(format!("{instance}.{:x}", at.as_nanosecond()));
         let (host, component) = (Some(self.node.clone()), Some(format!("unmoor-{}", self.by)));
@@ -136,8 +145,8 @@ impl EventQueue {
                 uid: Some(self.node.clone()),
                 ..core::ObjectReference::default()
             },
-            type_: Some(if event.is_warning() { "Warning" } else { "Normal" }.into()),
-            reason: Some(event.reason()),
+            type_: Some(if is_warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(reason),
             action: Some("Release".into()),
             message: Some(message),
             event_time: Some(MicroTime(at)),

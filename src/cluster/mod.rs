@@ -4,6 +4,8 @@
 //! the cause and the remedy.
 
 pub mod budgets;
+pub(crate) mod capi;
+pub(crate) mod controller;
 mod error;
 pub mod events;
 mod failover;

@@ -144,6 +144,32 @@ pub async fn remove_condition(client: &Client, name: &str, kind: &str) -> Result
     merge_condition(client, name, json!({"type": kind, "$patch": "delete"})).await
 }
 
+/// The list is atomic, so without its `test` a name that the kubelet has just added would be lost.
+/// `also` are other paths that must still have these values.
+pub(super) async fn replace_in_use(
+    client: &Client,
+    name: &str,
+    from: &[String],
+    to: &[&String],
+    also: &[(&str, &str)],
+) -> Result<(), ApiError> {
+    const PATH: &str = "/status/volumesInUse";
+    let tests =
+        also.iter().map(|(path, value)| json!({"op": "test", "path": path, "value": value}));
+    let steps = tests.chain([
+        json!({"op": "test", "path": PATH, "value": from}),
+        json!({"op": "replace", "path": PATH, "value": to}),
+    ]);
+    call(format!("change the volumes in use on node {name}"), async {
+        let steps = serde_json::from_value(steps.collect()).map_err(kube::Error::SerdeError)?;
+        all::<Node>(client)
+            .patch_status(name, &PatchParams::default(), &Patch::<()>::Json(steps))
+            .await
+    })
+    .await
+    .map(drop)
+}
+
 fn check_name(name: &str) -> Result<(), ApiError> {
     crate::objects::is_name(name).then_some(()).ok_or_else(|| ApiError::unknown_node(name))
 }

@@ -19,8 +19,15 @@ use crate::trigger::brakes::slots::{REPORT, Slot};
 const POLL: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 16;
 const CONDITIONS: [&str; 2] = [marks::ARMED_CONDITION, marks::FILESYSTEM_CONDITION];
-const ANNOTATIONS: [&str; 5] =
-    [marks::STATUS, marks::LAST_RELEASE, marks::REQUEST, marks::RETIRE, marks::DATA_PODS];
+const ANNOTATIONS: [&str; 7] = [
+    marks::QUESTION,
+    marks::ANSWER,
+    marks::STATUS,
+    marks::LAST_RELEASE,
+    marks::REQUEST,
+    marks::RETIRE,
+    marks::DATA_PODS,
+];
 
 pub struct Uninstall<'a> {
     pub client: &'a Client,
@@ -77,6 +84,7 @@ impl Uninstall<'_> {
             // An out-of-service taint stays: it may be all that keeps pods off a dead machine.
             let node = clear_node(self.client, &name, |marks| {
                 marks.reopen();
+                marks.unfence();
                 marks.annotations.retain(|key, _| !ANNOTATIONS.contains(&key.as_str()));
             })
             .await?;
@@ -131,6 +139,7 @@ pub async fn clear_node(
 
 fn is_marked(node: &Node) -> bool {
     node::closed_for(node).is_some()
+        || node::is_fenced(node)
         || ANNOTATIONS.iter().any(|key| node.annotations().contains_key(*key))
         || CONDITIONS.iter().any(|kind| node::condition(node, kind).is_some())
 }

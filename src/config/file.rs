@@ -32,19 +32,34 @@ fn decode(bytes: &[u8]) -> Option<String> {
 }
 
 pub fn apply(draft: &mut Layers, origin: &str, text: &str) {
-    let seen = BTreeSet::new();
-    match parse(text) {
+    let top = top_level(draft, origin, text, MAX_NODES);
+    apply_keys(draft, origin, &top);
+}
+
+pub fn apply_keys(draft: &mut Layers, origin: &str, top: &Map<String, Value>) {
+    KeyWalk { draft, origin, seen: BTreeSet::new() }.section("", top);
+}
+
+/// Empty if the text is refused.
+pub fn top_level(
+    draft: &mut Layers,
+    origin: &str,
+    text: &str,
+    max_nodes: usize,
+) -> Map<String, Value> {
+    match parse(text, max_nodes) {
         Ok(Value::Null) => {}
-        Ok(Value::Object(top)) => KeyWalk { draft, origin, seen }.section("", &top),
+        Ok(Value::Object(top)) => return top,
         Ok(_) => draft.refuse(origin, "expected lines of `key: value`, as `unmoor config` prints"),
         Err(problem) => draft.refuse(origin, problem),
     }
+    Map::new()
 }
 
-fn parse(text: &str) -> Result<Value, String> {
+fn parse(text: &str, max_nodes: usize) -> Result<Value, String> {
     let mut options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
-            max_nodes: MAX_NODES,
+            max_nodes: max_nodes,
             max_depth: 16,
             max_total_scalar_bytes: MAX_BYTES,
         },
@@ -53,7 +68,7 @@ fn parse(text: &str) -> Result<Value, String> {
         leading_zero_numbers_as_strings: true,
         with_snippet: false,
     };
-    options.alias_limits.max_total_replayed_events = MAX_NODES;
+    options.alias_limits.max_total_replayed_events = max_nodes;
     let text = text.trim_start_matches('\u{feff}');
     let mut documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
         .map_err(|error| explain(&error, text))?;

@@ -4,9 +4,11 @@
 //! a refusal names the key and where it was written.
 
 mod args;
+mod controller;
 mod environment;
 mod file;
 mod keys;
+pub(crate) mod machines;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -20,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::PodRules;
 
 pub use args::ConfigArgs;
+pub(crate) use controller::ControllerConfig;
 pub use keys::{KEYS, Key};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -24,6 +24,12 @@ pub fn scalar(value: &Value) -> Option<String> {
     }
 }
 
+/// One value stands for a list of one.
+pub fn list(value: &Value) -> Option<Vec<String>> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    items.iter().map(|item| Some(scalar(item)?.trim().to_owned())).collect()
+}
+
 pub fn switch(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Ok(true),

@@ -44,6 +44,8 @@ pub struct Brakes {
     leases: Leases,
     limits: Limits,
     dry_run: bool,
+    /// Otherwise the caller has counted the nodes that are in trouble.
+    counts_nodes: bool,
     fault: Fault,
     /// Set before the write, whose answer may be lost.
     may_hold_report: bool,
@@ -94,6 +96,7 @@ impl Brakes {
             node,
             limits,
             dry_run: false,
+            counts_nodes: true,
             fault: Fault::default(),
             may_hold_report: false,
             may_hold_slot: false,
@@ -104,6 +107,11 @@ impl Brakes {
     /// A dry run reports its fault and is judged alike, but takes no slot from other nodes.
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }
+    }
+
+    /// For the controller, which sees a storm in the kubelets' Leases and need not wait for reports.
+    pub(crate) fn without_storm_check(self) -> Self {
+        Self { counts_nodes: false, ..self }
     }
 
     pub async fn ask(&mut self, question: &Question<'_>) -> Answer {
@@ -118,7 +126,8 @@ impl Brakes {
             self.fault.steady_since = None;
             return Answer::Wait(format!("the data volumes do not respond either: {why}"));
         }
-        if self.fault.steady_since.get_or_insert_with(Instant::now).elapsed() < SETTLE {
+        let steady_since = self.fault.steady_since.get_or_insert_with(Instant::now);
+        if self.counts_nodes && steady_since.elapsed() < SETTLE {
             return Answer::Wait("other nodes are given time to report the same fault".into());
         }
         if let Err(reason) = rules::released(question, &BTreeMap::new()) {
@@ -240,7 +249,9 @@ impl Brakes {
         holds.extend(jobs::not_retried(&self.client, &pods).await?);
         rules::released(question, &holds)?;
 
-        self.check_for_storm(&table).await?;
+        if self.counts_nodes {
+            self.check_for_storm(&table).await?;
+        }
         let stranded = landing::nowhere_to_go(&self.client, &self.node).await?;
         holds.extend(rules::still_running(stranded, &pods));
         let pods = rules::released(question, &holds)?;

@@ -28,7 +28,7 @@ use crate::cluster::node::{self, Marks};
 use crate::config::{Settings, Tuning};
 use crate::host::Machine;
 use crate::host::system::{self, RunDir, SIGHUP, Signals};
-use crate::model::marks::{Holders, KubeletSettings};
+use crate::model::marks::{Holders, KubeletSettings, SHUT_DOWN};
 use crate::model::{Role, Trigger};
 use crate::release::{Cluster, Event, Reporter};
 use crate::telemetry::{Metrics, Webhook};
@@ -191,7 +191,7 @@ impl Daemon for Context {
             if self.watch.phase().pending() == Some(shutdown) {
                 // Or the Node would look armed after the next boot, before any agent runs.
                 let why = "the node was shut down, and no agent has started since";
-                let _ = timeout(RECORD_WAIT, publish::disarm(self, "ShutDown", why)).await;
+                let _ = timeout(RECORD_WAIT, publish::disarm(self, SHUT_DOWN, why)).await;
             }
         };
         tokio::join!(pass::store(self, &record), disarming);

@@ -73,11 +73,12 @@ pub async fn supervise<T>(daemon: &impl Daemon, mut work: impl AsyncFnMut() -> T
     }
 }
 
-/// Holds the delay lock and follows the host, for as long as it is polled.
+/// Holds the delay lock, follows the host and answers the controller, for as long as it is polled.
 pub async fn attend_host(context: &Context) -> ! {
     tokio::select! {
         never = context.watch.keep() => never,
         never = follow_machine(context) => never,
+        never = publish::answer_questions(context) => never,
     }
 }
 

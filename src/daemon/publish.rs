@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
@@ -16,7 +17,7 @@ use crate::cluster::node::{self, Condition};
 use crate::host::system;
 use crate::model::Role;
 use crate::model::backoff::Backoff;
-use crate::model::marks::{self, Holders, KubeletSettings};
+use crate::model::marks::{self, ArmedBoot, Holders, KubeletSettings};
 use crate::telemetry::Health;
 use crate::trigger::FaultState;
 
@@ -27,6 +28,7 @@ const SETTLE_GUARDED: Duration = Duration::from_secs(45);
 /// For this long after a start, not being armed is no cause for a warning.
 const STARTING: Duration = Duration::from_secs(20);
 const PAUSE: Backoff = Backoff::millis(500, 60_000);
+const ANSWER_PAUSE: Backoff = Backoff::millis(1000, 10_000);
 
 /// All that the status annotation holds.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -37,6 +39,8 @@ struct Annotation {
     holders: Holders,
     #[serde(flatten)]
     kubelet: KubeletSettings,
+    #[serde(flatten)]
+    boot: ArmedBoot,
 }
 
 pub fn facts(context: &Context, host: Check, guard_status: GuardStatus) -> Readiness<'_> {
@@ -134,13 +138,17 @@ async fn write(context: &Context, node: &Node, facts: &Readiness<'_>) -> Result<
     let mut wrote = false;
     // The annotation goes first, so that whoever waits for the condition finds it.
     let (holders, kubelet) = (context.holders.borrow().clone(), *context.kubelet.borrow());
-    let status = Annotation { status: facts.status(), holders, kubelet };
+    let Armed { holds, reason, message } = &facts.armed();
+    let boot = match holds {
+        true => ArmedBoot { armed_in_boot: context.boot_id.clone() },
+        false => node::annotation(node, marks::STATUS).unwrap_or_default(),
+    };
+    let status = Annotation { status: facts.status(), holders, kubelet, boot };
     if node::annotation(node, marks::STATUS).as_ref() != Some(&status) {
         let json = serde_json::to_string(&status).unwrap_or_default();
         node::annotate(client, name, marks::STATUS, Some(&json)).await?;
         wrote = true;
     }
-    let Armed { holds, reason, message } = &facts.armed();
     let armed = Condition { kind: marks::ARMED_CONDITION, holds: *holds, reason, message };
     let state = context.faults.borrow().read_only.clone();
     for condition in [Some(armed), filesystem(node, &state)].into_iter().flatten() {
@@ -163,6 +171,29 @@ fn filesystem<'a>(node: &Node, state: &'a FaultState) -> Option<Condition<'a>> {
         FaultState::Clear | FaultState::Unsure => return None,
     };
     Some(Condition { kind, holds, reason, message })
+}
+
+/// Shows the controller that someone on this node is alive, and has the better proof. Both agent
+/// and guard do, whatever else they are doing.
+pub async fn answer_questions(context: &Context) -> ! {
+    let (mut changes, mut problem_log, mut failures) = (context.changes(), LogOnce::default(), 0);
+    loop {
+        // Under a boot id that the kubelet has yet to report, too: that machine is alive.
+        let open = context.live.node().and_then(|node| {
+            let [question, answer] =
+                [marks::QUESTION, marks::ANSWER].map(|it| node.annotations().get(it));
+            question.filter(|_| question != answer).cloned()
+        });
+        let Some(question) = open else {
+            failures = 0;
+            changes.wait(Changes::NO_LIMIT).await;
+            continue;
+        };
+        let answer = node::annotate(&context.client, &context.node, marks::ANSWER, Some(&question));
+        problem_log.note(answer.await.map(drop));
+        failures += 1;
+        sleep(ANSWER_PAUSE.after(failures)).await;
+    }
 }
 
 /// The agent's last word, for when no guard stays behind.
@@ -191,7 +222,8 @@ mod tests {
         let holder = HoldingPod { pod: "ops/monitor".into(), ..HoldingPod::default() };
         let holders = Holders { holders: vec![holder], holders_unknown: None };
         let kubelet = KubeletSettings { kubelet_status_seconds: Some(10) };
-        let annotation = Annotation { status, holders, kubelet };
+        let boot = ArmedBoot { armed_in_boot: Some("1".into()) };
+        let annotation = Annotation { status, holders, kubelet, boot };
         let json = serde_json::to_string(&annotation).unwrap();
         assert!(serde_json::from_str::<Annotation>(&json).unwrap() == annotation);
         assert_eq!(serde_json::from_str::<marks::Status>(&json).unwrap(), annotation.status);

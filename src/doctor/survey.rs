@@ -80,6 +80,8 @@ pub(crate) struct Details {
     pub has_cluster_autoscaler: bool,
     pub servers: Servers,
     pub unreadable_marks: Vec<String>,
+    /// Of the subjects, by name.
+    pub uids: BTreeMap<String, String>,
     /// By node, its kubelet's `nodeStatusUpdateFrequency` as its agent says.
     pub status_seconds: BTreeMap<String, u64>,
 }

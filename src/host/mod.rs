@@ -16,6 +16,7 @@ pub(crate) mod mountinfo;
 mod namespace;
 mod path_watch;
 mod process;
+pub(crate) mod program;
 mod proof;
 mod single_flight;
 mod source;

@@ -9,8 +9,12 @@ pub const TAINT: &str = "unmoor.io/releasing";
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 /// The value by which an out-of-service taint is known to be ours.
 pub const OUT_OF_SERVICE_VALUE: &str = "unmoor";
+/// `NoSchedule`: the controller's own, which no agent may remove.
+pub(crate) const FENCED_TAINT: &str = "unmoor.io/fenced";
 
 pub const ARMED_CONDITION: &str = "UnmoorArmed";
+/// The reason of [`ARMED_CONDITION`] after a shutdown's release.
+pub(crate) const SHUT_DOWN: &str = "ShutDown";
 pub const FILESYSTEM_CONDITION: &str = "UnmoorFilesystemFault";
 
 /// Holds a [`super::Record`].
@@ -23,6 +27,9 @@ pub const REQUEST: &str = "unmoor.io/release-request";
 pub(crate) const CORDONED: &str = "unmoor.io/cordoned";
 /// The pods that kept data on a machine before `--powered-off` had them deleted, as a JSON object.
 pub(crate) const DATA_PODS: &str = "unmoor.io/data-pods";
+/// A word from the controller, which a live agent or guard copies to [`ANSWER`].
+pub(crate) const QUESTION: &str = "unmoor.io/question";
+pub(crate) const ANSWER: &str = "unmoor.io/answer";
 /// Holds the UID of a DaemonSet that is being uninstalled.
 pub const RETIRE: &str = "unmoor.io/retire";
 /// A Node label; `true` keeps unmoor off the node.
@@ -87,6 +94,15 @@ pub(crate) struct KubeletSettings {
     /// Its `nodeStatusUpdateFrequency`, where that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kubelet_status_seconds: Option<u64>,
+}
+
+/// Part of the status annotation. Only a version that answers the controller writes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct ArmedBoot {
+    /// The latest boot id under which the node was armed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub armed_in_boot: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 pub(crate) mod backoff;
 pub mod marks;
 mod pod;
+pub mod power;
 pub mod record;
 pub(crate) mod systems;
 mod volume;
@@ -66,4 +67,12 @@ pub struct Snapshot {
     pub volumes: BTreeMap<VolumeId, Volume>,
     /// The Node's `status.volumesInUse`.
     pub in_use: BTreeSet<VolumeId>,
+}
+
+impl Snapshot {
+    /// Whether Kubernetes still has a reason to keep the volume attached here.
+    pub(crate) fn holds(&self, volume: &VolumeId) -> bool {
+        self.in_use.contains(volume)
+            || self.pods.iter().any(|pod| !pod.finished && pod.volumes.contains(volume))
+    }
 }

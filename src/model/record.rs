@@ -82,12 +82,21 @@ named! {
     }
 }
 
+/// How the first note of the controller's record begins. Format 1 has no role for it.
+pub(crate) const BY_CONTROLLER: &str = "run by the controller, since the machine";
+
 /// A Node's annotations share 256 KiB, and every watcher of Nodes pays for each byte.
 const MAX_BYTES: usize = 16 * 1024;
 const MAX_NOTES: usize = 12;
 const MAX_TEXT_BYTES: usize = 400;
 
 impl Record {
+    /// Who ran the release.
+    pub(crate) fn runner(&self) -> &'static str {
+        let is_controllers = self.notes.first().is_some_and(|it| it.starts_with(BY_CONTROLLER));
+        if is_controllers { "controller" } else { self.by.as_str() }
+    }
+
     pub fn count(&self, state: VolumeState) -> usize {
         self.volumes.iter().filter(|volume| volume.state == state).count()
     }

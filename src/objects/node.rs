@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 
+use crate::model::power::NodeView;
 use crate::model::{Record, Trigger, VolumeId, marks};
 
 /// All that an edit of a Node can change.
@@ -28,6 +29,11 @@ impl Marks {
     /// Removes unmoor's taint.
     pub fn reopen(&mut self) {
         self.taints.retain(|taint| taint.key != marks::TAINT);
+    }
+
+    /// Removes the controller's taint.
+    pub(crate) fn unfence(&mut self) {
+        self.taints.retain(|taint| taint.key != marks::FENCED_TAINT);
     }
 
     /// Removes the out-of-service taint, if unmoor set it.
@@ -83,6 +89,49 @@ pub fn is_ready(node: &Node) -> bool {
 /// The one that its kubelet last reported.
 pub(crate) fn boot_id(node: &Node) -> Option<&str> {
     Some(&*node.status.as_ref()?.node_info.as_ref()?.boot_id).filter(|id| !id.is_empty())
+}
+
+/// Whether the controller has closed it.
+pub(crate) fn is_fenced(node: &Node) -> bool {
+    taints(node).iter().any(|taint| taint.key == marks::FENCED_TAINT)
+}
+
+/// By the labels of kubeadm, k3s and RKE, which a kubelet may not set or remove.
+pub(crate) fn is_control_plane(labels: &BTreeMap<String, String>) -> bool {
+    let roles = labels.keys().filter_map(|key| key.strip_prefix("node-role.kubernetes.io/"));
+    roles
+        .into_iter()
+        .any(|role| ["control-plane", "controlplane", "master", "etcd"].contains(&role))
+}
+
+pub(crate) fn view(node: &Node) -> NodeView {
+    let text = |key: &str| node.annotations().get(key).cloned();
+    let armed: marks::ArmedBoot = annotation(node, marks::STATUS).unwrap_or_default();
+    let boot_id = boot_id(node).map(str::to_owned);
+    let says = |kind: &str, words: &str| {
+        condition(node, kind).is_some_and(|it| {
+            [&it.reason, &it.message].into_iter().flatten().any(|said| said.contains(words))
+        })
+    };
+    let is_requested = text(marks::REQUEST).is_some();
+    NodeView {
+        uid: node.uid().unwrap_or_default(),
+        is_ready: is_ready(node),
+        is_closed: is_fenced(node),
+        is_requested,
+        is_leaving: is_requested
+            || node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
+            || closed_for(node).is_some()
+            || says("Ready", "node is shutting down")
+            || says(marks::ARMED_CONDITION, marks::SHUT_DOWN),
+        is_control_plane: is_control_plane(node.labels()),
+        is_excluded: is_excluded(node),
+        was_armed_in_this_boot: boot_id.is_some() && armed.armed_in_boot == boot_id,
+        boot_id,
+        question: text(marks::QUESTION),
+        answer: text(marks::ANSWER),
+        names_in_use: names_in_use(node).to_vec(),
+    }
 }
 
 /// A JSON annotation. None if it is absent or cannot be read.

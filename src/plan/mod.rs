@@ -148,6 +148,17 @@ impl Plan {
     }
 }
 
+/// Kubernetes evicts every pod of a dead node after five minutes, so there a deletion says nothing
+/// of what its owner wants. This forgets the deletions of the pods that the rules would keep.
+pub(crate) fn despite_evictions(snapshot: &Snapshot, rules: PodRules) -> Snapshot {
+    let mut snapshot = snapshot.clone();
+    for pod in &mut snapshot.pods {
+        let deleting = pod.deleting.take();
+        pod.deleting = deleting.filter(|_| with_volumes(pod, rules).0 != PodAction::Keep);
+    }
+    snapshot
+}
+
 impl VolumePlan {
     /// The PersistentVolume's name, or else the handle.
     pub fn name(&self) -> &str {

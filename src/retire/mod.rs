@@ -7,6 +7,7 @@
 mod closing;
 mod data;
 mod drain;
+mod drill;
 mod pass;
 mod powered_off;
 mod preflight;
@@ -32,6 +33,7 @@ use crate::plan::{Observed, Plan, Policy, StagedPlan};
 #[doc(hidden)]
 pub use crate::compat::retire::*;
 
+pub(crate) use drill::drill;
 pub use pass::Blockers;
 pub use restore::{Restored, restore};
 

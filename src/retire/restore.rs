@@ -18,7 +18,7 @@ pub struct Restored {
 
 pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> {
     let before = node::get(client, name).await?;
-    let is_out = node::is_powered_off(&before);
+    let is_out = node::is_powered_off(&before) || node::is_fenced(&before);
     let unclean = if is_out { why_not_clean(client, &before).await? } else { None };
     let may_serve = is_out && unclean.is_none();
     // Longhorn first: without the taint, nothing would show that there is more to undo.
@@ -32,6 +32,7 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
         }
         if may_serve {
             edit.return_to_service();
+            edit.unfence();
         }
         if may_serve || !super::powered_off::is_out_of_service(node) {
             edit.annotations.remove(marks::DATA_PODS);
@@ -45,7 +46,8 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
         (before.annotations().contains_key(marks::REQUEST), "withdrew the release request"),
         (node::closed_for(&before).is_some() && closed_for.is_none(), "removed unmoor's taint"),
         (lifted_cordon, "lifted unmoor's cordon"),
-        (may_serve, "removed the out-of-service taint"),
+        (may_serve && node::is_powered_off(&before), "removed the out-of-service taint"),
+        (may_serve && node::is_fenced(&before), "removed the controller's taint"),
         (withdrew_eviction, "put back Longhorn's settings"),
     ];
     let undone = undone.into_iter().filter(|(did, _)| *did).map(|(_, what)| what.into()).collect();
@@ -54,7 +56,8 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
             "unmoor's taint stays: the agent set it ({trigger}), and removes it when that is over"
         )
     });
-    let out = unclean.map(|why| format!("the out-of-service taint stays: {why}"));
+    let taint = if node::is_powered_off(&before) { "out-of-service" } else { "controller's" };
+    let out = unclean.map(|why| format!("the {taint} taint stays: {why}"));
     let remaining = by_agent.into_iter().chain(out).collect();
     Ok(Restored { node: name.to_owned(), undone, remaining })
 }

@@ -1,7 +1,7 @@
 //! Why promise 1 holds: unmoor lets no volume move while this node can write to it.
 //!
-//! Each step that could break the promise takes a witness as its argument, and only the [`Ledger`]
-//! makes them. It is fed readings and nothing else, and a reading that is missing counts against
+//! Each step that could break the promise takes a witness as its argument. On a node, only the
+//! [`Ledger`] makes them. It is fed readings and nothing else, and a reading that is missing counts against
 //! the step. `ledger.rs` has what follows from each reading. `witness.rs` and `fast_path.rs` have
 //! the conditions.
 //!
@@ -41,6 +41,15 @@
 //! - A volume is no longer free when it gains a user or a mount, when a user has a process or is no
 //!   longer stoppable, or when its users' being settled changes. Only a new scan restores it.
 //!
+//! # A machine that is off
+//!
+//! The controller has no host to read, so `power.rs` makes [`PodReleased`] and [`Released`] from
+//! another witness. [`power::PoweredOff`] needs a trusted mapping, and three readings in this
+//! order: the Node and its pods; the power, which is off; the Lease, which has not changed. It
+//! lasts 5 s. A pod may be deleted on any such witness. A volume needs one whose first reading had
+//! the node closed and the volume's pods gone, so that no later kubelet can learn of them. That
+//! takes a second reading of the power.
+//!
 //! # What is assumed
 //!
 //! The taint keeps new pods off the node. A pod that gets past it and names a released volume finds
@@ -51,6 +60,7 @@
 
 mod fast_path;
 mod ledger;
+pub mod power;
 mod readings;
 #[cfg(test)]
 mod tests;

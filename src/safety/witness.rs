@@ -1,4 +1,4 @@
-//! Each witness, and the one function that makes it. Their fields are private to this file.
+//! Each witness, and the one function that makes it. Their fields are private to this folder.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -37,11 +37,11 @@ pub struct Unused {
 
 /// This node cannot write to a volume, and will not start to.
 #[derive(Clone, Debug)]
-pub struct Released(VolumeId);
+pub struct Released(pub(super) VolumeId);
 
 /// A pod's containers have stopped for good, and each volume that moves with it is proven.
 #[derive(Clone, Debug)]
-pub struct PodReleased(Pod);
+pub struct PodReleased(pub(super) Pod);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum ScanVerdict {

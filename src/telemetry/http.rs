@@ -5,6 +5,7 @@
 
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -25,13 +26,21 @@ const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Binds before it returns, so a port that is taken stops the start. Returns the address bound.
 pub fn spawn(listen: SocketAddr, health: Health, metrics: Metrics) -> anyhow::Result<SocketAddr> {
-    Server { health, metrics, time_limit: TIME_LIMIT }.spawn(listen)
+    spawn_with(listen, health, move || metrics.render())
+}
+
+pub(crate) fn spawn_with(
+    listen: SocketAddr,
+    health: Health,
+    metrics: impl Fn() -> String + Send + Sync + 'static,
+) -> anyhow::Result<SocketAddr> {
+    Server { health, metrics: Arc::new(metrics), time_limit: TIME_LIMIT }.spawn(listen)
 }
 
 #[derive(Clone)]
 struct Server {
     health: Health,
-    metrics: Metrics,
+    metrics: Arc<dyn Fn() -> String + Send + Sync>,
     time_limit: Duration,
 }
 
@@ -101,7 +110,7 @@ impl Server {
                     (false, text) => page(StatusCode::SERVICE_UNAVAILABLE, TEXT, text),
                 }
             }
-            "/metrics" => page(StatusCode::OK, PROMETHEUS, self.metrics.render()),
+            "/metrics" => page(StatusCode::OK, PROMETHEUS, (self.metrics)()),
             _ => page(StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz or /metrics\n".into()),
         }
     }
@@ -132,7 +141,11 @@ mod tests {
 
     fn start(time_limit: Duration) -> (SocketAddr, Health) {
         let health = Health::new(&["lock"]);
-        let server = Server { health: health.clone(), metrics: Metrics::new(), time_limit };
+        let server = Server {
+            health: health.clone(),
+            metrics: Arc::new(|| Metrics::new().render()),
+            time_limit,
+        };
         (server.spawn("127.0.0.1:0".parse().unwrap()).unwrap(), health)
     }
 

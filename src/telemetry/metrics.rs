@@ -16,7 +16,7 @@ use crate::model::record::{Outcome, VolumeState};
 use crate::model::{Record, Trigger};
 
 type Seconds = Gauge<f64, AtomicU64>;
-type Labelled<M> = Family<Vec<(&'static str, &'static str)>, M>;
+pub(super) type Labelled<M> = Family<Vec<(&'static str, &'static str)>, M>;
 
 const PROBE_BUCKETS: [f64; 10] = [0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 2.0, 5.0, 15.0, 60.0];
 
@@ -47,11 +47,6 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
-            let metric = M::default();
-            registry.register(name, help, metric.clone());
-            metric
-        }
         let mut registry = Registry::with_prefix("unmoor");
         let to = &mut registry;
         let build: Labelled<Gauge> = add(to, "build_info", "Always 1");
@@ -149,13 +144,28 @@ impl Metrics {
 
     /// In Prometheus' own text format, which every scraper reads.
     pub fn render(&self) -> String {
-        let mut text = String::new();
-        // Writing to a String cannot fail.
-        let _ =
-            prometheus_client::encoding::text::encode_registry(&mut text, &lock(&self.0).registry);
-        // The encoder writes OpenMetrics, which differs here only in how it heads a counter.
-        text.replace(" unmoor_releases ", " unmoor_releases_total ")
+        render(&lock(&self.0).registry, &["unmoor_releases"])
     }
+}
+
+pub(super) fn add<M: Metric + Clone + Default>(
+    registry: &mut Registry,
+    name: &str,
+    help: &str,
+) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+pub(super) fn render(registry: &Registry, counters: &[&str]) -> String {
+    let mut text = String::new();
+    // Writing to a String cannot fail.
+    let _ = prometheus_client::encoding::text::encode_registry(&mut text, registry);
+    // The encoder writes OpenMetrics, which differs here only in how it heads a counter.
+    counters
+        .iter()
+        .fold(text, |text, name| text.replace(&format!(" {name} "), &format!(" {name}_total ")))
 }
 
 fn labels(trigger: Trigger, outcome: Outcome) -> Vec<(&'static str, &'static str)> {
@@ -166,7 +176,7 @@ fn seconds(milliseconds: u64) -> f64 {
     milliseconds as f64 / 1000.0
 }
 
-fn gauge_value(count: usize) -> i64 {
+pub(super) fn gauge_value(count: usize) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
 

@@ -3,12 +3,14 @@
 //! No call here waits for a reader. Each output has its own thread and a bounded queue, so a stuck
 //! log, a slow scraper or a dead chat server costs a release neither time nor memory.
 
+mod controller;
 mod health;
 pub mod http;
 pub mod logging;
 mod metrics;
 pub mod webhook;
 
+pub use controller::ControllerMetrics;
 pub use health::Health;
 pub use metrics::Metrics;
 pub use webhook::Webhook;

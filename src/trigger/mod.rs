@@ -1,7 +1,9 @@
 //! What starts a release. Pure decisions over readings; `daemon` takes the readings, and acts.
 
 pub mod brakes;
+pub mod heartbeats;
 pub mod kubelet_down;
+pub(crate) mod power_off;
 pub mod read_only;
 pub mod request;
 pub mod shutdown;

@@ -7,6 +7,7 @@ mod fast_path;
 mod kubernetes;
 mod pace;
 mod patience;
+mod power;
 mod reports;
 mod schedule;
 mod seams;
@@ -23,21 +24,25 @@ fn setting(name: &str) -> Option<u64> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
 }
 
-#[test]
-fn every_schedule_keeps_the_promises() {
+/// The lowest seed that `fails`, among the usual count of them unless the environment says otherwise.
+fn first_failure(usual: u64, fails: impl Fn(u64) -> bool + Sync) -> Option<u64> {
     let seeds = match setting("SEED") {
         Some(seed) => seed..seed + 1,
-        None => 0..setting("SCHEDULES").unwrap_or(2_000),
+        None => 0..setting("SCHEDULES").unwrap_or(usual),
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let first_failure = |offset: usize| {
-        let fails = |seed: &u64| !run_schedule(*seed, None).borrow().violations.is_empty();
-        seeds.clone().skip(offset).step_by(threads).find(fails)
-    };
-    let failure = std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads).map(|n| scope.spawn(move || first_failure(n))).collect();
+    let search =
+        &|offset: usize| seeds.clone().skip(offset).step_by(threads).find(|seed| fails(*seed));
+    std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|n| scope.spawn(move || search(n))).collect();
         workers.into_iter().filter_map(|worker| worker.join().unwrap()).min()
-    });
+    })
+}
+
+#[test]
+fn every_schedule_keeps_the_promises() {
+    let failure =
+        first_failure(2_000, |seed| !run_schedule(seed, None).borrow().violations.is_empty());
     if let Some(seed) = failure {
         let world = run_schedule(seed, None);
         let world = world.borrow();

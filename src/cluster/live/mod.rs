@@ -7,7 +7,7 @@ mod feed;
 mod pending;
 mod sources;
 mod view;
-mod writes;
+pub(super) mod writes;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

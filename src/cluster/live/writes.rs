@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::Live;
 use crate::cluster::node::{self, ATTEMPTS};
-use crate::cluster::{ApiError, ErrorKind, all, call, optional};
+use crate::cluster::{ApiError, ErrorKind, call, optional};
 use crate::model::{Pod, Trigger};
 use crate::objects::convert;
 use crate::release::Failure;
@@ -66,13 +66,7 @@ async fn delete_if_running(
     let mut version = object.resource_version();
     drop(object);
     if now.deleting.is_none() {
-        let condition = json!({
-            "type": "DisruptionTarget",
-            "status": "True",
-            "reason": "DeletionByUnmoor",
-            "message": format!("The node gives its volumes back: {why}"),
-            "lastTransitionTime": Time(Timestamp::now()),
-        });
+        let condition = disruption(&format!("The node gives its volumes back: {why}"));
         match mark(pods, pod, &version, "disrupted", json!({"conditions": [condition]})).await {
             Ok(marked) => version = marked.resource_version(),
             // The condition is a courtesy to Jobs. A refusal must not keep the volume here.
@@ -81,6 +75,17 @@ async fn delete_if_running(
         }
     }
     delete(pods, pod, seconds, version).await.map(drop)
+}
+
+/// The condition by which a Job knows that its pod did not fail by itself.
+pub fn disruption(message: &str) -> Value {
+    json!({
+        "type": "DisruptionTarget",
+        "status": "True",
+        "reason": "DeletionByUnmoor",
+        "message": message,
+        "lastTransitionTime": Time(Timestamp::now()),
+    })
 }
 
 /// Writes to the status of this version of the pod.
@@ -124,7 +129,7 @@ pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), Fail
 }
 
 /// Gives the pod as the deletion left it.
-async fn delete(
+pub async fn delete(
     pods: &Api<core::Pod>,
     pod: &Pod,
     seconds: u32,
@@ -148,7 +153,9 @@ pub async fn remove_from_volumes_in_use(live: &Live, proofs: &[Released]) -> Res
         if rest.len() == listed.len() {
             return Ok(());
         }
-        let Err(error) = replace_in_use(live, &listed, &rest).await else { return Ok(()) };
+        let Err(error) = node::replace_in_use(client, name, &listed, &rest, &[]).await else {
+            return Ok(());
+        };
         if error.kind() != ErrorKind::Invalid || attempt == ATTEMPTS {
             return Err(error);
         }
@@ -159,20 +166,4 @@ pub async fn remove_from_volumes_in_use(live: &Live, proofs: &[Released]) -> Res
         }
         (listed, attempt) = (current, attempt + 1);
     }
-}
-
-/// The list is atomic, so without the `test` a name that the kubelet has just added would be lost.
-async fn replace_in_use(live: &Live, from: &[String], to: &[&String]) -> Result<(), ApiError> {
-    let (nodes, name) = (all::<core::Node>(live.client()), live.node_name());
-    const PATH: &str = "/status/volumesInUse";
-    call(format!("change the volumes in use on node {name}"), async {
-        let steps = serde_json::from_value(json!([
-            {"op": "test", "path": PATH, "value": from},
-            {"op": "replace", "path": PATH, "value": to},
-        ]));
-        let patch = Patch::<()>::Json(steps.map_err(kube::Error::SerdeError)?);
-        nodes.patch_status(name, &PatchParams::default(), &patch).await
-    })
-    .await
-    .map(drop)
 }

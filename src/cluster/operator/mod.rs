@@ -44,9 +44,12 @@ pub async fn node_exists(client: &Client, name: &str) -> Result<bool, ApiError> 
 
 /// The kubelet's heartbeat.
 pub async fn lease(client: &Client, node: &str) -> Result<Option<LeaseSpec>, ApiError> {
+    Ok(whole_lease(client, node).await?.and_then(|lease| lease.spec))
+}
+
+pub(crate) async fn whole_lease(client: &Client, node: &str) -> Result<Option<Lease>, ApiError> {
     let leases = Api::<Lease>::namespaced(client.clone(), "kube-node-lease");
-    let lease = optional(call(format!("read the Lease of node {node}"), leases.get(node)).await)?;
-    Ok(lease.and_then(|lease| lease.spec))
+    optional(call(format!("read the Lease of node {node}"), leases.get(node)).await)
 }
 
 /// Evicts this very pod, with its own grace. `Some` is the reason why it was refused.

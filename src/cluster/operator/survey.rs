@@ -60,6 +60,7 @@ impl Survey {
             details.status_seconds.extend(seconds.map(|it| (name.clone(), it)));
             if is_subject(&name) {
                 details.unreadable_marks.extend(node::unreadable_marks(node));
+                details.uids.insert(name.clone(), node.uid().unwrap_or_default());
                 survey.subjects.insert(name, SurveyedNode::of(node, overrides));
             }
         };

@@ -9,8 +9,9 @@ use crate::model::{VolumeId, marks};
 use crate::objects::node::{condition, has_condition, is_ready, names_attached, names_in_use};
 
 /// The taints of a node that is being emptied.
-const LEAVING: [&str; 4] = [
+const LEAVING: [&str; 5] = [
     marks::TAINT,
+    marks::FENCED_TAINT,
     marks::OUT_OF_SERVICE_TAINT,
     "ToBeDeletedByClusterAutoscaler",
     "karpenter.sh/disrupted",

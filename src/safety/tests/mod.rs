@@ -1,6 +1,7 @@
 //! Each condition of a witness, as the one reading that is missing or speaks against it.
 
 mod fast_path;
+mod power;
 
 use std::time::Duration;
 

@@ -60,6 +60,11 @@ impl Webhook {
         Ok(Self(Some(Outbox { node: node.into(), jobs })))
     }
 
+    /// The same queue, for messages about another node.
+    pub(crate) fn for_node(&self, node: &str) -> Self {
+        Self(self.0.clone().map(|outbox| Outbox { node: node.into(), ..outbox }))
+    }
+
     pub fn send(&self, record: &Record) {
         self.post(|node| message::release(node, record));
     }

@@ -1,6 +1,7 @@
 //! Tells when so many nodes are in trouble that the cause is likely shared. Pure.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
@@ -10,7 +11,7 @@ use super::rules::some_of;
 use crate::objects::node;
 
 /// A large cluster always has nodes that died long ago. They say nothing about a fault now.
-const LATELY: SignedDuration = SignedDuration::from_mins(15);
+pub const LATELY: Duration = Duration::from_mins(15);
 /// A joining node's kubelet says that it is not Ready from about the time that it registers.
 const REGISTRATION: SignedDuration = SignedDuration::from_mins(1);
 
@@ -20,11 +21,23 @@ pub struct NodeCount {
     troubled: BTreeSet<String>,
     /// They report a fault or have lately stopped being Ready.
     fresh: BTreeSet<String>,
+    trouble: &'static str,
 }
 
 impl NodeCount {
     pub fn of_reporters(reporters: BTreeSet<String>) -> Self {
-        Self { total: 0, troubled: reporters.clone(), fresh: reporters }
+        let trouble = "report a fault or are not Ready";
+        Self { total: 0, troubled: reporters.clone(), fresh: reporters, trouble }
+    }
+
+    /// Takes each node whose Lease is silent, and whether that is recent.
+    pub fn of_silent(total: usize, silent: impl Iterator<Item = (String, bool)>) -> Self {
+        let (mut troubled, mut fresh) = (BTreeSet::new(), BTreeSet::new());
+        for (name, is_recent) in silent {
+            fresh.extend(is_recent.then(|| name.clone()));
+            troubled.insert(name);
+        }
+        Self { total, troubled, fresh, trouble: "are silent" }
     }
 
     pub fn count(&mut self, node: &Node, now: Timestamp) {
@@ -45,9 +58,8 @@ impl NodeCount {
         };
         let (count, names) = (nodes.len(), some_of(nodes.iter().map(String::as_str)));
         Err(format!(
-            "{count} of {} nodes report a fault or are not Ready ({names}), which is {too_many}: \
-             the cause is likely shared",
-            self.total,
+            "{count} of {} nodes {} ({names}), which is {too_many}: the cause is likely shared",
+            self.total, self.trouble,
         ))
     }
 }
@@ -57,7 +69,7 @@ fn was_lately_lost(node: &Node, now: Timestamp) -> bool {
     let Some(since) = ready.last_transition_time.as_ref().map(|at| at.0) else { return true };
     let is_joining = ready.status == "False"
         && node.creation_timestamp().is_some_and(|at| since.duration_since(at.0) < REGISTRATION);
-    !is_joining && now.duration_since(since) < LATELY
+    !is_joining && now.duration_since(since).as_secs_f64() < LATELY.as_secs_f64()
 }
 
 #[cfg(test)]

@@ -1,0 +1,61 @@
+//! `unmoor drill`.
+
+use std::time::Duration;
+
+use super::controller::Place;
+use super::output::{Output, printable};
+use super::release::ProgressLines;
+use super::{Verdict, with_cluster};
+use crate::cluster::Target;
+use crate::controller::unique_word;
+use crate::doctor::Check;
+use crate::retire::{self, Mode, Order};
+
+const EXAMPLES: &str = "\
+The power is cut with no shutdown. If the node's entry is wrong, another machine loses its power.
+
+Examples:
+  unmoor drill worker-1
+      Release worker-1, and have its machine powered off and on";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The node to drill
+    node: String,
+    /// How long its release may take
+    #[arg(long, default_value = "15m", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    /// Release it although this check of `doctor` finds an error. May be repeated
+    #[arg(long, value_enum, value_name = "CHECK", hide_possible_values = true)]
+    ignore: Vec<Check>,
+    /// Go on although some data is away while the machine is off
+    #[arg(long)]
+    accept_local_data: bool,
+    #[command(flatten)]
+    place: Place,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Verdict> {
+    let Args { node, timeout, ignore, accept_local_data, place, output, target } = args;
+    let (mode, overrides) = (Mode::UntilReboot, Default::default());
+    let order = Order { node, mode, dry_run: false, timeout, accept_local_data, ignore, overrides };
+    let report = with_cluster(&target, None, async |client| {
+        let (namespace, mut progress) = (&place.controller_namespace, ProgressLines::new());
+        let drill = retire::drill(client, namespace, &order, unique_word(), &mut progress);
+        super::release::lifting_cordon_at_a_signal(client, &order, drill).await
+    })?;
+    output.print(&report, || {
+        let verdict = match &report.reason {
+            None => format!("{} has passed its drill.", report.node),
+            Some(why) => format!("{} has not passed its drill: {why}", report.node),
+        };
+        let left = report.remaining.iter().map(|it| format!("  {}: {}", it.object, it.reason));
+        [verdict].into_iter().chain(left).map(|line| printable(&line) + "\n").collect()
+    })?;
+    Ok(if report.passed { Verdict::Fine } else { Verdict::FellShort })
+}

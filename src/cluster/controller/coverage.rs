@@ -1,0 +1,65 @@
+//! The ConfigMap in which the leader says which nodes it covers.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::json;
+
+use super::election;
+use crate::cluster::{ApiError, ErrorKind, call, permitted, read};
+use crate::model::power::{Coverage, NodeCoverage};
+
+const NAME: &str = "unmoor-coverage";
+const KEY: &str = "coverage";
+
+pub struct Published {
+    coverage: Coverage,
+    leader: Option<String>,
+}
+
+impl Published {
+    pub fn of(&self, uid: &str) -> NodeCoverage {
+        self.coverage.of(uid, self.leader.as_deref())
+    }
+
+    pub fn why_no_drill(&self, uid: &str) -> Option<String> {
+        self.of(uid).reason.filter(|why| self.coverage.bars_to_drill.contains(why))
+    }
+
+    pub fn has_leader(&self) -> bool {
+        self.leader.as_ref() == Some(&self.coverage.leader)
+    }
+}
+
+/// None where no controller has had power control, or the caller may not look.
+pub async fn published(client: &Client, namespace: &str) -> Result<Option<Published>, ApiError> {
+    let api = Api::<ConfigMap>::namespaced(client.clone(), namespace);
+    let object = permitted(read(&api, "ConfigMap", NAME).await)?.flatten();
+    let Some(text) = object.and_then(|it| it.data?.remove(KEY)) else { return Ok(None) };
+    let coverage = serde_json::from_str(&text).map_err(|error| {
+        let cause = format!("{error}; use the unmoor that the controller runs");
+        ApiError::because(
+            ErrorKind::Other,
+            format!("understand ConfigMap {namespace}/{NAME}"),
+            cause,
+        )
+    })?;
+    Ok(Some(Published { coverage, leader: election::leader(client, namespace).await? }))
+}
+
+pub async fn publish(client: &Client, namespace: &str, json: &str) -> Result<(), ApiError> {
+    let api = Api::<ConfigMap>::namespaced(client.clone(), namespace);
+    // The chart's own, so that an uninstall leaves no verdict behind.
+    let owner = read(&api, "ConfigMap", "unmoor-controller").await?;
+    let owners = Vec::from_iter(owner.and_then(|it| kube::Resource::owner_ref(&it, &())));
+    let object = Patch::Apply(json!({
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": NAME, "ownerReferences": owners},
+        "data": {KEY: json},
+    }));
+    let params = PatchParams::apply("unmoor-controller").force();
+    call(format!("write ConfigMap {namespace}/{NAME}"), api.patch(NAME, &params, &object))
+        .await
+        .map(drop)
+}

@@ -1,0 +1,97 @@
+//! The writes for a machine that is off. Each holds only for the very object and boot that it means.
+
+use k8s_openapi::api::core::v1::{self as core, Node};
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use crate::cluster::live::writes;
+use crate::cluster::node::{self, Marks};
+use crate::cluster::{ApiError, ErrorKind, call, optional, read};
+use crate::model::marks;
+use crate::objects::convert;
+use crate::safety::power::PoweredOff;
+use crate::safety::{PodReleased, Released};
+
+pub async fn close(client: &Client, name: &str, proof: &PoweredOff<'_>) -> Result<(), ApiError> {
+    taint(client, name, proof, |it| it.set_taint(marks::FENCED_TAINT, "powered-off", "NoSchedule"))
+        .await
+}
+
+/// Someone else's out-of-service taint does the same work, and stays theirs.
+pub async fn put_out_of_service(
+    client: &Client,
+    name: &str,
+    proof: &PoweredOff<'_>,
+) -> Result<(), ApiError> {
+    taint(client, name, proof, |it| {
+        if it.taints.iter().all(|taint| taint.key != marks::OUT_OF_SERVICE_TAINT) {
+            it.set_taint(marks::OUT_OF_SERVICE_TAINT, marks::OUT_OF_SERVICE_VALUE, "NoExecute");
+        }
+    })
+    .await
+}
+
+async fn taint(
+    client: &Client,
+    name: &str,
+    proof: &PoweredOff<'_>,
+    change: impl Fn(&mut Marks),
+) -> Result<(), ApiError> {
+    let seen = proof.node();
+    let is_same = |node: &Node| {
+        node.uid().as_ref() == Some(&seen.uid) && node::boot_id(node) == seen.boot_id.as_deref()
+    };
+    let node = node::edit(client, name, |node, marks| {
+        if is_same(node) {
+            change(marks);
+        }
+    });
+    let booted =
+        || ApiError::because(ErrorKind::Conflict, format!("taint node {name}"), "it has booted");
+    is_same(&node.await?).then_some(()).ok_or_else(booted)
+}
+
+/// Failed first, so that a kubelet which still learns of the pod starts nothing.
+pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), ApiError> {
+    let pod = proof.pod();
+    let pods = Api::<core::Pod>::namespaced(client.clone(), &pod.namespace);
+    let object = read(&pods, "pod", &pod.name).await?;
+    let Some(object) = object.filter(|it| it.uid().as_ref() == Some(&pod.uid.0)) else {
+        return Ok(());
+    };
+    if !convert::is_finished(&object) {
+        let (reason, message) = ("DeletionByUnmoor", "The node's machine is off");
+        let status = json!({
+            "phase": "Failed",
+            "reason": reason,
+            "message": message,
+            "conditions": [writes::disruption(message)],
+        });
+        // The UID is a precondition here, since it cannot be changed.
+        let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": status}));
+        let params = PatchParams::default();
+        let marked = pods.patch_status(&pod.name, &params, &patch);
+        optional(call(format!("mark pod {pod} as failed"), marked).await)?;
+    }
+    match writes::delete(&pods, pod, 0, None).await {
+        // With only a UID to match, a conflict means that the name is another pod's by now.
+        Err(error) if error.is_not_found() || error.is_conflict() => Ok(()),
+        result => result.map(drop),
+    }
+}
+
+/// A kubelet reports its boot id before it mounts anything, so a write that lands later fails.
+pub async fn offer(
+    client: &Client,
+    name: &str,
+    off: &PoweredOff<'_>,
+    proofs: &[Released],
+) -> Result<(), ApiError> {
+    let seen = off.node();
+    let is_released = |name: &String| proofs.iter().any(|it| it.volume().unique_name() == *name);
+    let rest: Vec<_> = seen.names_in_use.iter().filter(|name| !is_released(name)).collect();
+    let boot = seen.boot_id.as_deref().unwrap_or_default();
+    let tests = [("/metadata/uid", &*seen.uid), ("/status/nodeInfo/bootID", boot)];
+    node::replace_in_use(client, name, &seen.names_in_use, &rest, &tests).await
+}

@@ -1,0 +1,74 @@
+//! Follows every object of a kind, and keeps none of them.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use kube::core::PartialObjectMeta;
+use kube::runtime::watcher::{self, Event, watcher};
+use kube::{Api, Client};
+use tokio::time::{Instant, sleep};
+
+use super::state;
+use crate::cluster::list::Object;
+use crate::cluster::{ApiError, ErrorKind, all};
+use crate::model::backoff::Backoff;
+
+const RETRY: Backoff = Backoff::millis(1000, 15_000);
+const SETTLED: Duration = Duration::from_secs(60);
+
+pub enum Change<K> {
+    /// All that was said before is void. A new list follows.
+    Restart(Option<ApiError>),
+    Put(K),
+    Gone(K),
+    /// Every object has been put, and changes follow.
+    Listed,
+}
+
+pub async fn kubelet_leases(client: &Client, tell: impl FnMut(Change<Lease>)) -> ! {
+    follow(Api::namespaced(client.clone(), "kube-node-lease"), "", "node leases", tell).await
+}
+
+pub async fn nodes(client: &Client, tell: impl FnMut(Change<PartialObjectMeta<Node>>)) -> ! {
+    follow(all(client), "", "nodes", tell).await
+}
+
+pub async fn states(client: &Client, namespace: &str, tell: impl FnMut(Change<ConfigMap>)) -> ! {
+    follow(Api::namespaced(client.clone(), namespace), state::LABEL, "ConfigMaps", tell).await
+}
+
+/// After an error it lists again: a watch that resumed would pass old changes off as new.
+pub(in crate::cluster) async fn follow<K: Object + Send + 'static>(
+    api: Api<K>,
+    labels: &str,
+    what: &str,
+    mut tell: impl FnMut(Change<K>),
+) -> ! {
+    let (doing, mut failures) = (format!("watch {what}"), 0);
+    loop {
+        let (began, config) =
+            (Instant::now(), watcher::Config::default().labels(labels).page_size(250));
+        let mut events = pin!(watcher(api.clone(), config));
+        let error = loop {
+            tell(match events.next().await {
+                Some(Ok(Event::Init)) => Change::Restart(None),
+                Some(Ok(Event::InitApply(object) | Event::Apply(object))) => Change::Put(object),
+                Some(Ok(Event::Delete(object))) => Change::Gone(object),
+                Some(Ok(Event::InitDone)) => Change::Listed,
+                Some(Err(
+                    watcher::Error::InitialListFailed(error)
+                    | watcher::Error::WatchStartFailed(error)
+                    | watcher::Error::WatchFailed(error),
+                )) => break ApiError::new(&doing, &error),
+                Some(Err(error)) => break ApiError::because(ErrorKind::Other, &doing, error),
+                None => break ApiError::because(ErrorKind::Other, &doing, "it has ended"),
+            });
+        };
+        tell(Change::Restart(Some(error)));
+        failures = if began.elapsed() > SETTLED { 1 } else { failures + 1 };
+        sleep(RETRY.after(failures)).await;
+    }
+}

@@ -1,0 +1,127 @@
+//! Says which nodes are covered, and why the others are not. At rest it writes nothing.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::fleet::{Fleet, Member, Notes};
+use crate::cluster::controller::coverage::publish;
+use crate::daemon::context::LogOnce;
+use crate::model::marks::{EXCLUDE, FORMAT};
+use crate::model::power::{Coverage, Stored};
+use crate::safety::power::trust;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// A large cluster's is written less often.
+const BYTES_A_SECOND: f64 = 10_000.0;
+/// These keep it within a ConfigMap's size.
+const MAX_TEXTS: usize = 200;
+const MAX_TEXT_BYTES: usize = 500;
+
+pub async fn keep(fleet: &Fleet) -> ! {
+    let (mut published, mut problem_log) = (Coverage::default(), LogOnce::default());
+    loop {
+        let pause = PERIOD.mul_f64(1.0 + fleet.members.borrow().len() as f64 / 1000.0);
+        sleep(pause).await;
+        let coverage = survey(fleet);
+        if coverage != published {
+            let json = serde_json::json!(coverage).to_string();
+            if !problem_log.note(publish(&fleet.client, &fleet.namespace, &json).await) {
+                published = coverage;
+            }
+            sleep(Duration::from_secs_f64(json.len() as f64 / BYTES_A_SECOND)).await;
+        }
+    }
+}
+
+fn survey(fleet: &Fleet) -> Coverage {
+    let mut coverage =
+        Coverage { version: FORMAT, leader: fleet.identity.clone(), ..Coverage::default() };
+    let (members, states, now) = (fleet.members.borrow(), fleet.states.borrow(), Instant::now());
+    let (mut notes, storm) = (fleet.notes.borrow_mut(), fleet.storm.borrow());
+    if fleet.is_synced() {
+        let uids: BTreeSet<_> = members.values().map(|member| &member.uid).collect();
+        notes.retain(|uid, _| uids.contains(uid));
+    }
+    let (nothing_stored, nothing_noted) = (Ok(Stored::default()), Notes::default());
+    let (mut failing, mut silent, mut held, mut switched_off) = (0, 0, 0, 0);
+    for (name, member) in members.iter() {
+        let stored = states.get(&member.uid).unwrap_or(&nothing_stored);
+        let (noted, uid) = (notes.get(&member.uid).unwrap_or(&nothing_noted), member.uid.clone());
+        match why_not(fleet, name, member, stored, noted) {
+            None => coverage.covered.push(uid.clone()),
+            Some(why) => {
+                failing += usize::from(fleet.mapping(member).is_ok() && !member.is_excluded);
+                let has_room = coverage.uncovered.len() < MAX_TEXTS
+                    || coverage.uncovered.contains_key(cut(&why));
+                let why = if has_room { cut(&why) } else { "the controller's log says why" };
+                if fleet.mapping(member).is_err() || fleet.config.rules.dry_run {
+                    coverage.bars_to_drill.insert(why.to_owned());
+                }
+                coverage.uncovered.entry(why.to_owned()).or_default().push(uid.clone());
+            }
+        }
+        let is_silent = fleet.heartbeats.borrow().silence(name, now).is_some();
+        let in_storm = storm.as_deref().filter(|_| is_silent).map(|why| (why, true));
+        let activity =
+            in_storm.or(noted.activity.as_ref().map(|(text, is_held)| (&**text, *is_held)));
+        if let Some((text, _)) = activity.filter(|_| coverage.activity.len() < MAX_TEXTS) {
+            coverage.activity.insert(uid, cut(text).to_owned());
+        }
+        let state = stored.as_ref().map(|it| &it.state);
+        silent += usize::from(is_silent);
+        held += usize::from(activity.is_some_and(|(_, is_held)| is_held));
+        switched_off += usize::from(state.is_ok_and(|it| it.owes_power_on() || it.is_drilling()));
+    }
+    let covered = coverage.covered.len();
+    for (state, count) in [
+        ("covered", covered),
+        ("uncovered", failing),
+        ("unmapped", members.len() - covered - failing),
+        ("silent", silent),
+        ("held", held),
+        ("switched-off", switched_off),
+    ] {
+        fleet.metrics.set_nodes(state, count);
+    }
+    coverage
+}
+
+fn why_not(
+    fleet: &Fleet,
+    name: &str,
+    member: &Member,
+    stored: &Result<Stored, String>,
+    notes: &Notes,
+) -> Option<String> {
+    let (mapping, stored) = match (fleet.mapping(member), stored) {
+        _ if member.is_excluded => return Some(format!("it is labelled {EXCLUDE}")),
+        (Err(why), _) => return Some(why.into()),
+        (_, Err(why)) => return Some(why.clone()),
+        (Ok(mapping), Ok(stored)) => (mapping, stored),
+    };
+    let rules = &fleet.config.rules;
+    let why = if !fleet.is_synced() {
+        "the controller cannot watch the cluster; its /readyz says why"
+    } else if let Some(Err(why)) = &notes.call {
+        why
+    } else if rules.dry_run {
+        "the controller is in dry run"
+    } else if let Err(why) = trust(mapping, &stored.state, rules) {
+        &why.to_string()
+    } else if !fleet.heartbeats.borrow().has_lease(name) {
+        "its kubelet has no Lease"
+    } else if notes.call.is_none() && !rules.require_drill {
+        "its fence agent has not been tried yet"
+    } else if !mapping.is_exact() && !rules.power_off && rules.revoking_drivers.is_empty() {
+        "its fence agent also calls a suspended machine off; set revokingDrivers or powerOff"
+    } else {
+        return None;
+    };
+    Some(why.to_owned())
+}
+
+fn cut(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
+}

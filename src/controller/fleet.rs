@@ -1,0 +1,314 @@
+//! Every node as the watches show it, and a task for each that needs the leader's care.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::site::Site;
+use super::{Replica, coverage};
+use crate::cluster::controller::state;
+use crate::cluster::controller::watch::{self, Change};
+use crate::config::machines;
+use crate::daemon::context::LogOnce;
+use crate::model::backoff::Backoff;
+use crate::model::marks;
+use crate::model::power::{Mapping, Stored};
+use crate::objects::node;
+use crate::trigger::brakes::storm::LATELY;
+use crate::trigger::heartbeats::{Heartbeats, SeenLease};
+
+const TICK: Duration = Duration::from_millis(500);
+/// Each is a Python process.
+const READINGS_AT_ONCE: usize = 4;
+const CHECK_EVERY: Duration = Duration::from_hours(6);
+/// A BMC may lock an account after a few wrong passwords.
+const CHECK_AGAIN: Backoff = Backoff::millis(15_000, 1_800_000);
+
+#[derive(derive_more::Deref)]
+pub(super) struct Fleet {
+    #[deref]
+    replica: Rc<Replica>,
+    pub heartbeats: RefCell<Heartbeats>,
+    /// By name.
+    pub members: RefCell<BTreeMap<String, Member>>,
+    /// By the Node's UID.
+    pub states: RefCell<BTreeMap<String, Result<Stored, String>>>,
+    pub notes: RefCell<BTreeMap<String, Notes>>,
+    /// How many nodes have each mapping, by its hash.
+    sharers: RefCell<BTreeMap<String, usize>>,
+    pub storm: RefCell<Option<String>>,
+    pub readings: Semaphore,
+    has_members: Cell<bool>,
+    has_states: Cell<bool>,
+}
+
+pub struct Member {
+    pub uid: String,
+    pub is_excluded: bool,
+    pub is_control_plane: bool,
+    /// With its hash.
+    mapping: Option<(Mapping, String)>,
+}
+
+/// What this leader has found out about one node.
+#[derive(Default)]
+pub struct Notes {
+    /// How the last call of its fence agent went.
+    pub call: Option<Result<(), String>>,
+    /// And whether that is a hold.
+    pub activity: Option<(String, bool)>,
+    next_check: Option<Instant>,
+    failed_checks: u32,
+}
+
+impl Fleet {
+    pub(super) fn new(replica: Rc<Replica>) -> Rc<Self> {
+        let (heartbeats, members, states, notes, sharers, storm, has_members, has_states) =
+            Default::default();
+        let readings = Semaphore::new(READINGS_AT_ONCE);
+        Rc::new(Self {
+            replica,
+            heartbeats,
+            members,
+            states,
+            notes,
+            sharers,
+            storm,
+            readings,
+            has_members,
+            has_states,
+        })
+    }
+
+    pub fn is_synced(&self) -> bool {
+        self.has_members.get() && self.has_states.get() && self.heartbeats.borrow().is_watching()
+    }
+
+    pub fn mapping<'a>(&self, member: &'a Member) -> Result<&'a Mapping, &'static str> {
+        match &member.mapping {
+            None => Err("no entry under machines names it"),
+            Some((_, hash)) if self.sharers.borrow().get(hash).is_some_and(|it| *it > 1) => Err(
+                "its entry under machines gives the same machine as another node's; correct one",
+            ),
+            Some((mapping, _)) => Ok(mapping),
+        }
+    }
+
+    /// A standby does this too, so that it knows who has been heard when its turn comes.
+    pub async fn watch(&self) -> ! {
+        let (client, mut logs) = (&self.client, <[LogOnce; 3]>::default());
+        let [leases_log, nodes_log, states_log] = &mut logs;
+        let leases = watch::kubelet_leases(client, |change| {
+            self.note_health("leases", &change, leases_log);
+            let (mut heartbeats, now) = (self.heartbeats.borrow_mut(), Instant::now());
+            match change {
+                Change::Restart(_) => heartbeats.watch_broke(),
+                Change::Put(lease) => heartbeats.see(&lease.name_any(), seen(lease), now),
+                Change::Gone(lease) => heartbeats.forget(&lease.name_any()),
+                Change::Listed => heartbeats.listed(now),
+            }
+        });
+        let nodes = watch::nodes(client, |change| {
+            self.note_health("nodes", &change, nodes_log);
+            match change {
+                Change::Restart(_) => {
+                    self.has_members.set(false);
+                    (_, _) = (self.members.take(), self.sharers.take());
+                }
+                Change::Put(node) => self.put_member(node.name_any(), &node),
+                Change::Gone(node) => self.remove_member(&node.name_any()),
+                Change::Listed => self.has_members.set(true),
+            }
+        });
+        let states = watch::states(client, &self.namespace, |change| {
+            self.note_health("state", &change, states_log);
+            let mut states = self.states.borrow_mut();
+            let uid = |labels: &BTreeMap<_, String>| {
+                labels.get(state::LABEL).cloned().unwrap_or_default()
+            };
+            match change {
+                Change::Restart(_) => {
+                    self.has_states.set(false);
+                    states.clear();
+                }
+                Change::Put(it) => {
+                    _ = states
+                        .insert(uid(it.labels()), state::parse(&it).map_err(|it| it.to_string()))
+                }
+                Change::Gone(it) => _ = states.remove(&uid(it.labels())),
+                Change::Listed => self.has_states.set(true),
+            }
+        });
+        let storms = async {
+            let mut problem_log = LogOnce::default();
+            loop {
+                let limit = self.config.rules.storm_limit;
+                let calm = self.heartbeats.borrow_mut().note_storm(limit, Instant::now());
+                problem_log.note(calm.as_ref().map(drop));
+                self.storm.replace(calm.err());
+                sleep(TICK).await;
+            }
+        };
+        tokio::select! {
+            never = leases => never,
+            never = nodes => never,
+            never = states => never,
+            never = storms => never,
+        }
+    }
+
+    fn note_health<K>(&self, check: &'static str, change: &Change<K>, log: &mut LogOnce) {
+        match change {
+            Change::Restart(None) => self.health.set(check, Err("listing".into())),
+            Change::Restart(Some(error)) => {
+                self.health.set(check, Err(error.to_string()));
+                log.note(Err(error));
+            }
+            Change::Listed => {
+                self.health.set(check, Ok(()));
+                log.note(Ok::<(), &str>(()));
+            }
+            Change::Put(_) | Change::Gone(_) => {}
+        }
+    }
+
+    fn put_member(&self, name: String, node: &impl ResourceExt) {
+        self.remove_member(&name);
+        let mapping = machines::mapping(&self.config.machines, &name).map(|it| {
+            let hash = it.hash();
+            *self.sharers.borrow_mut().entry(hash.clone()).or_default() += 1;
+            (it, hash)
+        });
+        let member = Member {
+            uid: node.uid().unwrap_or_default(),
+            is_excluded: node.labels().get(marks::EXCLUDE).is_some_and(|it| it == "true"),
+            is_control_plane: node::is_control_plane(node.labels()),
+            mapping,
+        };
+        self.members.borrow_mut().insert(name, member);
+    }
+
+    fn remove_member(&self, name: &str) {
+        let Some((_, hash)) = self.members.borrow_mut().remove(name).and_then(|it| it.mapping)
+        else {
+            return;
+        };
+        let mut sharers = self.sharers.borrow_mut();
+        let others = sharers.remove(&hash).filter(|count| *count > 1);
+        sharers.extend(others.map(|count| (hash, count - 1)));
+    }
+
+    pub async fn lead(self: &Rc<Self>) -> ! {
+        tokio::select! {
+            never = self.attend_nodes() => never,
+            never = self.check_mappings() => never,
+            never = coverage::keep(self) => never,
+        }
+    }
+
+    /// The tasks end with the lead.
+    async fn attend_nodes(self: &Rc<Self>) -> ! {
+        let mut tasks: BTreeMap<(String, String), AbortOnDropHandle<()>> = BTreeMap::new();
+        loop {
+            sleep(TICK).await;
+            if !self.is_synced() {
+                continue;
+            }
+            let members = self.members.borrow();
+            let exists =
+                |(name, uid): &(String, String)| members.get(name).is_some_and(|it| it.uid == *uid);
+            tasks.retain(|node, task| exists(node) && !task.is_finished());
+            for (name, member) in members.iter().filter(|(name, it)| self.needs_care(name, it)) {
+                tasks.entry((name.clone(), member.uid.clone())).or_insert_with(|| {
+                    AbortOnDropHandle::new(spawn_local(Site::new(self, name, member).attend()))
+                });
+            }
+        }
+    }
+
+    fn needs_care(&self, name: &str, member: &Member) -> bool {
+        let is_busy = |stored: &Stored| stored.state.is_busy() || stored.open_request().is_some();
+        // In a storm there may be thousands, and nothing would be done for any.
+        let is_silent = self.storm.borrow().is_none()
+            && member.mapping.is_some()
+            && self.heartbeats.borrow().silence(name, Instant::now()).is_some();
+        is_silent
+            || self
+                .states
+                .borrow()
+                .get(&member.uid)
+                .is_some_and(|it| it.as_ref().is_ok_and(is_busy))
+    }
+
+    /// One at a time, the longest due first.
+    async fn check_mappings(self: &Rc<Self>) -> ! {
+        loop {
+            sleep(TICK).await;
+            let Some(site) = self.next_to_check() else { continue };
+            let failed = site.check().await.is_err();
+            let mut notes = self.notes.borrow_mut();
+            let notes = notes.entry(site.uid.clone()).or_default();
+            notes.failed_checks = if failed { notes.failed_checks.saturating_add(1) } else { 0 };
+            let pause = if failed { CHECK_AGAIN.after(notes.failed_checks) } else { CHECK_EVERY };
+            notes.next_check = Some(Instant::now() + pause);
+        }
+    }
+
+    fn next_to_check(self: &Rc<Self>) -> Option<Site> {
+        let (members, now) = (self.members.borrow(), Instant::now());
+        let (notes, heartbeats) = (self.notes.borrow(), self.heartbeats.borrow());
+        let due = members.iter().filter_map(|(name, member)| {
+            let noted = notes.get(&member.uid);
+            // A call for a silent node may have failed since its last check.
+            let has_news =
+                noted.is_some_and(|it| it.failed_checks == 0 && matches!(it.call, Some(Err(_))));
+            let at = noted.and_then(|it| it.next_check).filter(|_| !has_news);
+            let is_due = at.is_none_or(|at| at <= now)
+                && self.mapping(member).is_ok()
+                && !member.is_excluded
+                && heartbeats.is_renewing(name, now)
+                && !self.needs_care(name, member);
+            is_due.then_some((at, name, member))
+        });
+        let (_, name, member) = due.min_by_key(|(at, ..)| *at).filter(|_| self.is_synced())?;
+        Some(Site::new(self, name, member))
+    }
+
+    /// The node's mapping must not be put to the test beside another's, or at the cluster's cost.
+    pub fn drill_obstacle(&self, name: &str) -> Option<String> {
+        let (members, states, now) = (self.members.borrow(), self.states.borrow(), Instant::now());
+        let mut others = members.iter().filter(|(other, _)| *other != name);
+        let is_drilling = |uid| {
+            states.get(uid).is_some_and(|it| it.as_ref().is_ok_and(|it| it.state.is_drilling()))
+        };
+        if let Some((other, _)) = others.clone().find(|(_, member)| is_drilling(&member.uid)) {
+            return Some(format!("{other} is in a drill; wait for its end"));
+        }
+        let heartbeats = self.heartbeats.borrow();
+        let peers = others.clone().filter(|(_, member)| member.is_control_plane).count();
+        let has_quorum = peers >= 2
+            && others.all(|(name, it)| !it.is_control_plane || heartbeats.is_renewing(name, now));
+        let why = "it is a control-plane node, and a drill needs two others, all of them up";
+        (members.get(name)?.is_control_plane && !has_quorum).then(|| why.to_owned())
+    }
+}
+
+fn seen(lease: Lease) -> SeenLease {
+    let spec = lease.spec.unwrap_or_default();
+    let seconds = spec.lease_duration_seconds.and_then(|it| it.try_into().ok());
+    let age = spec.renew_time.map(|at| Timestamp::now().duration_since(at.0).as_secs_f64());
+    SeenLease {
+        version: lease.metadata.resource_version.unwrap_or_default(),
+        duration: Duration::from_secs(seconds.unwrap_or_default()),
+        is_old: age.is_none_or(|age| age >= LATELY.as_secs_f64()),
+    }
+}

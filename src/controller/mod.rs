@@ -1,0 +1,138 @@
+//! `unmoor controller`: an optional Deployment for what no agent can do.
+//!
+//! Every replica watches. Only the leader acts, and one that loses the lead ends.
+
+mod coverage;
+mod fence;
+mod fleet;
+pub mod power;
+mod site;
+
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use futures::StreamExt;
+use kube::Client;
+use tokio::time::timeout;
+use tracing::info;
+
+use self::fence::{Call, Credentials};
+use self::fleet::Fleet;
+use crate::cluster::Target;
+use crate::cluster::controller::election::Election;
+use crate::config::ControllerConfig;
+use crate::config::machines::option_name;
+use crate::daemon::context::LogOnce;
+use crate::daemon::warn_of;
+use crate::host::system::{self, SIGINT, SIGTERM, Signals};
+use crate::telemetry::{ControllerMetrics, Health, Webhook, http, logging};
+
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
+/// What the parts of one replica share.
+pub(crate) struct Replica {
+    client: Client,
+    namespace: String,
+    identity: String,
+    /// The one that it runs on.
+    node: Option<String>,
+    config: ControllerConfig,
+    health: Health,
+    metrics: ControllerMetrics,
+    webhook: Webhook,
+}
+
+/// To be called on a `LocalSet`.
+pub(crate) async fn run(
+    config: ControllerConfig,
+    target: &Target,
+    namespace: String,
+    node: Option<String>,
+) -> anyhow::Result<()> {
+    let mut signals = Signals::new([SIGTERM, SIGINT]).context("cannot handle signals")?;
+    let _log = logging::init(config.shared.log_format);
+    check(&config).await?;
+    let replica = Rc::new(Replica {
+        client: target.connect().await?,
+        identity: format!("{}-{}", system::host_name().unwrap_or_default(), unique_word()),
+        health: Health::new(&["election"]),
+        metrics: ControllerMetrics::default(),
+        webhook: Webhook::from_env("")?,
+        namespace,
+        node,
+        config,
+    });
+    let Replica { client, namespace, identity, config, health, metrics, webhook, .. } = &*replica;
+    let page = metrics.clone();
+    http::spawn_with(config.shared.listen, health.clone(), move || page.render())?;
+    health.note("dry-run", config.rules.dry_run.then(|| "nothing is powered or moved".into()));
+    info!(version = env!("CARGO_PKG_VERSION"), identity, "controller starting");
+
+    let fleet = Fleet::new(replica.clone());
+    let mut election = Election::new(client.clone(), namespace, identity.clone());
+    let lead = async {
+        let mut problem_log = LogOnce::default();
+        let tell = |tried: Result<(), _>| {
+            health.set("election", tried.as_ref().map_err(ToString::to_string).copied());
+            problem_log.note(tried);
+        };
+        election.win(tell).await;
+        info!("this replica leads");
+        metrics.set_leader();
+        tokio::select! {
+            why = election.lost() => why,
+            never = fleet.lead() => never,
+        }
+    };
+    let lost = tokio::select! {
+        why = lead => Some(why),
+        never = fleet.watch() => never,
+        _ = signals.next() => None,
+    };
+    if let Some(why) = lost {
+        bail!("this replica no longer leads, and ends to be started afresh: {why}");
+    }
+    let (resigned, ()) =
+        tokio::join!(timeout(LAST_WORDS, election.resign()), webhook.flush(LAST_WORDS));
+    warn_of(resigned.unwrap_or(Ok(())));
+    Ok(())
+}
+
+/// Holds the entries against what their agents say of themselves, and contacts no machine. To an
+/// agent, an unknown option is only worth a warning.
+pub(crate) async fn check(config: &ControllerConfig) -> anyhow::Result<()> {
+    if config.machines.is_empty() {
+        bail!("machines: there is no entry, so the controller has nothing to do; add one");
+    }
+    let mut known = std::collections::BTreeMap::new();
+    for (index, entry) in config.machines.iter().enumerate() {
+        let (mapping, agent) = (&entry.template, &entry.template.agent);
+        if !known.contains_key(agent) {
+            let call = Call {
+                mapping,
+                credentials: &Credentials::default(),
+                limit: Duration::from_secs(60),
+            };
+            known.insert(
+                agent,
+                call.options().await.with_context(|| format!("machines[{index}].agent"))?,
+            );
+        }
+        if let Some(key) =
+            mapping.options.keys().find(|key| !known[agent].contains(&option_name(key)))
+        {
+            let key = key.escape_debug();
+            bail!(
+                "machines[{index}].options.{key}: {agent} has no such option; `{agent} -o metadata` lists them"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// One that no node can guess.
+pub(crate) fn unique_word() -> String {
+    format!("{:016x}", RandomState::new().hash_one(0))
+}

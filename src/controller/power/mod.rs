@@ -1,0 +1,220 @@
+//! The care of one node whose Lease is silent: ask, defer, power off, move, power on.
+//!
+//! Each step begins with what is stored and with fresh readings, so any replica can take the next.
+
+mod check;
+mod drill;
+mod moving;
+mod outcome;
+pub mod ports;
+mod silent;
+mod switching;
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use self::ports::{Cluster, FenceAgent, PowerEvent, Reporter};
+use crate::model::Snapshot;
+use crate::model::marks::EXCLUDE;
+use crate::model::power::{Mapping, NodeState, NodeView, PowerRules, Stored};
+use crate::model::record::StepTime;
+use crate::plan::{self, Holds, Plan};
+use crate::release::Failure;
+use crate::safety::power::{self, LeaseReading, PowerReading, Sighting};
+use crate::trigger::brakes::rules::Held;
+use crate::trigger::heartbeats::{Heartbeats, Silence};
+use crate::trigger::request;
+
+const GLANCE: Duration = Duration::from_millis(250);
+/// The longer a hold has lasted, the less often it is looked at.
+const MIN_REST: Duration = Duration::from_secs(2);
+const MAX_REST: Duration = Duration::from_secs(30);
+/// For a dead node with nothing to move.
+const LONG_REST: Duration = Duration::from_secs(120);
+/// More than a move takes. Something that keeps undoing a step must not cause a flood.
+const STEPS_IN_A_ROW: u32 = 10;
+/// A shorter hold is worth no event.
+const HOLD_WORTH_TELLING: Duration = Duration::from_secs(10);
+
+pub trait World: Cluster + FenceAgent + Reporter {}
+impl<T: Cluster + FenceAgent + Reporter> World for T {}
+
+/// What is fixed for one node.
+pub struct Charge<'a, W> {
+    pub world: &'a W,
+    pub name: &'a str,
+    /// Or why it has none.
+    pub mapping: Result<&'a Mapping, &'a str>,
+    pub rules: &'a PowerRules,
+    /// This replica runs on it.
+    pub is_own_node: bool,
+    pub heartbeats: &'a RefCell<Heartbeats>,
+}
+
+/// All that is not stored. Losing it costs time, and nothing else.
+#[derive(derive_more::Deref)]
+struct Care<'a, W> {
+    #[deref]
+    charge: &'a Charge<'a, W>,
+    question: Option<silent::Question>,
+    /// The time of an attempt that was seen to power the machine off, until that is stored.
+    confirmed: Option<u64>,
+    /// The silent Lease for which a dry run has been recorded.
+    rehearsed: Option<String>,
+    steps: Vec<StepTime>,
+    /// What last kept the move from going on.
+    obstacle: Option<String>,
+}
+
+enum Next {
+    Now,
+    After(Duration, String),
+    Done,
+}
+
+/// An error is a hold: it is shown, and the step is tried again.
+type Step = Result<Next, Failure>;
+
+impl<'a, W: World> Charge<'a, W> {
+    /// Returns once the node is heard, and nothing that was begun for it is left to do.
+    pub async fn attend(&'a self) {
+        let mut care = Care {
+            charge: self,
+            question: None,
+            confirmed: None,
+            rehearsed: None,
+            steps: Vec::new(),
+            obstacle: None,
+        };
+        let (mut held_since, mut told, mut in_a_row) = (None, None, 0);
+        loop {
+            let silence = self.silence().map(|it| it.lease);
+            let pause = match care.step().await {
+                Ok(Next::Done) => return,
+                Ok(Next::Now) if in_a_row < STEPS_IN_A_ROW => {
+                    in_a_row += 1;
+                    continue;
+                }
+                Ok(Next::Now) => MIN_REST,
+                Ok(Next::After(pause, activity)) => {
+                    self.world.show(&activity, false);
+                    held_since = None;
+                    pause
+                }
+                Err(Failure(why)) => {
+                    self.world.show(&why, true);
+                    let lasted = held_since.get_or_insert_with(Instant::now).elapsed();
+                    if lasted >= HOLD_WORTH_TELLING && told.as_ref() != Some(&why) {
+                        self.world.report(PowerEvent::FaultHeld, why.clone());
+                        told = Some(why.clone());
+                    }
+                    care.obstacle = Some(why);
+                    (lasted / 4).clamp(MIN_REST, MAX_REST)
+                }
+            };
+            in_a_row = 0;
+            self.until(pause, || self.silence().map(|it| it.lease) != silence).await;
+        }
+    }
+
+    /// Says whether `condition` came to hold.
+    async fn until(&self, limit: Duration, condition: impl Fn() -> bool) -> bool {
+        let end = Instant::now() + limit;
+        while !condition() && Instant::now() < end {
+            sleep(GLANCE).await;
+        }
+        condition()
+    }
+
+    fn silence(&self) -> Option<Silence> {
+        self.heartbeats.borrow().silence(self.name, Instant::now())
+    }
+
+    fn is_renewing(&self) -> bool {
+        self.heartbeats.borrow().is_renewing(self.name, Instant::now())
+    }
+
+    fn mapping(&self) -> Result<&'a Mapping, Failure> {
+        self.mapping.map_err(|why| Failure(why.to_owned()))
+    }
+
+    fn trusted_mapping(&self, node: &NodeView, state: &NodeState) -> Result<&'a Mapping, Failure> {
+        if node.is_excluded {
+            return Err(Failure(format!("it is labelled {EXCLUDE}")));
+        }
+        let mapping = self.mapping()?;
+        power::trust(mapping, state, self.rules).map_err(|why| Failure(why.to_string()))?;
+        Ok(mapping)
+    }
+
+    async fn sight(&self) -> Result<Sighting, Failure> {
+        let (node, snapshot) = self.world.node_and_pods().await?;
+        let snapshot = plan::despite_evictions(&snapshot, self.rules.pods);
+        Ok(Sighting { node, snapshot, at: Instant::now() })
+    }
+
+    async fn read_power(&self) -> Result<PowerReading, Failure> {
+        let asked = Instant::now();
+        let power = self.world.status().await?;
+        Ok(PowerReading { power, asked, answered: Instant::now() })
+    }
+
+    async fn read_lease(&self) -> Result<LeaseReading, Failure> {
+        let asked = Instant::now();
+        Ok(LeaseReading { version: self.world.lease().await?, asked })
+    }
+
+    fn plan(&self, snapshot: &Snapshot, holds: &Held) -> Plan {
+        Plan::with_holds(snapshot, self.rules.pods, &Holds { reasons: holds.clone(), spread: true })
+    }
+
+    async fn save(&self, stored: &mut Stored) -> Result<(), Failure> {
+        stored.version = Some(self.world.store(stored).await?);
+        Ok(())
+    }
+
+    async fn reopen(&self, mut stored: Stored) -> Step {
+        let wait = |what: &str| Ok(Next::After(MIN_REST, format!("it stays closed until {what}")));
+        if !self.is_renewing() || self.world.lease().await? == stored.state.closed_at_lease {
+            return wait("its kubelet is back");
+        }
+        let (node, snapshot) = self.world.node_and_pods().await?;
+        if !node.is_ready || !request::leftovers(&snapshot).is_empty() {
+            return wait("it is Ready, and its kubelet has cleaned up");
+        }
+        self.world.reopen().await?;
+        if node.is_closed {
+            self.world.report(PowerEvent::NodeReopened, "it is Ready and clean".into());
+        }
+        stored.state.closed_at_lease = None;
+        self.save(&mut stored).await.map(|()| Next::Now)
+    }
+}
+
+impl<W: World> Care<'_, W> {
+    async fn step(&mut self) -> Step {
+        let mut stored = self.world.load().await?;
+        self.store_confirmation(&mut stored).await?;
+        if stored.state.is_drilling() {
+            self.drill(stored).await
+        } else if let Some(moving) = stored.state.moving.clone() {
+            self.carry_on(stored, moving).await
+        } else if stored.state.owes_power_on() {
+            self.power_on(stored).await
+        } else if let Some(request) = stored.open_request().cloned() {
+            self.begin_drill(stored, request).await
+        } else if let Some(silence) = self.silence() {
+            self.examine(stored, silence).await
+        } else if stored.state.closed_at_lease.is_some() {
+            self.reopen(stored).await
+        } else {
+            Ok(Next::Done)
+        }
+    }
+}
+
+fn millis(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,172 @@
+//! A silent node for which nothing is under way: ask its power, defer to its agent, or begin.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::ports::PowerEvent;
+use super::{Care, LONG_REST, MIN_REST, Next, Step, World};
+use crate::model::power::{Mapping, NodeView, Power, Stored};
+use crate::model::{Snapshot, VolumeId};
+use crate::plan::Plan;
+use crate::release::Failure;
+use crate::safety::power::{PowerReading, PowerReadings, PoweredOff, Sighting};
+use crate::trigger::brakes::Answer;
+use crate::trigger::brakes::rules::Held;
+use crate::trigger::heartbeats::Silence;
+use crate::trigger::power_off::{self, Candidate};
+
+/// Every healthy kubelet renews in this time.
+const CALM_WAIT: Duration = Duration::from_secs(10);
+const ASK_AGAIN: Duration = Duration::from_secs(15);
+const ANSWER_WAIT: Duration = Duration::from_secs(10);
+const MAY_RESUME: &str = "this fence agent also calls a suspended machine off, and the volume's \
+    driver is not in revokingDrivers; if the machine is off for good, run `unmoor release` on it \
+    with --powered-off";
+
+pub(super) struct Question {
+    text: String,
+    /// When the API server had taken it.
+    put: Instant,
+    lease: String,
+}
+
+impl<W: World> Care<'_, W> {
+    pub(super) async fn examine(&mut self, stored: Stored, silence: Silence) -> Step {
+        let sighting = self.sight().await?;
+        let plan = self.plan(&sighting.snapshot, &Held::new());
+        if plan.released_volumes().next().is_none() {
+            return Ok(Next::After(LONG_REST, "it is silent, and has no volume to move".into()));
+        }
+        let mapping = self.trusted_mapping(&sighting.node, &stored.state)?;
+        if self.may_act().is_err() {
+            self.question = None;
+            self.until(CALM_WAIT, || self.may_act().is_ok()).await;
+            return self.may_act().map(|()| Next::Now);
+        }
+        if self.rehearsed.as_ref() == Some(&silence.lease) {
+            return Ok(Next::After(LONG_REST, "a dry run has recorded what would be done".into()));
+        }
+        let power = self.read_power().await?;
+        if power.power == Power::Off {
+            return self.found_off(stored, mapping, &sighting, power, &silence.lease).await;
+        }
+        if let Some(wait) = self.wait_before_power_off(&stored, &sighting, &silence).await? {
+            return Ok(wait);
+        }
+        let holds = self.permit(&sighting.snapshot).await?;
+        if self.rules.dry_run {
+            return self.rehearse(&sighting, &holds, &silence.lease, "would be powered off").await;
+        }
+        let moving = self.new_move(&sighting, holds, &silence.lease);
+        self.power_off(stored, mapping, moving).await
+    }
+
+    pub(super) fn may_act(&self) -> Result<(), Failure> {
+        let (heartbeats, limit) = (self.heartbeats.borrow(), self.rules.storm_limit);
+        heartbeats.may_act(self.name, limit, Instant::now()).map_err(Failure)
+    }
+
+    async fn permit(&self, snapshot: &Snapshot) -> Result<Held, Failure> {
+        match self.world.permit(snapshot).await {
+            Answer::Permit { holds } => Ok(holds),
+            Answer::Wait(why) => Err(Failure(why)),
+        }
+    }
+
+    async fn found_off(
+        &mut self,
+        mut stored: Stored,
+        mapping: &Mapping,
+        sighting: &Sighting,
+        power: PowerReading,
+        silent_lease: &str,
+    ) -> Step {
+        let (rules, state, lease) = (self.charge.rules, &stored.state, &self.read_lease().await?);
+        let readings =
+            PowerReadings { rules, mapping, state, silent_lease, sighting, power, lease };
+        let proof = PoweredOff::prove(&readings, Instant::now());
+        let proof = proof.map_err(|why| Failure(format!("its machine reads off, but {why}")))?;
+        let snapshot = &sighting.snapshot;
+        let exposed =
+            snapshot.pods.iter().filter(|it| !it.volumes.iter().all(|id| proof.covers(id)));
+        let mut holds: Held = exposed.map(|pod| (pod.uid.clone(), MAY_RESUME.to_owned())).collect();
+        if !can_move(&proof, &self.plan(snapshot, &holds)) {
+            return Err(Failure(format!("its machine reads off, but {MAY_RESUME}")));
+        }
+        holds.extend(self.permit(snapshot).await?);
+        if !can_move(&proof, &self.plan(snapshot, &holds)) {
+            self.world.give_back_slot().await;
+            return Err(Failure("its machine is off, but each of its volumes is held".into()));
+        } else if rules.dry_run {
+            return self.rehearse(sighting, &holds, silent_lease, "is off").await;
+        }
+        let mut moving = self.new_move(sighting, holds, silent_lease);
+        moving.volumes.retain(|(id, _)| proof.covers(id));
+        stored.state.begin(moving);
+        self.save(&mut stored).await?;
+        let message = format!("{} says that it is off; its volumes move", mapping.agent);
+        self.world.report(PowerEvent::MachineFoundOff, message);
+        Ok(Next::Now)
+    }
+
+    /// For a machine that is on. None once nothing but a fault's brakes stands before a power-off.
+    pub(super) async fn wait_before_power_off(
+        &mut self,
+        stored: &Stored,
+        Sighting { node, snapshot, .. }: &Sighting,
+        silence: &Silence,
+    ) -> Result<Option<Next>, Failure> {
+        let wait = |pause, what: &str| Ok(Some(Next::After(pause, what.to_owned())));
+        let Some(unanswered_for) = self.question(node, &silence.lease).await? else {
+            return wait(ASK_AGAIN, "its agent or guard answers, and has the better proof");
+        };
+        if unanswered_for < ANSWER_WAIT {
+            return wait(MIN_REST, "its machine is on; its agent and guard have been asked");
+        }
+        let refusal = |why: &str| Failure(format!("it is on and silent, and stays on: {why}"));
+        if !self.rules.power_off {
+            return Err(refusal("powerOff is not set"));
+        }
+        let (pods, state, is_own_node) = (&snapshot.pods, &stored.state, self.is_own_node);
+        let lease_silent_for = silence.length;
+        let candidate =
+            Candidate { node, pods, state, is_own_node, lease_silent_for, unanswered_for };
+        if !power_off::is_due(&candidate).map_err(|why| refusal(&why))? {
+            return wait(MIN_REST, "it is on and silent; its agent and guard get 60 s to answer");
+        }
+        self.world.needed_storage(pods).await?.map_or(Ok(None), |why| Err(refusal(&why)))
+    }
+
+    /// For how long this replica's question has stood. None if it was answered.
+    async fn question(
+        &mut self,
+        node: &NodeView,
+        lease: &str,
+    ) -> Result<Option<Duration>, Failure> {
+        let stands = |it: &Question| it.lease == lease && node.question.as_ref() == Some(&it.text);
+        match self.question.take().filter(stands) {
+            Some(question) if node.answer.as_ref() == Some(&question.text) => Ok(None),
+            Some(question) => Ok(Some(self.question.insert(question).put.elapsed())),
+            None => {
+                let text = self.world.ask().await?;
+                self.question = Some(Question { text, put: Instant::now(), lease: lease.into() });
+                Ok(Some(Duration::ZERO))
+            }
+        }
+    }
+
+    pub(super) fn is_unanswered(&self, node: &NodeView) -> bool {
+        let own = self.question.as_ref().map(|it| &it.text);
+        own.is_some() && node.question.as_ref() == own && node.answer.as_ref() != own
+    }
+}
+
+/// Whether a move would do anything. No volume is released until the node is closed.
+fn can_move(proof: &PoweredOff, plan: &Plan) -> bool {
+    let is_covered = |id: &VolumeId| proof.covers(id);
+    plan.released_volumes().any(|volume| is_covered(&volume.id))
+        && !(proof.node().is_closed
+            && proof.pods_released(plan).is_empty()
+            && proof.released(plan).is_empty())
+}

@@ -1,0 +1,96 @@
+//! Powers a silent machine off, and on again.
+
+use tokio::time::Instant;
+
+use super::ports::PowerEvent;
+use super::{Care, MIN_REST, Next, Step, World, millis};
+use crate::model::power::{Mapping, Move, Power, PowerOff, PowerOffStage, Stored};
+use crate::release::Failure;
+use crate::safety::power::READING_IS_FRESH;
+
+impl<W: World> Care<'_, W> {
+    /// The brakes may have taken long, so it listens once more. The intent is stored first: of two
+    /// leaders, one fails there.
+    pub(super) async fn power_off(
+        &mut self,
+        mut stored: Stored,
+        mapping: &Mapping,
+        mut moving: Move,
+    ) -> Step {
+        let heard = Instant::now();
+        let (node, lease) = (self.world.node().await?, self.world.lease().await?);
+        let is_silent = self.is_unanswered(&node)
+            && lease.as_ref() == Some(&moving.lease)
+            && self.may_act().is_ok();
+        let Some(boot_id) =
+            node.boot_id.filter(|it| is_silent && Some(it) == moving.boot_id.as_ref())
+        else {
+            self.world.give_back_slot().await;
+            return Ok(Next::After(MIN_REST, "it may have been heard again".into()));
+        };
+        let earlier = stored.state.power_off.take().filter(|it| it.boot_id == boot_id);
+        let attempts = earlier.map_or(1, |it| it.attempts.saturating_add(1));
+        let (attempted_at, stage) = (self.world.wall_clock(), PowerOffStage::Intended);
+        let intent = PowerOff { boot_id, mapping: mapping.hash(), stage, attempts, attempted_at };
+        moving.extend_past(self.settles_at(attempted_at));
+        stored.state.power_off = Some(intent);
+        stored.state.begin(moving);
+        self.question = None;
+        self.save(&mut stored).await?;
+        if heard.elapsed() > READING_IS_FRESH {
+            return Err(Failure("the API server was too slow for a power-off".into()));
+        }
+        if self.world.switch(Power::Off).await? {
+            self.confirmed = Some(attempted_at);
+            let why = "its kubelet, agent and guard were silent for 60 s; its volumes move";
+            self.world.report(PowerEvent::MachinePoweredOff, why.into());
+        }
+        Ok(Next::Now)
+    }
+
+    pub(super) async fn store_confirmation(&mut self, stored: &mut Stored) -> Result<(), Failure> {
+        let is_confirmed = |it: &&mut PowerOff| {
+            it.stage == PowerOffStage::Intended && Some(it.attempted_at) == self.confirmed
+        };
+        if let Some(power_off) = stored.state.power_off.as_mut().filter(is_confirmed) {
+            power_off.stage = PowerOffStage::Confirmed;
+            self.save(stored).await?;
+        }
+        self.confirmed = None;
+        Ok(())
+    }
+
+    /// When an order that any replica gave at that time has ended, one way or the other.
+    pub(super) fn settles_at(&self, attempted_at: u64) -> u64 {
+        attempted_at.saturating_add(millis(READING_IS_FRESH + self.rules.call_timeout))
+    }
+
+    pub(super) fn may_be_in_flight(&self, power_off: &PowerOff) -> bool {
+        power_off.stage == PowerOffStage::Intended
+            && self.world.wall_clock() < self.settles_at(power_off.attempted_at)
+    }
+
+    pub(super) async fn power_on(&self, mut stored: Stored) -> Step {
+        let Some(power_off) = &mut stored.state.power_off else { return Ok(Next::Now) };
+        if self.may_be_in_flight(power_off) {
+            return Ok(Next::After(MIN_REST, "an order to power it off may be under way".into()));
+        }
+        let left_off = if !self.mapping.is_ok_and(|it| it.hash() == power_off.mapping) {
+            Some("its entry under machines has changed; power it on yourself")
+        } else if !self.rules.power_on {
+            Some("powerOn is false")
+        } else {
+            self.world.is_being_deleted().await?.then_some("it is being deleted")
+        };
+        let cannot = |Failure(why)| Failure(format!("unmoor cannot power it on again: {why}"));
+        match left_off {
+            Some(why) => self.world.report(PowerEvent::MachineLeftOff, why.into()),
+            None if self.world.switch(Power::On).await.map_err(cannot)? => {
+                self.world.report(PowerEvent::MachinePoweredOn, "its release has ended".into());
+            }
+            None => {}
+        }
+        power_off.stage = PowerOffStage::Over;
+        self.save(&mut stored).await.map(|()| Next::Now)
+    }
+}

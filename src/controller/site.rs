@@ -1,0 +1,292 @@
+//! One node's ports, on the real API server and the real fence agent.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::fence::{Call, Credentials};
+use super::fleet::{Fleet, Member};
+use super::power::Charge;
+use super::power::ports::{Cluster, FenceAgent, PowerEvent, Reporter};
+use crate::cluster::controller::state::StateStore;
+use crate::cluster::controller::{self, fencing};
+use crate::cluster::events::Events;
+use crate::cluster::leases::Leases;
+use crate::cluster::operator::{self, attachment};
+use crate::cluster::{budgets, capi, longhorn, node, snapshot};
+use crate::daemon::brakes::Brakes;
+use crate::daemon::warn_of;
+use crate::model::power::{Mapping, NodeView, Power, Stored};
+use crate::model::{Attachment, Pod, Record, Snapshot, Trigger, VolumeId, marks};
+use crate::release::Failure;
+use crate::safety::power::PoweredOff;
+use crate::safety::{PodReleased, Released};
+use crate::telemetry::Webhook;
+use crate::trigger::brakes::{Answer, Limits, Question};
+use crate::trigger::power_off;
+
+const RENEW_SLOT: Duration = Duration::from_secs(20);
+
+#[derive(derive_more::Deref)]
+pub(super) struct Site {
+    #[deref]
+    fleet: Rc<Fleet>,
+    name: String,
+    pub uid: String,
+    mapping: Result<Mapping, &'static str>,
+    /// From the last reading, so that an order follows its decision with no request in between.
+    credentials: RefCell<Option<Credentials>>,
+    store: StateStore,
+    brakes: Mutex<Brakes>,
+    slots: Leases,
+    slot_renewed: Cell<Option<Instant>>,
+    events: Events,
+    webhook: Webhook,
+}
+
+impl Site {
+    pub fn new(fleet: &Rc<Fleet>, name: &str, member: &Member) -> Self {
+        let (client, namespace, config) = (&fleet.client, &fleet.namespace, &fleet.config);
+        let brakes =
+            Brakes::new(client.clone(), namespace, name, Limits::from(&config.shared.faults));
+        Self {
+            name: name.to_owned(),
+            uid: member.uid.clone(),
+            mapping: fleet.mapping(member).cloned(),
+            credentials: RefCell::default(),
+            store: StateStore::new(client.clone(), namespace, name, &member.uid),
+            brakes: Mutex::new(brakes.dry_run(config.rules.dry_run).without_storm_check()),
+            slots: Leases::new(client.clone(), namespace, name.to_owned()),
+            slot_renewed: Cell::default(),
+            events: Events::start_as(client.clone(), name.to_owned(), "controller"),
+            webhook: fleet.webhook.for_node(name),
+            fleet: fleet.clone(),
+        }
+    }
+
+    pub async fn attend(self) {
+        self.charge().attend().await;
+        self.fleet.notes.borrow_mut().entry(self.uid.clone()).or_default().activity = None;
+        self.brakes.lock().await.withdraw().await;
+        let forget = |_: &Node, edit: &mut node::Marks| {
+            edit.annotations.retain(|key, _| key != marks::QUESTION && key != marks::ANSWER);
+        };
+        warn_of(node::edit(&self.client, &self.name, forget).await.map(drop));
+    }
+
+    pub async fn check(&self) -> Result<(), Failure> {
+        self.charge().check().await
+    }
+
+    fn charge(&self) -> Charge<'_, Self> {
+        Charge {
+            world: self,
+            name: &self.name,
+            mapping: self.mapping.as_ref().map_err(|why| *why),
+            rules: &self.config.rules,
+            is_own_node: self.fleet.node.as_ref() == Some(&self.name),
+            heartbeats: &self.heartbeats,
+        }
+    }
+
+    async fn object(&self) -> Result<Node, Failure> {
+        let node = node::get(&self.client, &self.name).await?;
+        let is_same = node.uid().as_ref() == Some(&self.uid);
+        is_same.then_some(node).ok_or_else(|| Failure("another Node has its name".into()))
+    }
+
+    async fn call<T>(
+        &self,
+        action: &'static str,
+        work: impl AsyncFnOnce(Call) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let called = async {
+            let mapping = self.mapping.as_ref().map_err(|why| Failure((*why).into()))?;
+            let credentials = match (self.credentials.take(), &mapping.secret) {
+                (Some(credentials), _) if action == "off" => credentials,
+                (_, None) => Credentials::default(),
+                (_, Some(name)) => Credentials::new(
+                    name,
+                    controller::secret(&self.client, &self.namespace, name).await?,
+                )?,
+            };
+            let limit = self.config.rules.call_timeout;
+            let result = work(Call { mapping, credentials: &credentials, limit }).await;
+            self.credentials.replace(Some(credentials));
+            result
+        };
+        let result = called.await;
+        self.metrics.count_call(action, result.is_ok());
+        let outcome = result.as_ref().map(drop).map_err(ToString::to_string);
+        let mut notes = self.fleet.notes.borrow_mut();
+        let before = notes.entry(self.uid.clone()).or_default().call.replace(outcome.clone());
+        if let Some(why) = outcome.as_ref().err().filter(|_| before.as_ref() != Some(&outcome)) {
+            warn!(node = self.name, "{why}");
+        }
+        result
+    }
+}
+
+impl FenceAgent for Site {
+    async fn status(&self) -> Result<Power, Failure> {
+        let _turn = self.readings.acquire().await;
+        self.call("status", async |call| call.status().await).await
+    }
+
+    async fn switch(&self, to: Power) -> Result<bool, Failure> {
+        self.call(to.as_str(), async |call| call.switch(to).await).await
+    }
+}
+
+impl Cluster for Site {
+    async fn node(&self) -> Result<NodeView, Failure> {
+        Ok(node::view(&self.object().await?))
+    }
+
+    async fn node_and_pods(&self) -> Result<(NodeView, Snapshot), Failure> {
+        let node = self.object().await?;
+        Ok((node::view(&node), snapshot::read_for(&self.client, &node).await?))
+    }
+
+    async fn lease(&self) -> Result<Option<String>, Failure> {
+        Ok(operator::whole_lease(&self.client, &self.name)
+            .await?
+            .and_then(|it| it.resource_version()))
+    }
+
+    async fn attachment(&self, volume: &VolumeId) -> Result<Attachment, Failure> {
+        let Some(name) = volume.attachment_name(&self.name) else { return Ok(Attachment::Gone) };
+        Ok(match attachment::get(&self.client, &name).await? {
+            None => Attachment::Gone,
+            Some(found) if found.deleted_at.is_none() => Attachment::Attached,
+            Some(found) => Attachment::Detaching { error: found.detach_error },
+        })
+    }
+
+    async fn needed_storage(&self, pods: &[Pod]) -> Result<Option<String>, Failure> {
+        if let Some(volume) = longhorn::last_replicas(&self.client, &self.name).await?.first() {
+            return Ok(Some(format!(
+                "Longhorn volume {volume} has its only healthy replica there"
+            )));
+        }
+        let servers: Vec<_> = pods.iter().filter(|pod| pod.serves_storage).cloned().collect();
+        Ok(power_off::unspared_server(&servers, &budgets::read(&self.client, &servers).await?))
+    }
+
+    async fn is_being_deleted(&self) -> Result<bool, Failure> {
+        let node = self.object().await?;
+        let machine = capi::machine_of(&self.client, &node).await?;
+        Ok(machine
+            .map(|it| it.metadata)
+            .iter()
+            .chain([&node.metadata])
+            .any(|it| it.deletion_timestamp.is_some()))
+    }
+
+    fn drill_obstacle(&self) -> Option<String> {
+        self.fleet.drill_obstacle(&self.name)
+    }
+
+    async fn load(&self) -> Result<Stored, Failure> {
+        Ok(self.store.load().await?)
+    }
+
+    async fn store(&self, stored: &Stored) -> Result<String, Failure> {
+        Ok(self.store.store(stored).await?)
+    }
+
+    async fn ask(&self) -> Result<String, Failure> {
+        let question = super::unique_word();
+        node::annotate(&self.client, &self.name, marks::QUESTION, Some(&question)).await?;
+        Ok(question)
+    }
+
+    async fn close(&self, proof: &PoweredOff<'_>) -> Result<(), Failure> {
+        Ok(fencing::close(&self.client, &self.name, proof).await?)
+    }
+
+    async fn finish_pod(&self, proof: &PodReleased) -> Result<(), Failure> {
+        Ok(fencing::finish_pod(&self.client, proof).await?)
+    }
+
+    async fn offer(&self, off: &PoweredOff<'_>, proofs: &[Released]) -> Result<(), Failure> {
+        Ok(fencing::offer(&self.client, &self.name, off, proofs).await?)
+    }
+
+    async fn put_out_of_service(&self, proof: &PoweredOff<'_>) -> Result<(), Failure> {
+        Ok(fencing::put_out_of_service(&self.client, &self.name, proof).await?)
+    }
+
+    async fn record(&self, record: &Record) -> Result<(), Failure> {
+        let json = record.to_annotation();
+        node::annotate(&self.client, &self.name, marks::LAST_RELEASE, Some(&json)).await?;
+        info!(node = self.name, record = %json, "release recorded");
+        self.metrics.count_release(record.outcome);
+        self.webhook.send(record);
+        Ok(())
+    }
+
+    async fn reopen(&self) -> Result<(), Failure> {
+        let edit = node::edit(&self.client, &self.name, |node, marks| {
+            if node::is_fenced(node) {
+                marks.unfence();
+                marks.return_to_service();
+            }
+        });
+        Ok(edit.await.map(drop)?)
+    }
+
+    async fn permit(&self, snapshot: &Snapshot) -> Answer {
+        let (trigger, rules) = (Trigger::KubeletDown, self.config.rules.pods);
+        self.slot_renewed.set(Some(Instant::now()));
+        self.brakes
+            .lock()
+            .await
+            .ask(&Question { trigger, snapshot, rules, unresponsive: None })
+            .await
+    }
+
+    async fn keep_slot(&self) {
+        if self.slot_renewed.get().is_none_or(|at| at.elapsed() >= RENEW_SLOT) {
+            self.slot_renewed.set(Some(Instant::now()));
+            warn_of(self.slots.renew_slot().await.map(drop));
+        }
+    }
+
+    async fn give_back_slot(&self) {
+        warn_of(self.slots.give_back().await);
+    }
+}
+
+impl Reporter for Site {
+    fn report(&self, event: PowerEvent, message: String) {
+        use PowerEvent::*;
+        if event.is_warning() {
+            warn!(node = self.name, %event, "{message}");
+        } else {
+            info!(node = self.name, %event, "{message}");
+        }
+        if event.is_warning() || matches!(event, MachinePoweredOn | DrillPassed) {
+            self.webhook.send_event(&event.to_string(), &message);
+        }
+        self.events.send_as(event.to_string(), event.is_warning(), &message);
+    }
+
+    fn show(&self, activity: &str, is_held: bool) {
+        let (mut notes, now) = (self.fleet.notes.borrow_mut(), (activity.to_owned(), is_held));
+        if notes.entry(self.uid.clone()).or_default().activity.replace(now.clone()) != Some(now) {
+            info!(node = self.name, "{activity}");
+        }
+    }
+
+    fn wall_clock(&self) -> u64 {
+        Timestamp::now().as_millisecond().try_into().unwrap_or_default()
+    }
+}

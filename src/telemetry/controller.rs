@@ -1,0 +1,67 @@
+//! The controller's metrics. None has a node's name, so their number is fixed.
+
+use std::sync::Arc;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use strum::VariantArray;
+
+use super::metrics::{Labelled, add, gauge_value, render};
+use crate::model::record::Outcome;
+
+#[derive(Clone)]
+pub struct ControllerMetrics {
+    leader: Gauge,
+    nodes: Labelled<Gauge>,
+    releases: Labelled<Counter>,
+    calls: Labelled<Counter>,
+    registry: Arc<Registry>,
+}
+
+impl Default for ControllerMetrics {
+    fn default() -> Self {
+        let mut registry = Registry::with_prefix("unmoor_controller");
+        let to = &mut registry;
+        let metrics = Self {
+            leader: add(to, "leader", "1 if this replica leads"),
+            nodes: add(to, "nodes", "Nodes in each state, as the leader sees them"),
+            releases: add(to, "releases", "Releases of machines that were off"),
+            calls: add(to, "fence_calls", "Calls of a fence agent"),
+            registry: Arc::new(registry),
+        };
+        // A series that first appears with a value has no increase for Prometheus to see.
+        for outcome in Outcome::VARIANTS {
+            metrics.releases.get_or_create(&vec![("outcome", outcome.as_str())]).inc_by(0);
+        }
+        for (action, result) in
+            ["status", "off", "on"].into_iter().flat_map(|it| [(it, "ok"), (it, "error")])
+        {
+            metrics.calls.get_or_create(&vec![("action", action), ("result", result)]).inc_by(0);
+        }
+        metrics
+    }
+}
+
+impl ControllerMetrics {
+    pub(crate) fn set_leader(&self) {
+        self.leader.set(1);
+    }
+
+    pub fn set_nodes(&self, state: &'static str, count: usize) {
+        self.nodes.get_or_create(&vec![("state", state)]).set(gauge_value(count));
+    }
+
+    pub(crate) fn count_release(&self, outcome: Outcome) {
+        self.releases.get_or_create(&vec![("outcome", outcome.as_str())]).inc();
+    }
+
+    pub(crate) fn count_call(&self, action: &'static str, succeeded: bool) {
+        let result = if succeeded { "ok" } else { "error" };
+        self.calls.get_or_create(&vec![("action", action), ("result", result)]).inc();
+    }
+
+    pub fn render(&self) -> String {
+        render(&self.registry, &["unmoor_controller_releases", "unmoor_controller_fence_calls"])
+    }
+}

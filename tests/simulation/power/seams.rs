@@ -1,0 +1,409 @@
+//! The controller's ports on the model, and replicas that run the real care of each node.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep};
+use unmoor::controller::power::Charge;
+use unmoor::controller::power::ports::{Cluster, FenceAgent, PowerEvent, Reporter};
+use unmoor::model::power::{NodeView, Power, Stored};
+use unmoor::model::record::VolumeState;
+use unmoor::model::{Attachment, Pod, Record, Snapshot, VolumeId};
+use unmoor::release::Failure;
+use unmoor::safety::power::PoweredOff;
+use unmoor::safety::{PodReleased, Released};
+use unmoor::trigger::brakes::Answer;
+use unmoor::trigger::heartbeats::{Heartbeats, SeenLease};
+
+use super::world::{NODES, Run, TICK, World, name};
+
+pub type Shared = Rc<RefCell<World>>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flaw {
+    /// Once the pods are gone, it goes by the reading that let it delete them.
+    SkipsSecondReading,
+    /// It takes every question for unanswered.
+    IgnoresAnswers,
+    /// It takes every mapping for drilled.
+    TrustsAnyMapping,
+}
+
+struct Site {
+    world: Shared,
+    node: usize,
+    replica: usize,
+    flaw: Option<Flaw>,
+    has_read_off: Cell<bool>,
+}
+
+/// Runs until it is dropped, which is how it is killed.
+pub async fn replica(world: Shared, replica: usize, leads: Rc<Cell<bool>>, flaw: Option<Flaw>) {
+    let heartbeats = &RefCell::new(Heartbeats::default());
+    let (rules, mappings) = (&world.borrow().rules.clone(), &world.borrow().mappings.clone());
+    let attend = async |node: usize| {
+        let name = &name(node);
+        loop {
+            sleep(TICK).await;
+            let stored = world.borrow().api[node].stored.clone();
+            let is_silent = heartbeats.borrow().silence(name, Instant::now()).is_some();
+            if leads.get()
+                && (is_silent || stored.state.is_busy() || stored.open_request().is_some())
+            {
+                let world = &Site {
+                    world: world.clone(),
+                    node,
+                    replica,
+                    flaw,
+                    has_read_off: Cell::new(false),
+                };
+                let mapping = Ok(&mappings[node]);
+                Charge { world, name, mapping, rules, is_own_node: false, heartbeats }
+                    .attend()
+                    .await;
+            }
+        }
+    };
+    let watch = async {
+        loop {
+            sleep(TICK).await;
+            let (world, mut heartbeats, now) =
+                (world.borrow(), heartbeats.borrow_mut(), Instant::now());
+            if world.now() < world.outages.api {
+                heartbeats.watch_broke();
+            } else if world.now() >= world.outages.watch[replica] {
+                for (node, api) in world.api.iter().enumerate() {
+                    let lease =
+                        SeenLease { version: api.lease.to_string(), ..SeenLease::default() };
+                    heartbeats.see(&name(node), lease, now);
+                }
+                if !heartbeats.is_watching() {
+                    heartbeats.listed(now);
+                }
+            }
+            let _ = heartbeats.note_storm(rules.storm_limit, now);
+        }
+    };
+    tokio::join!(watch, join_all((0..NODES).map(attend)));
+}
+
+fn failure<T>(why: &str) -> Result<T, Failure> {
+    Err(Failure(why.into()))
+}
+
+impl Site {
+    fn chance(&self) -> bool {
+        let world = &mut *self.world.borrow_mut();
+        world.random.f64() < world.flakiness
+    }
+
+    fn delay(&self, longest: f64) -> Duration {
+        let longest = if self.chance() { longest } else { 0.05 };
+        Duration::from_secs_f64(self.world.borrow_mut().random.f64().powi(3) * longest)
+    }
+
+    /// A request takes effect whether or not its sender still waits.
+    async fn request<T: 'static>(
+        &self,
+        effect: impl FnOnce(&mut World, usize) -> Result<T, Failure> + 'static,
+    ) -> Result<T, Failure> {
+        let (world, node, there, back) =
+            (self.world.clone(), self.node, self.delay(25.0), self.delay(8.0));
+        let (is_lost, reply_is_lost) = (self.chance(), self.chance());
+        let sent = spawn_local(async move {
+            let stall = (world.borrow().outages.slow_api - world.borrow().now()).max(0.0);
+            sleep(there + Duration::from_secs_f64(stall)).await;
+            let world = &mut *world.borrow_mut();
+            if is_lost || world.now() < world.outages.api {
+                failure("no API server")
+            } else {
+                effect(world, node)
+            }
+        });
+        let answer = sent.await.unwrap();
+        sleep(back).await;
+        if reply_is_lost { failure("the reply was lost") } else { answer }
+    }
+
+    /// As the API server holds a write to the boot id that it names.
+    async fn write_node(
+        &self,
+        proof: &PoweredOff<'_>,
+        write: impl FnOnce(&mut World, usize) -> Result<(), Failure> + 'static,
+    ) -> Result<(), Failure> {
+        let boot = proof.node().boot_id.clone();
+        self.request(move |world, node| {
+            if world.api[node].node.boot_id == boot {
+                write(world, node)
+            } else {
+                failure("it has booted")
+            }
+        })
+        .await
+    }
+
+    fn bmc_answers(&self) -> bool {
+        let is_up = self.world.borrow().now() >= self.world.borrow().outages.bmc;
+        is_up && !self.chance()
+    }
+
+    fn say(&self, line: impl std::fmt::Display) {
+        self.world.borrow_mut().say(format!(
+            "replica {} on {}: {line}",
+            self.replica,
+            name(self.node)
+        ));
+    }
+
+    fn reading(&self) -> Power {
+        let world = self.world.borrow();
+        let machine = world.wiring[self.node];
+        match world.machines[machine].run {
+            Run::Off | Run::Suspended => Power::Off,
+            _ => Power::On,
+        }
+    }
+}
+
+impl FenceAgent for Site {
+    async fn status(&self) -> Result<Power, Failure> {
+        let has_pods =
+            self.world.borrow().api[self.node].pods.iter().any(|it| it.controller.is_some());
+        if self.flaw == Some(Flaw::SkipsSecondReading) && self.has_read_off.get() && !has_pods {
+            return Ok(Power::Off);
+        }
+        sleep(self.delay(20.0)).await;
+        let lies = {
+            let world = self.world.borrow();
+            world.now() < world.outages.bmc_lies && world.is_renewing(self.node)
+        };
+        let power = if lies { Power::Off } else { self.reading() };
+        // By the time that it arrives, it may be long out of date.
+        sleep(Duration::from_millis(300) + self.delay(30.0)).await;
+        self.has_read_off.set(power == Power::Off);
+        if self.bmc_answers() { Ok(power) } else { failure("the BMC does not answer") }
+    }
+
+    async fn switch(&self, to: Power) -> Result<bool, Failure> {
+        self.say(format!("orders {to}"));
+        let (node, is_drill) =
+            (self.node, self.world.borrow().api[self.node].stored.state.is_drilling());
+        if to == Power::Off && !is_drill {
+            let world = &mut *self.world.borrow_mut();
+            let (machine, now) = (&world.machines[world.wiring[node]], world.now());
+            let is_healthy = machine.audible_since.is_some_and(|since| since < now - 20.0);
+            let is_again = machine.cycled.contains(&world.api[node].node.boot_id);
+            world.require(!is_healthy, || {
+                format!("a healthy machine was powered off for {}", name(node))
+            });
+            world
+                .require(!is_again, || format!("{} was powered off twice in one boot", name(node)));
+            world.require(world.rules.power_off && !world.rules.dry_run, || {
+                "powerOff is not set".into()
+            });
+        }
+        sleep(self.delay(25.0)).await;
+        if !self.bmc_answers() {
+            return failure("the BMC does not answer");
+        }
+        let changes = self.reading() != to;
+        if changes {
+            let world = &mut *self.world.borrow_mut();
+            let (machine, boot) = (world.wiring[node], world.api[node].node.boot_id.clone());
+            world.switches.push((machine, to == Power::On));
+            if to == Power::Off {
+                world.cut_power(machine);
+                world.machines[machine].is_off_by_controller = true;
+            } else {
+                world.machines[machine].cycled.extend((!is_drill).then_some(boot));
+                world.power_on(machine);
+            }
+        }
+        sleep(Duration::from_secs(2) + self.delay(25.0)).await;
+        if self.chance() { failure("the reply was lost") } else { Ok(changes) }
+    }
+}
+
+impl Cluster for Site {
+    async fn node(&self) -> Result<NodeView, Failure> {
+        let view = self.request(|world, node| Ok(world.api[node].node.clone())).await?;
+        Ok(NodeView {
+            answer: view.answer.filter(|_| self.flaw != Some(Flaw::IgnoresAnswers)),
+            ..view
+        })
+    }
+
+    async fn node_and_pods(&self) -> Result<(NodeView, Snapshot), Failure> {
+        let view = self.node().await?;
+        let pods = self.request(|world, node| Ok(world.api[node].pods.clone())).await?;
+        let in_use =
+            view.names_in_use.iter().filter_map(|it| VolumeId::from_unique_name(it)).collect();
+        Ok((view, Snapshot { node: name(self.node), pods, in_use, ..Snapshot::default() }))
+    }
+
+    async fn lease(&self) -> Result<Option<String>, Failure> {
+        self.request(|world, node| Ok(Some(world.api[node].lease.to_string()))).await
+    }
+
+    async fn attachment(&self, volume: &VolumeId) -> Result<Attachment, Failure> {
+        let volume = volume.clone();
+        let is_attached =
+            self.request(move |world, node| Ok(world.api[node].attached.contains(&volume)));
+        Ok(if is_attached.await? { Attachment::Attached } else { Attachment::Gone })
+    }
+
+    async fn needed_storage(&self, _: &[Pod]) -> Result<Option<String>, Failure> {
+        self.request(|_, _| Ok(None)).await
+    }
+
+    async fn is_being_deleted(&self) -> Result<bool, Failure> {
+        self.request(|_, _| Ok(false)).await
+    }
+
+    /// Two leaders can each begin one, so the drill itself has to notice.
+    fn drill_obstacle(&self) -> Option<String> {
+        None
+    }
+
+    async fn load(&self) -> Result<Stored, Failure> {
+        let mut stored = self.request(|world, node| Ok(world.api[node].stored.clone())).await?;
+        if self.flaw == Some(Flaw::TrustsAnyMapping) {
+            stored.state.drilled = Some(self.world.borrow().mappings[self.node].hash());
+        }
+        Ok(stored)
+    }
+
+    async fn store(&self, stored: &Stored) -> Result<String, Failure> {
+        let (version, json) =
+            (stored.version.clone(), serde_json::to_string(&stored.state).unwrap());
+        self.request(move |world, node| {
+            let (now, next) = (&mut world.api[node].stored, world.random.u64(..).to_string());
+            if now.version != version {
+                return failure("someone else wrote first");
+            }
+            (now.state, now.version) = (serde_json::from_str(&json).unwrap(), Some(next.clone()));
+            Ok(next)
+        })
+        .await
+    }
+
+    async fn ask(&self) -> Result<String, Failure> {
+        self.request(|world, node| {
+            let question = world.random.u64(..).to_string();
+            Ok(world.api[node].node.question.insert(question).clone())
+        })
+        .await
+    }
+
+    async fn close(&self, proof: &PoweredOff<'_>) -> Result<(), Failure> {
+        self.write_node(proof, |world, node| {
+            world.api[node].node.is_closed = true;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn finish_pod(&self, proof: &PodReleased) -> Result<(), Failure> {
+        let pod = proof.pod().clone();
+        {
+            let world = &mut *self.world.borrow_mut();
+            world.require(pod.controller.is_some(), || format!("{} was to be kept", pod.name));
+            world.require(!world.rules.dry_run, || "a dry run deleted a pod".into());
+            if std::mem::take(&mut world.comes_back) {
+                world.say("the machine comes back, and the API server is slow");
+                world.power_on(self.node);
+                world.outages.slow_api = world.now() + world.random.f64() * 29.0;
+            }
+        }
+        self.request(move |world, node| {
+            world.say(format!("{} is deleted", pod.name));
+            world.api[node].pods.retain(|it| it.uid != pod.uid);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn offer(&self, off: &PoweredOff<'_>, proofs: &[Released]) -> Result<(), Failure> {
+        let volumes: Vec<_> = proofs.iter().map(|it| it.volume().clone()).collect();
+        let listed = off.node().names_in_use.clone();
+        self.write_node(off, move |world, node| {
+            if world.api[node].node.names_in_use != listed {
+                return failure("the list has changed");
+            }
+            for volume in volumes {
+                let (handle, is_safe) = (&volume.handle, !world.can_write(node, &volume));
+                world.require(is_safe, || {
+                    format!("{handle} was offered while its machine could write")
+                });
+                world.require(!handle.starts_with("bare"), || format!("{handle} was to be kept"));
+                world.api[node].node.names_in_use.retain(|it| *it != volume.unique_name());
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn put_out_of_service(&self, proof: &PoweredOff<'_>) -> Result<(), Failure> {
+        self.write_node(proof, |world, node| {
+            let is_empty = world.api[node].pods.is_empty();
+            world.require(is_empty, || "the out-of-service taint took a pod".into());
+            world.api[node].is_out_of_service = true;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn record(&self, record: &Record) -> Result<(), Failure> {
+        let record = record.clone();
+        self.request(move |world, node| {
+            for volume in record.volumes.iter().filter(|it| it.state == VolumeState::Detached) {
+                let is_true = world.api[node].attached.iter().all(|it| it.handle != volume.name);
+                world.require(is_true, || format!("the record misleads: {volume:?}"));
+            }
+            world.api[node].records.push(record);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn reopen(&self) -> Result<(), Failure> {
+        self.request(|world, node| {
+            (world.api[node].node.is_closed, world.api[node].is_out_of_service) = (false, false);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn permit(&self, _: &Snapshot) -> Answer {
+        let asked = self.request(|_, _| Ok(())).await;
+        asked.map_or_else(
+            |Failure(why)| Answer::Wait(why),
+            |()| Answer::Permit { holds: Default::default() },
+        )
+    }
+
+    async fn keep_slot(&self) {}
+
+    async fn give_back_slot(&self) {}
+}
+
+impl Reporter for Site {
+    fn report(&self, event: PowerEvent, message: String) {
+        self.say(format!("{event}: {message}"));
+    }
+
+    fn show(&self, activity: &str, _: bool) {
+        let is_news = self.world.borrow().log.last().is_none_or(|last| !last.ends_with(activity));
+        if is_news {
+            self.say(activity);
+        }
+    }
+
+    /// The two replicas' clocks differ.
+    fn wall_clock(&self) -> u64 {
+        (self.world.borrow().now() * 1000.0) as u64 + 1_800_000_000_000 + 2000 * self.replica as u64
+    }
+}

@@ -1,0 +1,237 @@
+//! One fault at a time, with the outcome that it must have.
+
+use unmoor::model::power::DrillStage;
+use unmoor::model::record::{Outcome, VolumeState};
+
+use super::schedule::{EXACT, INEXACT, Stage, play, swap};
+use super::world::{NODES, REVOKING, Run, World};
+
+const OFF_AND_ON: [(usize, bool); 2] = [(0, false), (0, true)];
+
+fn each_seed(
+    agent: &str,
+    prepare: fn(&mut World),
+    story: impl AsyncFn(&mut Stage, u64),
+    check: impl Fn(&World),
+) {
+    for seed in 0..12 {
+        let world = play(seed, agent, None, prepare, async |stage| story(stage, seed).await);
+        let world = world.borrow();
+        println!("seed {seed}\n{}", world.log.join("\n"));
+        assert_eq!(world.violations, [""; 0]);
+        check(&world);
+    }
+}
+
+fn may_power_off(world: &mut World) {
+    world.rules.power_off = true;
+}
+
+fn strike(fault: fn(&mut World), seconds: f64) -> impl AsyncFn(&mut Stage, u64) {
+    async move |stage, _| {
+        stage.change(fault);
+        stage.pass(seconds).await;
+    }
+}
+
+fn panic(world: &mut World) {
+    world.machines[0].run = Run::Panicked;
+}
+
+fn outcomes(world: &World) -> Vec<Outcome> {
+    world.api[0].records.iter().map(|record| record.outcome).collect()
+}
+
+#[track_caller]
+fn has_said(world: &World, words: &str) {
+    assert!(world.log.iter().any(|line| line.contains(words)), "nobody said {words:?}");
+}
+
+#[track_caller]
+fn is_untouched(world: &World) {
+    assert_eq!(world.switches, []);
+    assert!(
+        (0..NODES).all(|node| !world.api[node].node.is_closed && !world.unmoved(node).is_empty())
+    );
+}
+
+#[test]
+fn power_cut() {
+    let story = async |stage: &mut Stage, _| {
+        stage.change(|world| world.cut_power(0));
+        stage.pass(25.0).await;
+        stage.change(|world| assert!(world.unmoved(0).is_empty() && world.api[0].node.is_closed));
+        // The eviction after five minutes must not make a kept pod fair game.
+        stage.change(|world| {
+            world.api[0].pods.iter_mut().for_each(|it| it.deleting = Some(it.grace))
+        });
+        stage.pass(400.0).await;
+        stage.change(|world| world.power_on(0));
+        stage.pass(120.0).await;
+    };
+    each_seed(EXACT, may_power_off, story, |world| {
+        assert_eq!((outcomes(world), &*world.switches), (vec![Outcome::Released], &[][..]));
+        assert_eq!(world.api[0].records[0].count(VolumeState::Kept), world.api[0].pods.len());
+        assert!(!world.api[0].node.is_closed && !world.api[0].stored.state.is_busy());
+    });
+}
+
+#[test]
+fn kernel_panic() {
+    each_seed(INEXACT, may_power_off, strike(panic, 240.0), |world| {
+        assert_eq!((outcomes(world), &*world.switches), (vec![Outcome::Released], &OFF_AND_ON[..]));
+        assert!(world.unmoved(0).is_empty() && !world.api[0].node.is_closed);
+    });
+    each_seed(
+        EXACT,
+        |_| (),
+        strike(panic, 240.0),
+        |world| {
+            is_untouched(world);
+            has_said(world, "FaultHeld: it is on and silent, and stays on: powerOff is not set");
+        },
+    );
+}
+
+#[test]
+fn a_node_that_stays_cut_off_is_powered_off_once() {
+    each_seed(
+        EXACT,
+        may_power_off,
+        strike(|world| world.machines[0].is_cut_off = true, 2000.0),
+        |world| {
+            assert_eq!(world.switches, OFF_AND_ON);
+            assert!(world.unmoved(0).is_empty() && world.api[0].node.is_closed);
+        },
+    );
+}
+
+#[test]
+fn agent_answers() {
+    each_seed(
+        EXACT,
+        may_power_off,
+        strike(|world| world.machines[0].has_kubelet = false, 1500.0),
+        |world| {
+            is_untouched(world);
+            has_said(world, "has the better proof");
+        },
+    );
+}
+
+#[test]
+fn a_suspended_machine_gives_up_only_the_disks_that_a_detach_takes_from_it() {
+    let suspend = strike(|world| world.machines[0].run = Run::Suspended, 600.0);
+    each_seed(INEXACT, may_power_off, &suspend, |world| {
+        is_untouched(world);
+        has_said(world, "also calls a suspended machine off");
+    });
+    each_seed(
+        INEXACT,
+        |world| world.rules.revoking_drivers.push(REVOKING.into()),
+        &suspend,
+        |world| {
+            assert_eq!(world.unmoved(0), ["db-0"]);
+            assert!(outcomes(world).len() <= 1);
+        },
+    );
+}
+
+#[test]
+fn an_outage_or_a_cold_start_touches_no_node() {
+    let outages: [fn(&mut World); 2] =
+        [|it| it.outages.api = it.now() + 120.0, |it| it.outages.api_for_nodes = it.now() + 120.0];
+    for outage in outages {
+        each_seed(EXACT, may_power_off, strike(outage, 900.0), is_untouched);
+    }
+    let cold_start = async |stage: &mut Stage, _| {
+        stage.change(|world| (0..NODES).for_each(|node| world.cut_power(node)));
+        for node in (0..NODES).rev() {
+            stage.pass(150.0).await;
+            stage.change(|world| world.power_on(node));
+        }
+        stage.pass(900.0).await;
+    };
+    each_seed(EXACT, may_power_off, cold_start, is_untouched);
+}
+
+#[test]
+fn the_other_replica_finishes_whenever_the_leader_is_killed() {
+    for moment in 0..150_u32 {
+        let story = async |stage: &mut Stage| {
+            stage.change(panic);
+            while stage.change(|world| world.api[0].stored.state.power_off.is_none()) {
+                stage.pass(0.005).await;
+            }
+            stage.pass(f64::from(moment).powi(2) / 2500.0).await;
+            stage.kill(0);
+            stage.pass(400.0).await;
+        };
+        let world = play(moment.into(), EXACT, None, may_power_off, story);
+        let world = world.borrow();
+        let is_whole = world.violations.is_empty()
+            && world.unmoved(0).is_empty()
+            && !world.api[0].node.is_closed;
+        assert!(is_whole && world.switches == OFF_AND_ON, "{}", world.log.join("\n"));
+    }
+}
+
+#[test]
+fn a_detach_that_hangs_ends_at_the_deadline_with_the_machine_on() {
+    let fault = |world: &mut World| (panic(world), world.outages.attacher = f64::MAX).1;
+    each_seed(EXACT, may_power_off, strike(fault, 500.0), |world| {
+        assert_eq!(
+            (outcomes(world), &*world.switches),
+            (vec![Outcome::Incomplete], &OFF_AND_ON[..])
+        );
+        assert_eq!(world.api[0].records[0].volumes[0].state, VolumeState::Unmounted);
+    });
+}
+
+#[test]
+fn a_dry_run_records_once_and_changes_nothing() {
+    let dry = |world: &mut World| (world.rules.power_off, world.rules.dry_run) = (true, true);
+    for fault in [panic, |world: &mut World| world.cut_power(0)] {
+        each_seed(EXACT, dry, strike(fault, 600.0), |world| {
+            is_untouched(world);
+            assert_eq!(outcomes(world), [Outcome::DryRun]);
+        });
+    }
+}
+
+fn drill_stage(world: &World, node: usize) -> (DrillStage, bool) {
+    let state = &world.api[node].stored.state;
+    (state.drill.as_ref().unwrap().stage, state.drilled.is_some())
+}
+
+#[test]
+fn a_drill_passes_only_on_the_nodes_own_machine() {
+    let drill = async |stage: &mut Stage, _| {
+        stage.ask_for_drill(0).await;
+        stage.pass(300.0).await;
+    };
+    each_seed(
+        EXACT,
+        |world| world.api[0].stored.state.drilled = None,
+        &drill,
+        |world| {
+            assert_eq!(
+                (drill_stage(world, 0), &*world.switches),
+                ((DrillStage::Passed, true), &OFF_AND_ON[..])
+            );
+        },
+    );
+    each_seed(EXACT, swap, &drill, |world| {
+        assert_eq!(drill_stage(world, 0), (DrillStage::Failed, false));
+        assert!(world.api[0].stored.state.refuted.is_some());
+        assert_eq!(world.switches, [(1, false), (1, true)]);
+    });
+    let both = async |stage: &mut Stage, _| {
+        tokio::join!(stage.ask_for_drill(0), stage.ask_for_drill(1));
+        stage.pass(300.0).await;
+    };
+    each_seed(EXACT, swap, both, |world| {
+        assert_eq!([0, 1].map(|node| drill_stage(world, node)), [(DrillStage::Failed, false); 2]);
+        assert!(world.machines.iter().all(|machine| machine.run == Run::Up));
+    });
+}
