@@ -88,7 +88,7 @@ impl<'a, W: World> Charge<'a, W> {
             steps: Vec::new(),
             obstacle: None,
         };
-        let (mut held_since, mut told, mut in_a_row) = (None, None, 0);
+        let (mut held_since, mut untold_since, mut in_a_row) = (None, None::<Instant>, 0);
         loop {
             let silence = self.silence().map(|it| it.lease);
             let pause = match care.step().await {
@@ -105,11 +105,12 @@ impl<'a, W: World> Charge<'a, W> {
                 }
                 Err(Failure(why)) => {
                     self.world.show(&why, true);
-                    let lasted = held_since.get_or_insert_with(Instant::now).elapsed();
-                    if lasted >= HOLD_WORTH_TELLING && told.as_ref() != Some(&why) {
+                    if care.obstacle.as_ref() != Some(&why) || held_since.is_none() {
+                        untold_since = Some(Instant::now());
+                    } else if untold_since.take_if(|at| at.elapsed() >= HOLD_WORTH_TELLING).is_some() {
                         self.world.report(PowerEvent::FaultHeld, why.clone());
-                        told = Some(why.clone());
                     }
+                    let lasted = held_since.get_or_insert_with(Instant::now).elapsed();
                     care.obstacle = Some(why);
                     (lasted / 4).clamp(MIN_REST, MAX_REST)
                 }

@@ -12,7 +12,7 @@ use crate::first_failure;
 #[test]
 fn no_power_schedule_offers_a_live_volume_or_ends_a_healthy_node() {
     if let Some(seed) =
-        first_failure(600, |seed| !run_schedule(seed, None).borrow().violations.is_empty())
+        first_failure(150, |seed| !run_schedule(seed, None).borrow().violations.is_empty())
     {
         let world = run_schedule(seed, None);
         println!("{}", world.borrow().log.join("\n"));

@@ -4,9 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::task::spawn_local;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, interval, sleep};
 use unmoor::controller::power::Charge;
 use unmoor::controller::power::ports::{Cluster, FenceAgent, PowerEvent, Reporter};
 use unmoor::model::power::{NodeView, Power, Stored};
@@ -38,56 +38,48 @@ struct Site {
     replica: usize,
     flaw: Option<Flaw>,
     has_read_off: Cell<bool>,
+    activity: RefCell<String>,
 }
 
 /// Runs until it is dropped, which is how it is killed.
 pub async fn replica(world: Shared, replica: usize, leads: Rc<Cell<bool>>, flaw: Option<Flaw>) {
     let heartbeats = &RefCell::new(Heartbeats::default());
     let (rules, mappings) = (&world.borrow().rules.clone(), &world.borrow().mappings.clone());
+    let names = &Vec::from_iter((0..NODES).map(name));
     let attend = async |node: usize| {
-        let name = &name(node);
-        loop {
-            sleep(TICK).await;
-            let stored = world.borrow().api[node].stored.clone();
-            let is_silent = heartbeats.borrow().silence(name, Instant::now()).is_some();
-            if leads.get()
-                && (is_silent || stored.state.is_busy() || stored.open_request().is_some())
-            {
-                let world = &Site {
-                    world: world.clone(),
-                    node,
-                    replica,
-                    flaw,
-                    has_read_off: Cell::new(false),
-                };
-                let mapping = Ok(&mappings[node]);
-                Charge { world, name, mapping, rules, is_own_node: false, heartbeats }
-                    .attend()
-                    .await;
+        let world = &Site { world: world.clone(), node, replica, flaw, has_read_off: Cell::new(false), activity: RefCell::default() };
+        let (name, mapping) = (&names[node], Ok(&mappings[node]));
+        Charge { world, name, mapping, rules, is_own_node: false, heartbeats }.attend().await;
+        node
+    };
+    let (mut tasks, mut attended, mut ticks) = (FuturesUnordered::new(), [false; NODES], interval(TICK));
+    loop {
+        tokio::select! {
+            biased;
+            Some(node) = tasks.next() => attended[node] = false,
+            _ = ticks.tick() => {}
+        }
+        let (world, mut heartbeats, now) = (world.borrow(), heartbeats.borrow_mut(), Instant::now());
+        if world.now() < world.outages.api {
+            heartbeats.watch_broke();
+        } else if world.now() >= world.outages.watch[replica] {
+            for (name, api) in names.iter().zip(&world.api) {
+                heartbeats.see(name, SeenLease { version: api.lease.to_string(), ..SeenLease::default() }, now);
+            }
+            if !heartbeats.is_watching() {
+                heartbeats.listed(now);
             }
         }
-    };
-    let watch = async {
-        loop {
-            sleep(TICK).await;
-            let (world, mut heartbeats, now) =
-                (world.borrow(), heartbeats.borrow_mut(), Instant::now());
-            if world.now() < world.outages.api {
-                heartbeats.watch_broke();
-            } else if world.now() >= world.outages.watch[replica] {
-                for (node, api) in world.api.iter().enumerate() {
-                    let lease =
-                        SeenLease { version: api.lease.to_string(), ..SeenLease::default() };
-                    heartbeats.see(&name(node), lease, now);
-                }
-                if !heartbeats.is_watching() {
-                    heartbeats.listed(now);
-                }
+        let is_calm = heartbeats.note_storm(rules.storm_limit, now).is_ok();
+        for node in (0..NODES).filter(|_| leads.get()) {
+            let stored = &world.api[node].stored;
+            let is_silent = is_calm && heartbeats.silence(&names[node], now).is_some();
+            if !attended[node] && (is_silent || stored.state.is_busy() || stored.open_request().is_some()) {
+                attended[node] = true;
+                tasks.push(attend(node));
             }
-            let _ = heartbeats.note_storm(rules.storm_limit, now);
         }
-    };
-    tokio::join!(watch, join_all((0..NODES).map(attend)));
+    }
 }
 
 fn failure<T>(why: &str) -> Result<T, Failure> {
@@ -338,7 +330,8 @@ impl Cluster for Site {
                 world.require(is_safe, || {
                     format!("{handle} was offered while its machine could write")
                 });
-                world.require(!handle.starts_with("bare"), || format!("{handle} was to be kept"));
+                let is_used = world.api[node].pods.iter().any(|pod| pod.volumes.contains(&volume));
+world.require(!is_used, || format!("{handle} was offered under its pod"));
                 world.api[node].node.names_in_use.retain(|it| *it != volume.unique_name());
             }
             Ok(())
@@ -396,8 +389,7 @@ impl Reporter for Site {
     }
 
     fn show(&self, activity: &str, _: bool) {
-        let is_news = self.world.borrow().log.last().is_none_or(|last| !last.ends_with(activity));
-        if is_news {
+        if self.activity.replace(activity.into()) != activity {
             self.say(activity);
         }
     }

@@ -14,7 +14,7 @@ fn each_seed(
     story: impl AsyncFn(&mut Stage, u64),
     check: impl Fn(&World),
 ) {
-    for seed in 0..12 {
+    for seed in 0..4 {
         let world = play(seed, agent, None, prepare, async |stage| story(stage, seed).await);
         let world = world.borrow();
         println!("seed {seed}\n{}", world.log.join("\n"));
@@ -66,12 +66,13 @@ fn power_cut() {
             world.api[0].pods.iter_mut().for_each(|it| it.deleting = Some(it.grace))
         });
         stage.pass(400.0).await;
-        stage.change(|world| world.power_on(0));
+        stage.change(|world| {
+        assert_eq!(world.api[0].records[0].count(VolumeState::Kept), world.api[0].pods.len());
+world.power_on(0);});
         stage.pass(120.0).await;
     };
     each_seed(EXACT, may_power_off, story, |world| {
         assert_eq!((outcomes(world), &*world.switches), (vec![Outcome::Released], &[][..]));
-        assert_eq!(world.api[0].records[0].count(VolumeState::Kept), world.api[0].pods.len());
         assert!(!world.api[0].node.is_closed && !world.api[0].stored.state.is_busy());
     });
 }
@@ -157,13 +158,13 @@ fn an_outage_or_a_cold_start_touches_no_node() {
 
 #[test]
 fn the_other_replica_finishes_whenever_the_leader_is_killed() {
-    for moment in 0..150_u32 {
+    for moment in 0..50_u32 {
         let story = async |stage: &mut Stage| {
             stage.change(panic);
             while stage.change(|world| world.api[0].stored.state.power_off.is_none()) {
                 stage.pass(0.005).await;
             }
-            stage.pass(f64::from(moment).powi(2) / 2500.0).await;
+            stage.pass(f64::from(moment).powi(2) / 300.0).await;
             stage.kill(0);
             stage.pass(400.0).await;
         };

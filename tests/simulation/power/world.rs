@@ -232,6 +232,7 @@ impl World {
         }
         if now >= machine.next_sync {
             machine.next_sync = now + pause;
+            api.pods.retain(|pod| pod.deleting.is_none());
             let wanted: BTreeSet<_> = api.pods.iter().flat_map(|pod| pod.volumes.clone()).collect();
             machine.mounted = &wanted & &api.attached;
             api.node.boot_id = Some(machine.boot.to_string());
