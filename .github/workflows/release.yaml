@@ -1,4 +1,4 @@
-# A tag vX.Y.Z publishes static binaries, an image for amd64 and arm64, and the chart.
+# A tag vX.Y.Z publishes static binaries, two images for amd64 and arm64, and the chart.
 name: release
 
 on:
@@ -75,20 +75,27 @@ jobs:
         run: |
           echo "IMAGE=${REGISTRY:?set the repository variable REGISTRY}/${GITHUB_REPOSITORY,,}" >>"$GITHUB_ENV"
           echo "VERSION=${GITHUB_REF_NAME#v}" >>"$GITHUB_ENV"
-      - name: Build the image
+      - name: Build the images
         run: |
+          # The controller's image runs apt for each architecture.
+          sudo apt-get update
+          sudo apt-get install --yes qemu-user-static
           for arch in amd64 arm64; do
             install -D "assets/unmoor-linux-$arch" dist/unmoor
             buildah build --platform "linux/$arch" --build-arg BINARY=prebuilt \
               --manifest "$IMAGE:$VERSION" .
+            buildah build --platform "linux/$arch" --build-arg BINARY=prebuilt --target controller \
+              --manifest "$IMAGE-controller:$VERSION" .
           done
-      - name: Push the image
+      - name: Push the images
         env:
           USERNAME: ${{ vars.REGISTRY_USER || github.actor }}
           PASSWORD: ${{ secrets.REGISTRY_PASSWORD || github.token }}
         run: |
           buildah login --username "$USERNAME" --password-stdin "$REGISTRY" <<<"$PASSWORD"
-          buildah manifest push --all "$IMAGE:$VERSION" "docker://$IMAGE:$VERSION"
+          for image in "$IMAGE" "$IMAGE-controller"; do
+            buildah manifest push --all "$image:$VERSION" "docker://$image:$VERSION"
+          done
       - name: Package the chart, with that image as its default
         run: |
           sed -i "s|repository: localhost/unmoor|repository: $IMAGE|" daemonset/chart/values.yaml

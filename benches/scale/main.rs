@@ -1,9 +1,11 @@
 //! The operator's commands on a real API server with 100 nodes, and then with 1,000. Each node has
 //! 30 pods, of which 10 have a claim, a volume and an attachment.
 //!
-//! `cargo bench --bench scale` prints a table. Arguments after `--` are other node counts, and
-//! `UNMOOR_BINARY` names another binary to measure.
+//! `cargo bench --bench scale` prints a table of those, and before it one of the controller with
+//! 5,000 nodes. Arguments after `--` are other node counts for the commands alone, or `controller`
+//! for that alone. `UNMOOR_BINARY` names another binary to measure.
 
+mod controller;
 mod etcd;
 mod measure;
 mod templates;
@@ -19,11 +21,17 @@ use self::etcd::Etcd;
 use self::templates::{DRIVER, NODE, SLOT, Template, ZONE};
 
 const SIZES: [usize; 2] = [100, 1000];
+const CONTROLLER_SIZE: usize = 5000;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let counts = std::env::args().skip(1).filter(|word| word != "--bench");
-    let sizes: Result<BTreeSet<usize>, _> = counts.map(|count| count.parse()).collect();
+    let counts = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
+    if counts == ["controller"] {
+        return controller::report(CONTROLLER_SIZE).await;
+    } else if counts.is_empty() {
+        controller::report(CONTROLLER_SIZE).await?;
+    }
+    let sizes: Result<BTreeSet<usize>, _> = counts.iter().map(|count| count.parse()).collect();
     let sizes = sizes.context("an argument is not a count of nodes")?;
     let sizes = if sizes.is_empty() { SIZES.into() } else { sizes };
     ensure!(sizes.iter().all(|count| (6..=9999).contains(count)), "a count is from 6 to 9999");

@@ -54,11 +54,18 @@ impl ApiServer {
     }
 }
 
+pub fn binary() -> std::ffi::OsString {
+    std::env::var_os("UNMOOR_BINARY").unwrap_or(env!("CARGO_BIN_EXE_unmoor").into())
+}
+
+pub fn own_cpu(pid: u32) -> Result<Duration> {
+    cpu(&pid.to_string(), OWN)
+}
+
 /// The cost, and the command's JSON.
 pub fn run(kubeconfig: &Path, words: &str) -> Result<(Cost, String)> {
-    let binary = std::env::var_os("UNMOOR_BINARY").unwrap_or(env!("CARGO_BIN_EXE_unmoor").into());
     let output = tempfile::NamedTempFile::new()?;
-    let mut command = Command::new(binary);
+    let mut command = Command::new(binary());
     command.args(words.split(' ')).args(["-o", "json"]).env("KUBECONFIG", kubeconfig);
     let server = ApiServer::find()?.pid;
     let (ours, theirs) = (cpu("self", CHILDREN)?, cpu(&server, OWN)?);
@@ -85,7 +92,7 @@ fn cpu(pid: &str, field: usize) -> Result<Duration> {
     Ok(TICK * fields.skip(field).take(2).map(str::parse::<u32>).sum::<Result<u32, _>>()?)
 }
 
-fn peak(pid: u32) -> Option<u64> {
+pub fn peak(pid: u32) -> Option<u64> {
     let status = read_to_string(format!("/proc/{pid}/status")).ok()?;
     status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
 }

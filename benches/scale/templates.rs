@@ -61,13 +61,52 @@ pub async fn create(client: &kube::Client, etcd: &mut Etcd) -> Result<Vec<Templa
         (format!("{core}/pods"), format!("pods/{team}"), pod("db", &node, mounted), 10),
         (format!("{core}/pods"), format!("pods/{team}"), pod("web", &node, scratch), 20),
     ] {
-        let made = post(client, &path, &object).await?;
-        let text = |field: &str| made["metadata"][field].as_str().context("no name or uid");
-        let key = format!("/registry/{directory}/{}", text("name")?);
-        let value = etcd.take(&key).await?;
-        templates.push(Template { key: key.into(), value, uid: text("uid")?.into(), per_node });
+        templates.push(take(client, etcd, &path, &directory, &object, per_node).await?);
     }
     Ok(templates)
+}
+
+/// A Node, its Lease, and the state that a drill of the mapping with this hash leaves.
+pub async fn for_controller(
+    client: &kube::Client,
+    etcd: &mut Etcd,
+    hash: &str,
+) -> Result<[Template; 3]> {
+    const NAMESPACE: &str = "unmoor-controller";
+    let name = format!("node-{NODE}");
+    post(client, "/api/v1/namespaces", &json!({"metadata": {"name": NAMESPACE}})).await?;
+    let node = take(client, etcd, "/api/v1/nodes", "minions", &node(&name), 1).await?;
+    let uid = format!("{}{NODE}0000", &node.uid[..28]);
+    let owners = json!([{"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}]);
+    let renewed = format!("{:.6}", k8s_openapi::jiff::Timestamp::now());
+    let lease = json!({"metadata": {"name": name, "ownerReferences": owners},
+        "spec": {"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": renewed}});
+    let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+    let lease = take(client, etcd, leases, "leases/kube-node-lease", &lease, 1).await?;
+    let log = ["a line of about the length that a step of a drill has in its log"; 5];
+    let drill = json!({"id": "1", "bootId": uid, "mapping": hash, "stage": "passed", "since": 0, "log": log});
+    let state = json!({
+        "metadata": {"name": format!("node-{uid}"), "ownerReferences": owners, "labels": {"unmoor.io/node-uid": uid}},
+        "data": {"version": "1", "state": json!({"drilled": hash, "drill": drill}).to_string()},
+    });
+    let (path, directory) =
+        (format!("/api/v1/namespaces/{NAMESPACE}/configmaps"), format!("configmaps/{NAMESPACE}"));
+    Ok([node, lease, take(client, etcd, &path, &directory, &state, 1).await?])
+}
+
+async fn take(
+    client: &kube::Client,
+    etcd: &mut Etcd,
+    path: &str,
+    directory: &str,
+    object: &Value,
+    per_node: usize,
+) -> Result<Template> {
+    let made = post(client, path, object).await?;
+    let text = |field: &str| made["metadata"][field].as_str().context("no name or uid");
+    let key = format!("/registry/{directory}/{}", text("name")?);
+    let value = etcd.take(&key).await?;
+    Ok(Template { key: key.into(), value, uid: text("uid")?.into(), per_node })
 }
 
 async fn post(client: &kube::Client, path: &str, object: &Value) -> Result<Value> {

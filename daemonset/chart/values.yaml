@@ -105,6 +105,53 @@ sweep:
       cpu: 10m
       memory: 64Mi
 
+controller:
+  # -- Runs `unmoor controller`, which moves the volumes of machines that are off.
+  enabled: false
+  # -- Its own, for its state and the power credentials. An uninstall leaves it.
+  namespace: unmoor-controller
+  # -- Its whole reference. Empty means `image.repository` with `-controller`, and the same tag.
+  image: ""
+  # -- Records what it would do, and does nothing. `config.dryRun` does the same.
+  dryRun: false
+  # -- Which fence agent reaches each node: entries of `nodes`, `agent`, `options` and `secret`.
+  machines: []
+  # -- Lets it power off a machine that is on and silent.
+  powerOff: false
+  # -- Whether it powers such a machine on again.
+  powerOn: true
+  # -- `false` trusts every entry without a drill.
+  requireDrill: true
+  # -- Also sets the out-of-service taint, where nothing on the node is kept.
+  outOfService: false
+  # -- CSI drivers whose detach takes a disk from a running machine.
+  revokingDrivers: []
+  # -- The limit on each call of a fence agent.
+  callTimeout: 60s
+  # -- One leads, and the others stand by.
+  replicas: 2
+  # -- Turn it off where the control plane has no Nodes.
+  onControlPlane: true
+  # -- Limits it to some nodes.
+  nodeSelector: {}
+  # -- Beside those for the control plane's taints.
+  tolerations: []
+  # -- For BMCs that the pod network cannot reach.
+  hostNetwork: false
+  # -- For health and metrics.
+  port: 9848
+  # -- A ConfigMap in its namespace, whose `ca.crt` replaces the image's trusted certificates.
+  caConfigMapName: ""
+  # -- As `webhook.secretName`, for a Secret in its namespace.
+  webhookSecretName: ""
+  # -- More variables, which the fence agents get too.
+  env: []
+  # -- Requests and limits of its container. Each running fence agent is a Python process.
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+
 uninstallHook:
   # -- Cleans every host and Node before `helm uninstall` removes the permissions.
   enabled: true

@@ -70,7 +70,9 @@ mod tests {
         seconds: (u64, u64),
     }
 
-    fn verdict(change: fn(&mut Case)) -> Result<bool, String> {
+    type Change = fn(&mut Case);
+
+    fn verdict(change: Change) -> Result<bool, String> {
         let mut case = Case { seconds: (60, 60), pods: vec![Pod::default()], ..Case::default() };
         (case.node.boot_id, case.node.was_armed_in_this_boot) = (Some("boot".into()), true);
         change(&mut case);
@@ -88,7 +90,7 @@ mod tests {
 
     #[test]
     fn each_brake_refuses_by_itself() {
-        let refusals: [(fn(&mut Case), &str); 8] = [
+        let refusals: [(Change, &str); 8] = [
             (|it| it.is_own_node = true, "leader"),
             (|it| it.node.is_control_plane = true, "control-plane"),
             (|it| it.pods[0].preference = Some(Preference::Never), "never"),
@@ -107,7 +109,7 @@ mod tests {
 
     #[test]
     fn a_brake_ends_with_its_cause() {
-        let permits: [fn(&mut Case); 5] = [
+        let permits: [Change; 5] = [
             |_| (),
             |it| (it.node.is_leaving, it.seconds.0) = (true, 900),
             |it| (it.pods[0].preference, it.pods[0].finished) = (Some(Preference::Never), true),

@@ -6,6 +6,7 @@ mod api;
 mod binary;
 mod chart;
 mod confinement;
+mod controller;
 mod engine;
 mod objects;
 mod operator;

@@ -62,6 +62,31 @@ sweep:
     requests:
       cpu: 10m
       memory: 64Mi
+controller:
+  enabled: false
+  namespace: unmoor-controller
+  image: ""
+  dryRun: false
+  machines: []
+  powerOff: false
+  powerOn: true
+  requireDrill: true
+  outOfService: false
+  revokingDrivers: []
+  callTimeout: 60s
+  replicas: 2
+  onControlPlane: true
+  nodeSelector: {}
+  tolerations: []
+  hostNetwork: false
+  port: 9848
+  caConfigMapName: ""
+  webhookSecretName: ""
+  env: []
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
 uninstallHook:
   enabled: true
   hostNetwork: false

@@ -23,16 +23,45 @@ spec:
         - action: replace
           replacement: unmoor
           targetLabel: job
+{{- if .Values.controller.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: unmoor-controller
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "unmoor.labels" . | fromYaml | merge (dict) .Values.podMonitor.labels | toYaml | nindent 4 }}
+spec:
+  namespaceSelector:
+    matchNames: [{{ .Values.controller.namespace | quote }}]
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: unmoor-controller
+  podMetricsEndpoints:
+    - port: http
+      interval: {{ .Values.podMonitor.interval | quote }}
+      relabelings:
+        - action: replace
+          replacement: unmoor-controller
+          targetLabel: job
+{{- end }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
+{{- $rules := dict "unmoor" "files/alerts.yaml" }}
+{{- if .Values.controller.enabled }}
+{{- $_ := set $rules "unmoor-controller" "files/controller-alerts.yaml" }}
+{{- end }}
+{{- range $name, $file := $rules }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  name: unmoor
-  namespace: {{ .Release.Namespace }}
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace }}
   labels:
-    {{- include "unmoor.labels" . | fromYaml | merge (dict) .Values.prometheusRule.labels | toYaml | nindent 4 }}
+    {{- include "unmoor.labels" $ | fromYaml | merge (dict) $.Values.prometheusRule.labels | toYaml | nindent 4 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+  {{- $.Files.Get $file | trim | nindent 2 }}
+{{- end }}
 {{- end }}

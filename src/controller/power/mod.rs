@@ -107,7 +107,10 @@ impl<'a, W: World> Charge<'a, W> {
                     self.world.show(&why, true);
                     if care.obstacle.as_ref() != Some(&why) || held_since.is_none() {
                         untold_since = Some(Instant::now());
-                    } else if untold_since.take_if(|at| at.elapsed() >= HOLD_WORTH_TELLING).is_some() {
+                    } else if untold_since
+                        .take_if(|at| at.elapsed() >= HOLD_WORTH_TELLING)
+                        .is_some()
+                    {
                         self.world.report(PowerEvent::FaultHeld, why.clone());
                     }
                     let lasted = held_since.get_or_insert_with(Instant::now).elapsed();

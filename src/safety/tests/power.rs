@@ -20,6 +20,8 @@ struct Case {
     now: Instant,
 }
 
+type Flaw = fn(&mut Case);
+
 fn volume(handle: &str) -> VolumeId {
     VolumeId::new("disk", handle)
 }
@@ -81,7 +83,7 @@ impl Case {
 #[test]
 fn each_condition_of_the_proof_is_needed() {
     assert!(case("fence_ipmilan").prove().is_ok());
-    let flaws: [(fn(&mut Case), NotOff); 9] = [
+    let flaws: [(Flaw, NotOff); 9] = [
         (|it| it.power.power = Power::On, NotOff::On),
         (|it| it.lease.version = Some("8".into()), NotOff::Renewed),
         (|it| it.lease.version = None, NotOff::Renewed),
@@ -165,7 +167,7 @@ fn the_out_of_service_taint_needs_every_volume_to_be_released() {
     };
     assert!(emptied("fence_ipmilan", |_| ()));
     assert!(!emptied("fence_virsh", |_| ()));
-    let flaws: [fn(&mut Case); 4] = [
+    let flaws: [Flaw; 4] = [
         |it| it.sighting.node.is_closed = false,
         |it| it.sighting.node.names_in_use.push("kubernetes.io/iscsi/x".into()),
         |it| it.sighting.snapshot.pods[0].volumes.push(volume("unmounted")),

@@ -22,6 +22,12 @@ const EVERYTHING: &[&str] = &[
     "sweep.enabled=true",
     "sweep.apply=true",
     "sweep.stripFinalizers={disk.example}",
+    "controller.enabled=true",
+    "controller.machines[0].nodes=a",
+    "controller.machines[0].agent=fence_ipmilan",
+    "controller.machines[0].options.ip=bmc.example",
+    "controller.caConfigMapName=ca",
+    "controller.webhookSecretName=chat",
 ];
 
 fn template(kubernetes: &str, values: &[&str]) -> Command {
@@ -97,7 +103,7 @@ fn every_command_line_in_the_chart_is_one_that_the_binary_takes() {
     let containers = objects.iter().filter_map(|it| it.pointer("/spec/template/spec/containers/0"));
     let lines: Vec<Vec<String>> =
         containers.map(|it| serde_json::from_value(it["args"].clone()).unwrap()).collect();
-    assert_eq!(lines.len(), 3);
+    assert_eq!(lines.len(), 4);
     for line in lines {
         let words = ["unmoor"].into_iter().chain(line.iter().map(String::as_str));
         if let Err(error) = unmoor::cli::Cli::try_parse_from(words) {
@@ -108,14 +114,37 @@ fn every_command_line_in_the_chart_is_one_that_the_binary_takes() {
 
 #[test]
 fn each_alert_fires_when_it_should_and_only_then() {
-    let tests = source("tests/cluster/alerts.test.yaml");
-    run(Tool::PROMTOOL.command().unwrap().args(["test", "rules"]).arg(tests));
+    for (object, file) in [("unmoor", "alerts"), ("unmoor-controller", "controller-alerts")] {
+        let tests = format!("tests/cluster/{file}.test.yaml");
+        run(Tool::PROMTOOL.command().unwrap().args(["test", "rules"]).arg(source(&tests)));
 
-    let rules: Value = serde_saphyr::from_str(&read("daemonset/chart/files/alerts.yaml")).unwrap();
-    assert_eq!(find(&render(EVERYTHING), "PrometheusRule", "unmoor")["spec"], rules);
-    for rule in rules["groups"][0]["rules"].as_array().unwrap() {
-        let name = rule["alert"].as_str().unwrap();
-        assert!(read("tests/cluster/alerts.test.yaml").contains(name), "{name} has no test");
+        let rules: Value =
+            serde_saphyr::from_str(&read(&format!("daemonset/chart/files/{file}.yaml"))).unwrap();
+        assert_eq!(find(&render(EVERYTHING), "PrometheusRule", object)["spec"], rules);
+        for rule in rules["groups"][0]["rules"].as_array().unwrap() {
+            let name = rule["alert"].as_str().unwrap();
+            assert!(read(&tests).contains(name), "{name} has no test");
+        }
+    }
+}
+
+#[test]
+fn the_controller_keeps_apart_from_the_agents_and_follows_their_dry_run() {
+    for (value, words) in [
+        ("controller.namespace=unmoor", "one in which no agent has a role"),
+        ("controller.machines[0].options.password=x", "put it in the entry's Secret"),
+        ("image.repository=example/unmoor:1", "set controller.image"),
+    ] {
+        let said = template("1.34.0", &[EVERYTHING, &[value]].concat()).output().unwrap().stderr;
+        assert!(String::from_utf8_lossy(&said).contains(words), "{value}");
+    }
+    let objects = render(&[EVERYTHING, &["config.dryRun=true"]].concat());
+    let config =
+        find(&objects, "ConfigMap", "unmoor-controller")["data"]["controller.yaml"].as_str();
+    assert!(config.unwrap().contains("dryRun: true"));
+    for binding in objects.iter().filter(|it| it["metadata"]["namespace"] == "unmoor-controller") {
+        let mut subjects = binding["subjects"].as_array().into_iter().flatten();
+        assert!(subjects.all(|it| it["name"] == "unmoor-controller"), "{binding}");
     }
 }
 

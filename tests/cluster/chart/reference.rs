@@ -81,7 +81,9 @@ fn the_metrics_are_documented_and_well_formed() {
         "startedAt":"2026-01-01T00:00:00Z","durationMs":2,"deadlineMs":3,
         "steps":[{"step":"close","atMs":1}]}"#;
     metrics.observe_release(&serde_json::from_str(record).unwrap());
-    let page = metrics.render();
+    let controller = unmoor::telemetry::ControllerMetrics::default();
+    controller.set_nodes("covered", 1);
+    let page = metrics.render() + &controller.render();
     let served = page.lines().filter_map(|line| line.strip_prefix("# TYPE "));
     let documented = table("docs/monitoring.md", "| Metric |");
     let documented = documented.iter().map(|row| format!("{} {}", row[0], row[1]));
@@ -94,11 +96,14 @@ fn the_metrics_are_documented_and_well_formed() {
 
 #[test]
 fn the_alerts_are_documented() {
-    let rules: Value = serde_saphyr::from_str(&read("daemonset/chart/files/alerts.yaml")).unwrap();
-    let shipped = rules["groups"][0]["rules"].as_array().unwrap().iter().map(|rule| {
-        let cells = [&rule["alert"], &rule["labels"]["severity"], &rule["for"]];
-        cells.map(|cell| cell.as_str().unwrap_or("at once")).to_vec()
-    });
+    let files = ["alerts", "controller-alerts"]
+        .map(|file| read(&format!("daemonset/chart/files/{file}.yaml")));
+    let files = files.map(|text| serde_saphyr::from_str::<Value>(&text).unwrap());
+    let shipped =
+        files.iter().flat_map(|it| it["groups"][0]["rules"].as_array().unwrap()).map(|rule| {
+            let cells = [&rule["alert"], &rule["labels"]["severity"], &rule["for"]];
+            cells.map(|cell| cell.as_str().unwrap_or("at once")).to_vec()
+        });
     let rows = table("docs/monitoring.md", "| Alert |");
     assert_eq!(rows.iter().map(|row| &row[..3]).collect::<Vec<_>>(), shipped.collect::<Vec<_>>());
 }
@@ -131,4 +136,13 @@ fn the_events_are_documented() {
     let rows = table("docs/monitoring.md", "| Reasons |");
     let documented: BTreeSet<_> = rows.iter().flat_map(|row| row[0].split(", ")).collect();
     assert_eq!(documented, reasons.collect());
+}
+
+#[test]
+fn the_controllers_events_are_documented() {
+    let reasons = <unmoor::controller::power::ports::PowerEvent as strum::VariantArray>::VARIANTS;
+    let rows = table("docs/monitoring.md", "| The controller's reasons |");
+    let documented: BTreeSet<_> =
+        rows.iter().flat_map(|row| row[0].split(", ")).map(str::to_owned).collect();
+    assert_eq!(documented, reasons.iter().map(ToString::to_string).collect());
 }

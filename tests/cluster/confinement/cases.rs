@@ -141,6 +141,8 @@ fn nodes() -> Vec<Case> {
         patch(NODE, remove("/spec/taints/1"), Allowed),
         patch(NODE, annotate("unmoor.io/status", json!("x")), Allowed),
         patch(NODE, annotate("unmoor.io/last-release", json!("x")), Allowed),
+        patch(NODE, annotate("unmoor.io/answer", json!("x")), Allowed),
+        patch(NODE, annotate("unmoor.io/question", json!("x")), Denied("own annotations")),
         patch(NODE, annotate("unmoor.io/release-request", Value::Null), Allowed),
         patch(NODE_STATUS, condition("UnmoorArmed", "True"), Allowed),
         patch(NODE_STATUS, condition("UnmoorFilesystemFault", "False"), Allowed),

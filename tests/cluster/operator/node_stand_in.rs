@@ -43,12 +43,7 @@ impl Worker {
             world.api.create_all(&objects).await;
         }
         for pod in pods {
-            let claim = claim(name(pod));
-            world.api.create(&claim).await;
-            let uid = &world.api.get(&path(&claim)).await["metadata"]["uid"];
-            let bound = json!({"spec": {"claimRef": {"uid": uid}}});
-            world.api.create(&volume(name(pod)).with(bound)).await;
-            world.api.create(pod).await;
+            add_pod(world, pod).await;
         }
         let faults = Arc::<Mutex<Faults>>::default();
         let (api, node, shared) = (world.api.clone(), node_name.to_owned(), faults.clone());
@@ -72,6 +67,16 @@ impl Worker {
         .await;
         Self { faults, task }
     }
+}
+
+/// With its claim and its volume.
+pub async fn add_pod(world: &World, pod: &Value) {
+    let claim = claim(name(pod));
+    world.api.create(&claim).await;
+    let uid = &world.api.get(&path(&claim)).await["metadata"]["uid"];
+    let bound = json!({"spec": {"claimRef": {"uid": uid}}});
+    world.api.create(&volume(name(pod)).with(bound)).await;
+    world.api.create(pod).await;
 }
 
 pub async fn attachments(api: &Api, node: &str) -> Vec<Value> {

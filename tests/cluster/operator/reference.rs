@@ -8,8 +8,8 @@ use unmoor::doctor::Check;
 
 use crate::support::{run, source};
 
-const COMMANDS: [&str; 8] =
-    ["status", "plan", "doctor", "why", "release", "restore", "sweep", "volumes"];
+const COMMANDS: [&str; 9] =
+    ["status", "plan", "doctor", "why", "release", "restore", "sweep", "drill", "volumes"];
 
 fn page(name: &str) -> String {
     std::fs::read_to_string(source("docs").join(name)).unwrap()

@@ -24,6 +24,15 @@ pub fn options() -> Options {
     Options { extra_flags: vec![(Component::ApiServer, flag.into())], ..Options::default() }
 }
 
+fn with_controllers() -> Options {
+    const CONTROLLERS: &str = "--controllers=persistentvolume-attach-detach-controller,\
+            disruption-controller,node-lifecycle-controller,taint-eviction-controller,\
+            pod-garbage-collector-controller,serviceaccount-controller";
+    let mut options = Options { controller_manager: true, audit: true, ..options() };
+    options.extra_flags.push((Component::ControllerManager, CONTROLLERS.into()));
+    options
+}
+
 impl World {
     /// An API server with no controllers, which holds these objects and is this test's alone.
     pub async fn of(objects: &[Value]) -> Self {
@@ -40,13 +49,14 @@ impl World {
     /// side, each with names of its own.
     pub async fn with_controllers() -> Self {
         static PLANE: OnceCell<ControlPlane> = OnceCell::const_new();
-        const CONTROLLERS: &str = "--controllers=persistentvolume-attach-detach-controller,\
-            disruption-controller,node-lifecycle-controller,taint-eviction-controller,\
-            pod-garbage-collector-controller,serviceaccount-controller";
-        let mut options = Options { controller_manager: true, audit: true, ..options() };
-        options.extra_flags.push((Component::ControllerManager, CONTROLLERS.into()));
-        let plane = PLANE.get_or_init(|| start(options)).await;
+        let plane = PLANE.get_or_init(|| start(with_controllers())).await;
         Self { plane, api: Api(plane.client().await.unwrap()), _turn: None }
+    }
+
+    /// The same, for a test to which every Node matters.
+    pub async fn of_its_own() -> Self {
+        let plane = Box::leak(Box::new(start(with_controllers()).await));
+        Self { api: Api(plane.client().await.unwrap()), plane, _turn: None }
     }
 
     pub async fn replace(&self, objects: &[Value]) {

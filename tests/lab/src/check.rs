@@ -51,6 +51,9 @@ fn install(kubernetes: Option<&str>) -> Result<()> {
     for tool in [Tool::CARGO_DENY, Tool::ACTIONLINT, Tool::QEMU, Tool::BUILDAH, Tool::IP] {
         tool.path()?;
     }
+    for tool in [Tool::FENCE_AGENTS, Tool::IPMITOOL, Tool::IPMI_SIM, Tool::SUSHY_EMULATOR] {
+        tool.path()?;
+    }
     [Root::Worker, Root::Servers].into_iter().try_for_each(|root| root.path().map(drop))
 }
 

@@ -86,8 +86,18 @@ enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
+    /// For a worker's BMC
+    #[command(hide = true)]
+    Power { node: Worker, action: PowerAction },
     #[command(hide = true)]
     Serve { version: String, root: PathBuf, binary: PathBuf, image: PathBuf },
+}
+
+#[derive(Clone, clap::ValueEnum)]
+enum PowerAction {
+    Status,
+    Off,
+    On,
 }
 
 fn main() -> ExitCode {
@@ -154,6 +164,9 @@ fn run(Cli { command, options }: Cli) -> Result<bool> {
             lab::enter()?;
             Err(ssh.args(command).exec())?;
         }
+        Command::Power { node, action: PowerAction::Status } => return Ok(node.is_on()),
+        Command::Power { node, action: PowerAction::Off } => Order::CutPower(node).send()?,
+        Command::Power { node, action: PowerAction::On } => Order::PowerOn(node).send()?,
         Command::Serve { version, root, binary, image } => {
             cluster::serve(&version, &root, &binary, &image)?;
         }

@@ -31,6 +31,29 @@ pub fn attachments(journal: &[Entry], may_be_dirty: bool) -> Vec<String> {
     objections
 }
 
+/// A disk that was not unmounted is detached only from a machine that has lost its power since
+/// its last write there.
+pub fn powered_off_first(journal: &[Entry]) -> Vec<String> {
+    /// A report may still be on its way when the power goes.
+    const IN_FLIGHT: f64 = 1.0;
+    let (mut written, mut off, mut objections) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+    for Entry { at, fact } in journal {
+        match fact {
+            Fact::Acknowledged { volume, node, .. } => _ = written.insert((volume, node), at),
+            Fact::PoweredOff(node) => _ = off.insert(node, at),
+            Fact::Detached { volume, node, clean: Some(false) } => {
+                let last = written.get(&(volume, node)).map_or(0.0, |at| **at);
+                if off.get(node).is_none_or(|off| last > **off + IN_FLIGHT) {
+                    objections
+                        .push(format!("{volume} was taken from {node} while mounted and running"));
+                }
+            }
+            _ => {}
+        }
+    }
+    objections
+}
+
 /// Every acknowledged record is in its slot of `contents`, which holds each volume's log.
 pub fn records(journal: &[Entry], contents: &BTreeMap<String, Vec<u8>>) -> Vec<String> {
     let mut lost = BTreeMap::<_, usize>::new();
@@ -122,6 +145,20 @@ mod tests {
         );
         assert_eq!(attachments(&journal([attached(A), attached(B)]), true).len(), 1);
         assert_eq!(attachments(&journal([attached(A), detached(A, false)]), false).len(), 1);
+    }
+
+    #[test]
+    fn objects_to_a_dirty_detach_from_a_machine_that_ran_on() {
+        let write =
+            || Fact::Acknowledged { volume: "v".into(), slot: 1, node: A, record: "r".into() };
+        let objections = |facts: [Fact; 3]| {
+            let entries =
+                facts.into_iter().zip([0.0, 5.0, 9.0]).map(|(fact, at)| Entry { at, fact });
+            powered_off_first(&Vec::from_iter(entries)).len()
+        };
+        assert_eq!(objections([write(), Fact::PoweredOff(A), detached(A, false)]), 0);
+        assert_eq!(objections([Fact::PoweredOff(A), write(), detached(A, false)]), 1);
+        assert_eq!(objections([write(), detached(A, false), Fact::PoweredOff(A)]), 1);
     }
 
     #[test]

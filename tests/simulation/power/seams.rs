@@ -47,24 +47,37 @@ pub async fn replica(world: Shared, replica: usize, leads: Rc<Cell<bool>>, flaw:
     let (rules, mappings) = (&world.borrow().rules.clone(), &world.borrow().mappings.clone());
     let names = &Vec::from_iter((0..NODES).map(name));
     let attend = async |node: usize| {
-        let world = &Site { world: world.clone(), node, replica, flaw, has_read_off: Cell::new(false), activity: RefCell::default() };
+        let world = &Site {
+            world: world.clone(),
+            node,
+            replica,
+            flaw,
+            has_read_off: Cell::new(false),
+            activity: RefCell::default(),
+        };
         let (name, mapping) = (&names[node], Ok(&mappings[node]));
         Charge { world, name, mapping, rules, is_own_node: false, heartbeats }.attend().await;
         node
     };
-    let (mut tasks, mut attended, mut ticks) = (FuturesUnordered::new(), [false; NODES], interval(TICK));
+    let (mut tasks, mut attended, mut ticks) =
+        (FuturesUnordered::new(), [false; NODES], interval(TICK));
     loop {
         tokio::select! {
             biased;
             Some(node) = tasks.next() => attended[node] = false,
             _ = ticks.tick() => {}
         }
-        let (world, mut heartbeats, now) = (world.borrow(), heartbeats.borrow_mut(), Instant::now());
+        let (world, mut heartbeats, now) =
+            (world.borrow(), heartbeats.borrow_mut(), Instant::now());
         if world.now() < world.outages.api {
             heartbeats.watch_broke();
         } else if world.now() >= world.outages.watch[replica] {
             for (name, api) in names.iter().zip(&world.api) {
-                heartbeats.see(name, SeenLease { version: api.lease.to_string(), ..SeenLease::default() }, now);
+                heartbeats.see(
+                    name,
+                    SeenLease { version: api.lease.to_string(), ..SeenLease::default() },
+                    now,
+                );
             }
             if !heartbeats.is_watching() {
                 heartbeats.listed(now);
@@ -74,7 +87,9 @@ pub async fn replica(world: Shared, replica: usize, leads: Rc<Cell<bool>>, flaw:
         for node in (0..NODES).filter(|_| leads.get()) {
             let stored = &world.api[node].stored;
             let is_silent = is_calm && heartbeats.silence(&names[node], now).is_some();
-            if !attended[node] && (is_silent || stored.state.is_busy() || stored.open_request().is_some()) {
+            if !attended[node]
+                && (is_silent || stored.state.is_busy() || stored.open_request().is_some())
+            {
                 attended[node] = true;
                 tasks.push(attend(node));
             }
@@ -331,7 +346,7 @@ impl Cluster for Site {
                     format!("{handle} was offered while its machine could write")
                 });
                 let is_used = world.api[node].pods.iter().any(|pod| pod.volumes.contains(&volume));
-world.require(!is_used, || format!("{handle} was offered under its pod"));
+                world.require(!is_used, || format!("{handle} was offered under its pod"));
                 world.api[node].node.names_in_use.retain(|it| *it != volume.unique_name());
             }
             Ok(())

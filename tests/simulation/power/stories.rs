@@ -67,8 +67,9 @@ fn power_cut() {
         });
         stage.pass(400.0).await;
         stage.change(|world| {
-        assert_eq!(world.api[0].records[0].count(VolumeState::Kept), world.api[0].pods.len());
-world.power_on(0);});
+            assert_eq!(world.api[0].records[0].count(VolumeState::Kept), world.api[0].pods.len());
+            world.power_on(0);
+        });
         stage.pass(120.0).await;
     };
     each_seed(EXACT, may_power_off, story, |world| {
@@ -214,7 +215,7 @@ fn a_drill_passes_only_on_the_nodes_own_machine() {
     each_seed(
         EXACT,
         |world| world.api[0].stored.state.drilled = None,
-        &drill,
+        drill,
         |world| {
             assert_eq!(
                 (drill_stage(world, 0), &*world.switches),
@@ -222,7 +223,7 @@ fn a_drill_passes_only_on_the_nodes_own_machine() {
             );
         },
     );
-    each_seed(EXACT, swap, &drill, |world| {
+    each_seed(EXACT, swap, drill, |world| {
         assert_eq!(drill_stage(world, 0), (DrillStage::Failed, false));
         assert!(world.api[0].stored.state.refuted.is_some());
         assert_eq!(world.switches, [(1, false), (1, true)]);

@@ -12,6 +12,7 @@
 //! # Ok(()) }
 //! ```
 
+mod bmc;
 mod flags;
 mod kubeconfig;
 mod pki;
@@ -19,6 +20,7 @@ mod plane;
 pub mod process;
 pub mod tools;
 
+pub use bmc::{Bmc, Chassis};
 pub use kubeconfig::client_from;
 pub use plane::{Component, ControlPlane, Options, SERVICE_ADDRESS};
 pub use tools::{Kubernetes, Tool};

@@ -1,7 +1,7 @@
 //! Finds the programs that the lab needs, and installs those that are missing.
 //!
-//! A program on `PATH` wins. Otherwise it comes from Debian (as root) or from conda-forge (through
-//! `micromamba`, into the cache). With neither, the error says what to install.
+//! A program on `PATH` wins. Otherwise it comes from Debian (as root), or into the cache from
+//! conda-forge (through `micromamba`) or PyPI. With neither, the error says what to install.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -29,6 +29,7 @@ pub struct Tool {
     program: &'static str,
     debian: Option<&'static str>,
     conda: Option<&'static str>,
+    pypi: Option<&'static str>,
 }
 
 impl Tool {
@@ -38,8 +39,11 @@ impl Tool {
     pub const DEBUGFS: Self = Self::debian("debugfs", "e2fsprogs");
     pub const E2FSCK: Self = Self::debian("e2fsck", "e2fsprogs");
     pub const ETCD: Self = Self::debian("etcd", "etcd-server").or_conda("etcd");
+    pub const FENCE_AGENTS: Self = Self::debian("fence_ipmilan", "fence-agents");
     pub const HELM: Self = Self::conda("helm", "kubernetes-helm");
     pub const IP: Self = Self::debian("ip", "iproute2");
+    pub const IPMITOOL: Self = Self::debian("ipmitool", "ipmitool");
+    pub const IPMI_SIM: Self = Self::debian("ipmi_sim", "openipmi");
     pub const KUSTOMIZE: Self = Self::conda("kustomize", "kustomize");
     pub const MKFS_EXT4: Self = Self::debian("mkfs.ext4", "e2fsprogs");
     pub const MKFS_XFS: Self = Self::debian("mkfs.xfs", "xfsprogs");
@@ -50,13 +54,18 @@ impl Tool {
     pub const QEMU_IMG: Self = Self::debian("qemu-img", "qemu-utils");
     pub const SHELLCHECK: Self = Self::debian("shellcheck", "shellcheck").or_conda("shellcheck");
     pub const SSH: Self = Self::debian("ssh", "openssh-client");
+    pub const SUSHY_EMULATOR: Self = Self::pypi("sushy-emulator", "sushy-tools==2.2.0");
 
     pub const fn debian(program: &'static str, package: &'static str) -> Self {
-        Self { program, debian: Some(package), conda: None }
+        Self { program, debian: Some(package), conda: None, pypi: None }
     }
 
     pub const fn conda(program: &'static str, package: &'static str) -> Self {
-        Self { program, debian: None, conda: Some(package) }
+        Self { program, debian: None, conda: Some(package), pypi: None }
+    }
+
+    const fn pypi(program: &'static str, package: &'static str) -> Self {
+        Self { program, debian: None, conda: None, pypi: Some(package) }
     }
 
     const fn or_conda(self, package: &'static str) -> Self {
@@ -81,11 +90,15 @@ impl Tool {
     }
 
     fn find(self) -> Option<PathBuf> {
-        let cached = cache_dir().join("tools/bin").join(self.program);
+        let prefix = if self.pypi.is_some() { self.program } else { "tools" };
+        let cached = cache_dir().join(prefix).join("bin").join(self.program);
         on_path(self.program).or(cached.is_file().then_some(cached))
     }
 
     fn install(self) -> Result<()> {
+        if let Some(package) = self.pypi {
+            return pip_install(&cache_dir().join(self.program), package);
+        }
         match (self.debian, self.conda) {
             (Some(package), _) if is_root() && on_path("apt-get").is_some() => apt_install(package),
             (_, Some(package)) if on_path("micromamba").is_some() => {
@@ -218,6 +231,16 @@ fn apt_install(package: &str) -> Result<()> {
         apt(&install)?;
     }
     Ok(())
+}
+
+fn pip_install(prefix: &Path, package: &str) -> Result<()> {
+    eprintln!("installing {package} from PyPI");
+    let create = || run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(prefix));
+    if create().is_err() {
+        apt_install("python3-venv")?;
+        create()?;
+    }
+    run(Command::new(prefix.join("bin/pip")).args(["install", "--quiet", package])).map(drop)
 }
 
 fn conda_install(prefix: &Path, packages: &[String]) -> Result<()> {

@@ -12,7 +12,8 @@ use crate::cluster::{Backend, Order, was_unmounted};
 use crate::journal::{self, Fact, note};
 use crate::progress::PATIENCE;
 use crate::scenarios::{
-    BREAK_ROOT, CRASH_KUBELET, POWEROFF, STOP_KUBELET, enable_graceful_shutdown,
+    BREAK_ROOT, CRASH_KUBELET, NO_DRILL, POWEROFF, STOP_KUBELET, cut_power,
+    enable_graceful_shutdown,
 };
 use crate::stacks::Storage;
 use crate::stage::Stage;
@@ -67,6 +68,8 @@ pub const ALL: &[Row] = &[
     peer("poweroff/out-of-service", Once(out_of_service)),
     peer("poweroff/graceful", Off(graceful)),
     peer("poweroff/stock", Off(go_off)),
+    ours("powercut/unmoor", Repeated(power_cut)),
+    peer("powercut/out-of-service", Repeated(power_cut_and_taint)),
     ours("readonly/unmoor", Repeated(read_only)),
     peer("readonly/force", Fault { command: BREAK_ROOT, forced: true }),
     peer("readonly/stock", Fault { command: BREAK_ROOT, forced: false }),
@@ -205,10 +208,28 @@ fn drain(stage: &mut Stage) -> Result<()> {
     stage.go_down(POWEROFF)
 }
 
+fn power_cut(stage: &mut Stage) -> Result<()> {
+    stage.four_volumes()?;
+    let _power = stage.ready_with_power(&[NO_DRILL], std::convert::identity)?;
+    offset();
+    cut_power(stage)?;
+    finish(stage)
+}
+
+fn power_cut_and_taint(stage: &mut Stage) -> Result<()> {
+    prepare(stage)?;
+    cut_power(stage)?;
+    taint_when_not_ready(stage)
+}
+
 fn out_of_service(stage: &mut Stage) -> Result<()> {
+    go_off(stage)?;
+    taint_when_not_ready(stage)
+}
+
+fn taint_when_not_ready(stage: &mut Stage) -> Result<()> {
     const TAINT: &str = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute";
     let node = stage.node;
-    go_off(stage)?;
     stage.await_not_ready(node)?;
     stage.lab.kubectl(&["taint", "node", node.name(), TAINT])?;
     finish(stage)?;

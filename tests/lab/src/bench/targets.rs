@@ -29,6 +29,7 @@ pub const ALL: &[Target] = &[
     target("poweroff/unmoor", "poweroff/drain", WRITE, 0.85),
     target("poweroff/unmoor", "poweroff/floor", DETACH, 4.0),
     target("poweroff/unmoor", "poweroff/out-of-service", WRITE, 0.5),
+    target("powercut/unmoor", "powercut/out-of-service", DETACH, 0.35),
     target("readonly/unmoor", "readonly/force", WRITE, 1.0 / 15.0),
     target("kubelet/unmoor", "kubelet/force", WRITE, 1.0 / 4.0),
     target("kubelet/failed", "kubelet/force", WRITE, 0.15),

@@ -4,6 +4,7 @@ mod broken;
 mod fast_path;
 mod hosts;
 mod operating;
+mod power;
 mod real_nodes;
 mod shutdown;
 mod stacks;
@@ -17,6 +18,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 pub use self::broken::{BREAK_ROOT, CRASH_KUBELET, STOP_KUBELET};
+pub use self::power::{NO_DRILL, cut_power};
 pub use self::shutdown::POWEROFF;
 pub use self::ways_down::enable_graceful_shutdown;
 use crate::lab::Lab;
@@ -44,6 +46,7 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         .chain(stacks::ALL)
         .chain(real_nodes::ALL)
         .chain(workloads::ALL)
+        .chain(power::ALL)
 }
 
 pub fn find(name: &str) -> Result<&'static Scenario> {

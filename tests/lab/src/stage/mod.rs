@@ -8,6 +8,7 @@ mod install;
 mod network;
 mod newer;
 mod observe;
+mod power;
 mod tuning;
 mod verdict;
 pub mod workload;
@@ -19,6 +20,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use unmoor_lab_control::tools::cache_dir;
 
+pub use self::power::PowerControl;
 pub use self::verdict::{Figures, uphold};
 use crate::api::{ATTACHMENTS, Api, NAMESPACES, PODS, VOLUMES, is, name, text};
 use crate::cluster::{Backend, Order};
@@ -30,12 +32,13 @@ use crate::stacks::postgres;
 use crate::worker::Worker;
 
 /// What is kept of each scenario.
-const LOGS: [&str; 7] = [
+const LOGS: [&str; 8] = [
     "worker-a.log",
     "worker-b.log",
     "worker-a.console.log",
     "worker-b.console.log",
     "kube-controller-manager.log",
+    "controller.log",
     "lab.log",
     "journal",
 ];
@@ -262,6 +265,7 @@ fn reset(api: &Api) -> Result<Worker> {
         }
     }
     remove_spare(api)?;
+    power::forget(api)?;
     for namespace in api.list(&format!("{NAMESPACES}?labelSelector=lab"))? {
         let namespace = name(&namespace);
         // The stubborn ones would take their whole grace.

@@ -73,13 +73,13 @@ impl Stage<'_> {
             | Fact::Detached { volume, .. }
             | Fact::StillClaimed { volume, .. }
             | Fact::Recovered { volume, .. } => ours.contains(volume),
+            Fact::PoweredOff(_) => true,
             _ => false,
         });
         let mut objections = referee::attachments(&journal, self.may_be_dirty);
         objections.extend(referee::records(&journal, &self.read_volumes()?));
-        if !self.may_be_dirty {
-            objections.extend(referee::handovers(&journal));
-        }
+        let rule = if self.may_be_dirty { referee::powered_off_first } else { referee::handovers };
+        objections.extend(rule(&journal));
         if !self.may_be_forced {
             let log = self.log_text("kube-controller-manager.log")?;
             objections.extend(referee::forced_detaches(&log, &ours));

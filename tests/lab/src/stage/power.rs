@@ -1,0 +1,167 @@
+//! A BMC for each worker, and two replicas of the controller. They run beside the control plane,
+//! which has no Node, with the chart's configuration and its service account.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use unmoor_lab_control::process::Daemon;
+use unmoor_lab_control::{Bmc, Chassis};
+
+use super::Stage;
+use crate::api::{Api, items, text};
+use crate::paths;
+use crate::progress::{PATIENCE, wait};
+use crate::worker::Worker;
+
+const FENCED: &str = "unmoor.io/fenced";
+const NAMESPACE: &str = "unmoor-controller";
+const BMC_PORT: u16 = 9623;
+const HTTP_PORT: usize = 9848;
+
+/// All of it ends when this is dropped.
+pub struct PowerControl {
+    bmcs: Vec<Bmc>,
+    replicas: [Option<Daemon>; 2],
+    program: std::path::PathBuf,
+}
+
+/// Long-lived children are started by a thread that may be outside the lab's network.
+fn in_lab(program: &Path) -> Command {
+    let owner = std::fs::read_to_string(paths::cluster("pid")).unwrap_or_default();
+    let mut command = Command::new("nsenter");
+    command.args(["--net", "--target", &owner]).arg(program);
+    command
+}
+
+impl Stage<'_> {
+    /// As [`Self::ready`], with the controller. Each worker's entry names the BMC of `wired(worker)`.
+    pub fn ready_with_power(
+        &mut self,
+        values: &[&str],
+        wired: fn(Worker) -> Worker,
+    ) -> Result<PowerControl> {
+        let lab = std::env::current_exe()?;
+        let (mut bmcs, mut all) = (
+            Vec::new(),
+            vec!["controller.enabled=true".to_owned(), "controller.replicas=0".into()],
+        );
+        for worker in Worker::ALL {
+            let order = |what: &str| format!("'{}' power {worker} {what}", lab.display());
+            // A boot begins with a check of the disk, which takes longer than a BMC may.
+            let on = order("on >/dev/null 2>&1 &");
+            let chassis = Chassis { is_on: &order("status"), off: &order("off"), on: &on };
+            bmcs.push(Bmc::start(
+                &paths::fresh(worker.file("bmc"))?,
+                BMC_PORT + worker as u16,
+                &chassis,
+                in_lab,
+            )?);
+            all.extend(Bmc::entry(worker as usize, worker.name(), BMC_PORT + wired(worker) as u16));
+        }
+        self.ready(&Vec::from_iter(all.iter().map(String::as_str).chain(values.iter().copied())))?;
+        self.api.apply(&json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": "bmc", "namespace": NAMESPACE},
+            "stringData": {"username": Bmc::USER, "password": Bmc::PASSWORD},
+        }))?;
+        self.write_controller_files()?;
+        let mut power =
+            PowerControl { bmcs, replicas: [None, None], program: self.lab.unmoor.binary.clone() };
+        power.revive()?;
+        self.wait("a leader", |_| power.leader())?;
+        // Until both replicas have heard both kubelets, they would take a silence for a cold start.
+        self.hold(12.0, |_| power.revive())?;
+        Ok(power)
+    }
+
+    fn write_controller_files(&self) -> Result<()> {
+        let config =
+            self.api.get(&format!("/api/v1/namespaces/{NAMESPACE}/configmaps/{NAMESPACE}"))?;
+        for index in 0..2 {
+            let config = text(&config["data"]["controller.yaml"]);
+            let config =
+                config.replace(&format!(":{HTTP_PORT}"), &format!(":{}", HTTP_PORT + index));
+            std::fs::write(paths::cluster(&format!("controller-{index}.yaml")), config)?;
+        }
+        let token = self.lab.kubectl(&["create", "token", NAMESPACE, "--namespace", NAMESPACE])?;
+        let mut kubeconfig: serde_json::Value =
+            serde_json::from_str(&self.lab.kubectl(&["config", "view", "--raw", "-ojson"])?)?;
+        kubeconfig["users"][0]["user"] = json!({"token": token.trim()});
+        Ok(std::fs::write(paths::cluster("controller.kubeconfig"), kubeconfig.to_string())?)
+    }
+
+    pub fn await_status(&mut self, words: &str) -> Result<()> {
+        self.wait(&format!("`status` to say {words:?}"), |stage| {
+            let said = stage.status()?;
+            ensure!(said.contains(words), "{said}");
+            Ok(())
+        })
+    }
+
+    pub fn is_fenced(&self) -> Result<bool> {
+        self.has_taint(self.node, FENCED)
+    }
+}
+
+impl PowerControl {
+    pub fn bmc(&self, worker: Worker) -> &Bmc {
+        &self.bmcs[worker as usize]
+    }
+
+    /// Starts each replica that has ended, as its kubelet would.
+    pub fn revive(&mut self) -> Result<()> {
+        for (index, replica) in self.replicas.iter_mut().enumerate() {
+            if replica.as_mut().is_none_or(|it| it.ensure_running().is_err()) {
+                let mut command = in_lab(&self.program);
+                command
+                    .args(["controller", "--config"])
+                    .arg(paths::cluster(&format!("controller-{index}.yaml")));
+                command
+                    .env("KUBECONFIG", paths::cluster("controller.kubeconfig"))
+                    .env("NO_PROXY", "*");
+                *replica = Some(Daemon::spawn(command, &paths::cluster("controller.log"))?);
+            }
+        }
+        Ok(())
+    }
+
+    /// With SIGKILL. It starts again as the standby.
+    pub fn kill_leader(&mut self) -> Result<()> {
+        self.replicas[self.leader()?] = None;
+        self.revive()
+    }
+
+    fn leader(&self) -> Result<usize> {
+        let leads = |index: usize| -> Result<bool> {
+            let mut stream = TcpStream::connect(format!("127.0.0.1:{}", HTTP_PORT + index))?;
+            stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+            Ok(std::io::read_to_string(stream)?.contains("\nunmoor_controller_leader 1"))
+        };
+        (0..2).find(|index| leads(*index).unwrap_or_default()).context("no replica leads")
+    }
+}
+
+/// Removes what a scenario's controller has left.
+pub(super) fn forget(api: &Api) -> Result<()> {
+    api.delete(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"))?;
+    api.delete(&format!(
+        "/api/v1/namespaces/{NAMESPACE}/configmaps?labelSelector=unmoor.io/node-uid"
+    ))?;
+    api.delete(&format!("/api/v1/namespaces/{NAMESPACE}/configmaps/unmoor-coverage"))?;
+    for worker in Worker::ALL {
+        wait("the controller's taint to go", PATIENCE, || {
+            let Some(node) = api.find(&worker.path())? else { return Ok(()) };
+            let others = Vec::from_iter(
+                items(&node["spec"]["taints"]).iter().filter(|it| it["key"] != FENCED),
+            );
+            let version = json!({"resourceVersion": node["metadata"]["resourceVersion"]});
+            api.patch(&worker.path(), &json!({"metadata": version, "spec": {"taints": others}}))
+        })?;
+    }
+    Ok(())
+}
