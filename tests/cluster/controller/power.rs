@@ -114,7 +114,7 @@ async fn a_drilled_machine_that_loses_its_power_gives_its_volumes_back() {
         (bmc.orders(), world.taints("a", "unmoor").await),
         (vec!["off".into(), "on".into()], vec![])
     );
-    status_says(world, " covered ").await;
+    status_says(world, " covered  ").await;
     let doctor = world.unmoor("doctor -o json").await.json();
     assert_eq!(
         [&doctor["power"]["a"]["covered"], &doctor["power"]["a-spare"]["covered"]],
@@ -135,7 +135,7 @@ async fn a_drilled_machine_that_loses_its_power_gives_its_volumes_back() {
         (counts == [Some(3); 2]).then_some(()).ok_or(status.to_string())
     })
     .await;
-    status_says(world, " covered ").await;
+    status_says(world, " covered  ").await;
     let known = world.plane.audit_events().unwrap().len();
     tokio::time::sleep(Duration::from_secs(8)).await;
     assert_eq!(writes(world, known), [Value::Null; 0]);
@@ -219,7 +219,7 @@ async fn a_silent_machine_is_powered_off_and_on_through_redfish() {
         &Vec::from_iter(entry.iter().chain(&settings).map(|it| format!("controller.{it}"))),
     );
     let replica = Replica::start(world.plane);
-    status_says(world, " covered ").await;
+    status_says(world, " covered  ").await;
 
     worker.faults.lock().await.kubelet_down = true;
     status_says(world, "no agent that answers the controller was armed in this boot").await;

@@ -93,7 +93,7 @@ fn power_cut(stage: &mut Stage) -> Result<()> {
     stage.await_status("has not passed a drill")?;
     stage.unmoor(&["drill", node.name()])?;
     deploy_after_drill(stage, |stage| stage.four_volumes().map(drop))?;
-    stage.await_status(" covered ")?;
+    stage.await_status(" covered  ")?;
     cut_power(stage)?;
     await_release(stage)?;
     ensure!(stage.is_fenced()?, "the node is open");
