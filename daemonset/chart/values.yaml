@@ -29,8 +29,9 @@ config:
     stormLimit: 3
   guard:
     enabled: true
-  # An older agent would refuse this key during a rollout, so it is written only when you set it.
+  # An older agent would refuse these keys during a rollout, so each is written only when you set it.
   # fastPath: true
+  # delayScaleDown: false
 
 # -- `text` or `json`. `config.logFormat` overrides it.
 logFormat: text
@@ -106,7 +107,7 @@ sweep:
       memory: 64Mi
 
 controller:
-  # -- Runs `unmoor controller`, which moves the volumes of machines that are off.
+  # -- Runs `unmoor controller`, for `machines` that lose their power, for `clusterApi`, or for both.
   enabled: false
   # -- Its own, for its state and the power credentials. An uninstall leaves it.
   namespace: unmoor-controller
@@ -128,6 +129,14 @@ controller:
   revokingDrivers: []
   # -- The limit on each call of a fence agent.
   callTimeout: 60s
+  # -- Serves the pre-terminate hook of Clusters with the label `unmoor.io/pre-terminate=true`.
+  clusterApi: false
+  # -- Where it may read Secrets, for those Clusters' kubeconfigs. Empty means everywhere.
+  clusterNamespaces: []
+  # -- How long a Machine waits for its node's release.
+  hookTimeout: 10m
+  # -- Lets a Machine go although some data lives only on its node.
+  acceptLocalData: false
   # -- One leads, and the others stand by.
   replicas: 2
   # -- Turn it off where the control plane has no Nodes.

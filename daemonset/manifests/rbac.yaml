@@ -99,6 +99,12 @@ rules:
   - apiGroups: [longhorn.io]
     resources: [nodes]
     verbs: [list, patch]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machines]
+    verbs: [list]
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [vspheremachines]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

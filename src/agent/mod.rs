@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use self::start::{RunMode, Started};
+use crate::cluster::scale_down::delay_while_attached;
 use crate::config::Tuning;
 use crate::daemon::context::{Changes, Context};
 use crate::daemon::ports::Daemon;
@@ -33,7 +34,7 @@ const RETIRED_REST: Duration = Duration::from_secs(60);
 /// To be called while the process has one thread, on a `LocalSet`. [`Options`] cannot say whether
 /// the fast path is wanted, so it is off.
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    run_with(options, Tuning { fast_path: false }).await
+    run_with(options, Tuning { fast_path: false, ..Tuning::default() }).await
 }
 
 pub(crate) async fn run_with(options: Options, tuning: Tuning) -> anyhow::Result<()> {
@@ -92,6 +93,7 @@ async fn serve(context: &Context, mode: &RunMode, health: &Health) -> ! {
         }
         daemon::attend_host(context).await
     };
+    let delays_scale_down = context.tuning.delay_scale_down && !context.settings.dry_run;
     let guarding = async {
         match mode {
             RunMode::Pod(pod) => install::keep(context, pod, &guard_status).await,
@@ -103,6 +105,7 @@ async fn serve(context: &Context, mode: &RunMode, health: &Health) -> ! {
         never = guarding => never,
         never = faults::watch(context) => never,
         never = holders::watch(context) => never,
+        never = delay_while_attached(&context.live, delays_scale_down) => never,
         never = publish::keep_health(context, health, facts) => never,
         never = publish::keep_node(context, facts) => never,
     }

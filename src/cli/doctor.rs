@@ -8,10 +8,11 @@ use serde_json::json;
 use super::controller::{Place, coverage_lines};
 use super::output::{Output, printable, warn_of};
 use super::{Verdict, with_cluster};
-use crate::cluster::Target;
+use crate::cluster::{Target, capi};
+use crate::doctor::machines::HardPowerOff;
 use crate::doctor::suggestions::{Suggestion, suggestions};
 use crate::doctor::survey::{Overrides, Survey};
-use crate::doctor::{self, Finding, Intent};
+use crate::doctor::{self, Intent};
 use crate::model::{Scope, Unmanaged};
 
 const EXAMPLES: &str = "\
@@ -61,22 +62,28 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let (only, overrides) = (args.node.as_deref(), args.rules.into());
     let read = async |client: &_| {
         let surveyed = Survey::read_in_detail(client, only, overrides).await?;
-        anyhow::Ok((surveyed, args.place.coverage(client).await))
+        let cut = capi::cut_without_hook(client, &surveyed.1.machines).await?;
+        anyhow::Ok((surveyed, args.place.coverage(client).await, cut))
     };
-    let ((survey, details), published) = with_cluster(&args.target, None, read)?;
+    let ((survey, details), published, cut) = with_cluster(&args.target, None, read)?;
     let power: Option<BTreeMap<_, _>> =
         published.map(|it| details.uids.iter().map(|(name, uid)| (&**name, it.of(uid))).collect());
     warn_of(&details.unreadable_marks);
     let intent = Intent { permanent: args.permanent, accept_local_data: false };
     let findings = doctor::examine_in_detail(&survey, &details, intent, Timestamp::now());
     let suggestions = suggestions(&survey, &details);
+    let cut = Vec::from_iter(cut.iter().map(HardPowerOff::of));
+    let is_healthy = findings.is_empty() && cut.is_empty();
     let text = || {
-        let found = if findings.is_empty() { "No findings.\n".into() } else { render(&findings) };
+        let found = findings.iter().map(|it| render(&it.headline(), &it.remedy));
+        let found = found.chain(cut.iter().map(|it| render(&it.headline(), &it.remedy)));
+        let found: String = if is_healthy { "No findings.\n".into() } else { found.collect() };
         let power = coverage_lines(power.iter().flatten().map(|(name, it)| (*name, it)));
         let power = power.iter().map(|line| format!("note: {}\n", printable(line)));
         found + &String::from_iter(suggestions.iter().map(suggest).chain(power))
     };
-    let mut json = json!({"findings": findings});
+    let all = findings.iter().map(|it| json!(it)).chain(cut.iter().map(|it| json!(it)));
+    let mut json = json!({"findings": Vec::from_iter(all)});
     if !suggestions.is_empty() {
         json["suggestions"] = json!(suggestions);
     }
@@ -84,14 +91,11 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
         json["power"] = json!(power);
     }
     args.output.print(&json, text)?;
-    Ok(if findings.is_empty() { Verdict::Fine } else { Verdict::FellShort })
+    Ok(if is_healthy { Verdict::Fine } else { Verdict::FellShort })
 }
 
-fn render(findings: &[Finding]) -> String {
-    let two_lines = |finding: &Finding| {
-        format!("{}\n  remedy: {}\n", printable(&finding.headline()), printable(&finding.remedy))
-    };
-    findings.iter().map(two_lines).collect()
+fn render(headline: &str, remedy: &str) -> String {
+    format!("{}\n  remedy: {}\n", printable(headline), printable(remedy))
 }
 
 fn suggest(Suggestion { objects, message, change, .. }: &Suggestion) -> String {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{Verdict, block_on, output};
-use crate::cluster::Target;
 use crate::cluster::uninstall::Uninstall;
+use crate::cluster::{Target, capi};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  unmoor uninstall && kubectl delete -k daemonset/manifests")]
@@ -18,6 +18,9 @@ pub struct Args {
     /// How long to wait for the nodes to clean up
     #[arg(long, default_value = "90s", value_name = "DURATION", value_parser = parse_wait)]
     timeout: Duration,
+    /// Only remove unmoor's pre-terminate hook from Cluster API's Machines
+    #[arg(long, conflicts_with_all = ["namespace", "daemonset", "timeout"])]
+    hooks_only: bool,
     #[command(flatten)]
     target: Target,
 }
@@ -30,8 +33,23 @@ fn parse_wait(text: &str) -> anyhow::Result<Duration> {
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     block_on(async {
+        let client = &args.target.connect().await?;
+        let unhooked = capi::remove_hooks(client).await;
+        match &unhooked {
+            Ok(0) if !args.hooks_only => {}
+            Ok(count) => output::progress(&format!(
+                "removed the hook from {count} Machine(s); a controller that still runs with clusterApi puts it back"
+            )),
+            Err(error) if !args.hooks_only => {
+                output::warn_of(&[format!("Machines may keep a hook: {error}")])
+            }
+            Err(_) => {}
+        }
+        if args.hooks_only {
+            return Ok(unhooked.map(|_| Verdict::Fine)?);
+        }
         let uninstall = Uninstall {
-            client: &args.target.connect().await?,
+            client,
             namespace: &args.namespace,
             daemon_set: &args.daemonset,
             wait: args.timeout,

@@ -1,40 +1,208 @@
 //! Cluster API, in whichever version is served. Where it is not installed, every answer is empty.
 
-use k8s_openapi::api::core::v1::Node;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-use kube::{Api, Client, ResourceExt};
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{ApiError, call, optional, permitted, read};
-use crate::objects::is_name;
+use k8s_openapi::api::core::v1::{Event, Node};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{
+    ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
+};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde_json::{Value, json};
 
-const GROUP: &str = "cluster.x-k8s.io";
+use super::controller::watch::{Change, follow};
+use super::node::ATTEMPTS;
+use super::{ApiError, ErrorKind, call, collect, optional, permitted, read};
+use crate::objects::capi::{GROUP, HOOK, Key, Machine, Reference};
+
 const VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
+const MAX_MESSAGE_BYTES: usize = 1024;
 
-/// The newest that unmoor knows.
-pub async fn served_version(client: &Client) -> Result<Option<&'static str>, ApiError> {
-    for version in VERSIONS {
-        let group = format!("{GROUP}/{version}");
-        let served =
-            optional(call("look for Cluster API", client.list_api_group_resources(&group)).await)?;
-        if served.is_some_and(|it| it.resources.iter().any(|it| it.kind == "Machine")) {
-            return Ok(Some(version));
-        }
-    }
-    Ok(None)
+#[derive(Clone)]
+pub struct ClusterApi {
+    client: Client,
+    version: &'static str,
 }
 
-fn resource(version: &str, kind: &str) -> ApiResource {
-    ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, version, kind))
+impl ClusterApi {
+    /// In the newest version that unmoor knows.
+    pub async fn find(client: &Client) -> Result<Option<Self>, ApiError> {
+        for version in VERSIONS {
+            let group = format!("{GROUP}/{version}");
+            let served = optional(
+                call("look for Cluster API", client.list_api_group_resources(&group)).await,
+            )?;
+            if served.is_some_and(|it| it.resources.iter().any(|it| it.kind == "Machine")) {
+                return Ok(Some(Self { client: client.clone(), version }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn resource(&self, kind: &str) -> ApiResource {
+        ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, self.version, kind))
+    }
+
+    fn all(&self, kind: &str) -> Api<DynamicObject> {
+        Api::all_with(self.client.clone(), &self.resource(kind))
+    }
+
+    fn machines_in(&self, namespace: &str) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), namespace, &self.resource("Machine"))
+    }
+
+    /// `kind` is `Machine` or `Cluster`.
+    pub async fn watch(&self, kind: &str, tell: impl FnMut(Change<DynamicObject>)) -> ! {
+        follow(self.all(kind), "", &format!("{}.{GROUP}", self.resource(kind).plural), tell).await
+    }
+
+    pub async fn machines(
+        &self,
+        wanted: impl Fn(&Machine) -> bool,
+    ) -> Result<Vec<Machine>, ApiError> {
+        let keep = |object| Some(Machine::from(&object)).filter(&wanted);
+        collect(&self.all("Machine"), &ListParams::default(), &format!("machines.{GROUP}"), keep)
+            .await
+    }
+
+    pub async fn machine(&self, key: &Key) -> Result<Option<Machine>, ApiError> {
+        Ok(read(&self.machines_in(&key.namespace), "Machine", &key.name)
+            .await?
+            .as_ref()
+            .map(Machine::from))
+    }
+
+    /// Sets the annotations that `change` makes of this very Machine as it is now; null removes one.
+    /// Says whether it wrote.
+    pub async fn annotate(
+        &self,
+        machine: &Machine,
+        change: impl Fn(&Machine) -> Option<Value>,
+    ) -> Result<bool, ApiError> {
+        let (api, name) = (self.machines_in(&machine.key.namespace), &machine.key.name);
+        let mut attempt = 1;
+        loop {
+            let object = read(&api, "Machine", name)
+                .await?
+                .filter(|it| it.uid().as_ref() == Some(&machine.uid));
+            let Some((object, annotations)) =
+                object.and_then(|it| change(&(&it).into()).map(|to| (it, to)))
+            else {
+                return Ok(false);
+            };
+            let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "annotations": annotations}});
+            let doing = format!("change Machine {}", machine.key);
+            match optional(
+                call(doing, api.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await,
+            ) {
+                Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
+                written => return Ok(written?.is_some()),
+            }
+        }
+    }
+
+    pub async fn record_event(
+        &self,
+        machine: &Machine,
+        reason: &str,
+        is_warning: bool,
+        message: &str,
+    ) -> Result<(), ApiError> {
+        let (Key { namespace, name }, now) = (&machine.key, Some(Time(Timestamp::now())));
+        let mut object = DynamicObject::new(name, &self.resource("Machine")).within(namespace);
+        object.metadata.uid = Some(machine.uid.clone());
+        let event = Event {
+            metadata: ObjectMeta { generate_name: Some("unmoor-".into()), ..ObjectMeta::default() },
+            involved_object: object.object_ref(&self.resource("Machine")),
+            type_: Some(if is_warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(reason.into()),
+            message: Some(message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].into()),
+            first_timestamp: now.clone(),
+            last_timestamp: now,
+            count: Some(1),
+            reporting_component: Some("unmoor-controller".into()),
+            ..Event::default()
+        };
+        let events = Api::namespaced(self.client.clone(), namespace);
+        call("record an event", events.create(&PostParams::default(), &event)).await.map(drop)
+    }
 }
 
 /// The Node's Machine, if this cluster manages itself and the caller may look.
-pub async fn machine_of(client: &Client, node: &Node) -> Result<Option<DynamicObject>, ApiError> {
-    let name =
-        |key: &str| node.annotations().get(&format!("{GROUP}/{key}")).filter(|it| is_name(it));
-    let Some((namespace, name)) = name("cluster-namespace").zip(name("machine")) else {
-        return Ok(None);
+pub async fn machine_of(client: &Client, node: &Node) -> Result<Option<Machine>, ApiError> {
+    let Some(key) = Key::of_nodes_machine(node.annotations()) else { return Ok(None) };
+    let Some(api) = ClusterApi::find(client).await? else { return Ok(None) };
+    Ok(permitted(api.machine(&key).await)?.flatten())
+}
+
+/// None only if its kind is served and there is no such object.
+pub async fn referred(
+    client: &Client,
+    namespace: &str,
+    to: &Reference,
+) -> Result<Option<DynamicObject>, ApiError> {
+    let api = Api::namespaced_with(client.clone(), namespace, &discover(client, to).await?);
+    read(&api, &to.kind, &to.name).await
+}
+
+async fn discover(
+    client: &Client,
+    Reference { group, kind, .. }: &Reference,
+) -> Result<ApiResource, ApiError> {
+    let doing = format!("look for {kind}.{group}");
+    let served = call(&doing, kube::discovery::group(client, group)).await?;
+    let found = served.resources_by_stability().into_iter().find(|(it, _)| it.kind == *kind);
+    found
+        .map(|(it, _)| it)
+        .ok_or_else(|| ApiError::because(ErrorKind::Other, doing, "it is not served"))
+}
+
+/// Takes unmoor's hook off every Machine, paused or not, and says off how many.
+pub async fn remove_hooks(client: &Client) -> Result<usize, ApiError> {
+    let Some(api) = ClusterApi::find(client).await? else { return Ok(0) };
+    let (hooked, mut result) = (api.machines(|machine| machine.has_hook).await?, Ok(()));
+    // One that cannot be changed must not trap the others.
+    for machine in &hooked {
+        result = result.and(api.annotate(machine, |_| Some(json!({HOOK: null}))).await.map(drop));
+    }
+    result.map(|()| hooked.len())
+}
+
+/// Of these nodes, each with the Machine that it names, those whose power would be cut with no
+/// hook before it. Only vSphere's provider says so. It is empty where the caller may not look.
+pub async fn cut_without_hook(
+    client: &Client,
+    nodes: &BTreeMap<String, Key>,
+) -> Result<Vec<Machine>, ApiError> {
+    let look = async {
+        let Some(api) = ClusterApi::find(client).await? else { return Ok(Vec::new()) };
+        let mut machines = api
+            .machines(|it| {
+                !it.has_hook
+                    && it.node.as_ref().and_then(|node| nodes.get(node)) == Some(&it.key)
+                    && it.infrastructure.as_ref().is_some_and(|it| it.kind == "VSphereMachine")
+            })
+            .await?;
+        let Some(kind) = machines.first().and_then(|it| it.infrastructure.as_ref()) else {
+            return Ok(machines);
+        };
+        let all = Api::all_with(client.clone(), &discover(client, kind).await?);
+        let is_hard = |it: &DynamicObject| {
+            it.data["spec"]["powerOffMode"].as_str().is_none_or(|mode| mode == "hard")
+        };
+        let hard = collect(&all, &ListParams::default(), "vspheremachines", |it| {
+            is_hard(&it).then(|| Key::of(&it))
+        })
+        .await?;
+        let hard = BTreeSet::from_iter(hard);
+        let is_cut = |machine: &Machine, it: &Reference| {
+            hard.contains(&Key { name: it.name.clone(), ..machine.key.clone() })
+        };
+        machines.retain(|machine| {
+            machine.infrastructure.as_ref().is_some_and(|it| is_cut(machine, it))
+        });
+        Ok(machines)
     };
-    let Some(version) = served_version(client).await? else { return Ok(None) };
-    let machines = Api::namespaced_with(client.clone(), namespace, &resource(version, "Machine"));
-    Ok(permitted(read(&machines, "Machine", name).await)?.flatten())
+    if nodes.is_empty() { Ok(Vec::new()) } else { Ok(permitted(look.await)?.unwrap_or_default()) }
 }

@@ -21,6 +21,7 @@ pub mod node;
 pub mod operator;
 mod reread;
 mod retry;
+pub mod scale_down;
 pub mod snapshot;
 mod target;
 pub mod token;

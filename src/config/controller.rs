@@ -12,7 +12,7 @@ use crate::model::power::PowerRules;
 /// Enough for an entry for each of 5,000 nodes.
 const MAX_NODES: usize = 200_000;
 const SHARED: [&str; 5] = ["dryRun", "listen", "logFormat", "pods", "faults"];
-const OWN: [&str; 7] = [
+const OWN: [&str; 10] = [
     "powerOff",
     "powerOn",
     "requireDrill",
@@ -20,6 +20,9 @@ const OWN: [&str; 7] = [
     "revokingDrivers",
     "callTimeout",
     "machines",
+    "clusterApi",
+    "hookTimeout",
+    "acceptLocalData",
 ];
 const PORT: u16 = 9848;
 
@@ -28,6 +31,15 @@ pub(crate) struct ControllerConfig {
     pub shared: Settings,
     pub rules: PowerRules,
     pub machines: Vec<Entry>,
+    pub hooks: HookRules,
+}
+
+/// For Cluster API's pre-terminate hook.
+#[derive(Clone, Debug)]
+pub(crate) struct HookRules {
+    pub enabled: bool,
+    pub timeout: Duration,
+    pub accept_local_data: bool,
 }
 
 impl ControllerConfig {
@@ -42,6 +54,11 @@ impl ControllerConfig {
             shared: Settings::default(),
             rules: PowerRules::default(),
             machines: Vec::new(),
+            hooks: HookRules {
+                enabled: false,
+                timeout: Duration::from_mins(10),
+                accept_local_data: false,
+            },
         };
         for (key, written) in file::top_level(&mut draft, origin, text, MAX_NODES) {
             if SHARED.iter().any(|it| key.split('.').next() == Some(it)) {
@@ -61,16 +78,20 @@ impl ControllerConfig {
     fn set(&mut self, key: &str, written: &Value) -> Result<(), String> {
         let text = || value::scalar(written).ok_or("expected one value, not a list or more keys");
         let switch = |to: &mut bool| value::switch(text()?.trim()).map(|it| *to = it);
-        let rules = &mut self.rules;
+        let duration = |to: &mut Duration| {
+            value::duration(text()?.trim(), Duration::from_secs(5)).map(|it| *to = it)
+        };
+        let Self { rules, hooks, .. } = self;
         let set = match key {
             _ if written.is_null() && OWN.contains(&key) => Ok(()),
             "powerOff" => switch(&mut rules.power_off),
             "powerOn" => switch(&mut rules.power_on),
             "requireDrill" => switch(&mut rules.require_drill),
             "outOfService" => switch(&mut rules.out_of_service),
-            "callTimeout" => (text().map_err(String::from))
-                .and_then(|it| value::duration(it.trim(), Duration::from_secs(5)))
-                .map(|it| rules.call_timeout = it),
+            "callTimeout" => duration(&mut rules.call_timeout),
+            "clusterApi" => switch(&mut hooks.enabled),
+            "hookTimeout" => duration(&mut hooks.timeout),
+            "acceptLocalData" => switch(&mut hooks.accept_local_data),
             "revokingDrivers" => (value::list(written).map(|it| rules.revoking_drivers = it))
                 .ok_or("expected a list of CSI drivers' names".into()),
             "machines" => return self.set_machines(written),
@@ -119,8 +140,10 @@ mod tests {
 
     #[test]
     fn the_defaults_power_nothing_off_and_trust_nothing() {
-        let ControllerConfig { rules, shared, machines } = parse("machines:\npowerOff:\n").unwrap();
+        let ControllerConfig { rules, shared, machines, hooks } =
+            parse("machines:\npowerOff:\n").unwrap();
         assert!(!rules.power_off && rules.require_drill && rules.revoking_drivers.is_empty());
+        assert!(!hooks.enabled && !hooks.accept_local_data);
         assert_eq!((shared.listen.port(), machines), (PORT, vec![]));
     }
 

@@ -68,6 +68,8 @@ keys! {
     "guard.enabled", SWITCH, settings.guard.enabled, switch();
     /// In a shutdown, unmount as soon as a pod's containers have exited, ahead of the kubelet
     "fastPath", SWITCH, tuning.fast_path, switch();
+    /// Have cluster-autoscaler wait for the node's attachments before it deletes the machine
+    "delayScaleDown", SWITCH, tuning.delay_scale_down, switch();
 }
 
 impl Key {

@@ -47,11 +47,12 @@ pub struct Settings {
 #[serde(rename_all = "camelCase", default)]
 pub(crate) struct Tuning {
     pub fast_path: bool,
+    pub delay_scale_down: bool,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { fast_path: true }
+        Self { fast_path: true, delay_scale_down: false }
     }
 }
 

@@ -56,6 +56,7 @@ faults:
 guard:
   enabled: false
 fastPath: false
+delayScaleDown: true
 ";
 
 fn every_key() -> Settings {
@@ -82,7 +83,10 @@ fn every_key() -> Settings {
 
 #[test]
 fn each_key_can_come_from_the_file_a_variable_or_a_flag() {
-    let all = Config { settings: every_key(), tuning: Tuning { fast_path: false } };
+    let all = Config {
+        settings: every_key(),
+        tuning: Tuning { fast_path: false, delay_scale_down: true },
+    };
     assert_eq!(load_all(EVERY_KEY.as_bytes(), &[], &[]).unwrap(), all);
     assert_eq!(load_all(all.to_yaml().as_bytes(), &[], &[]).unwrap(), all);
     assert!(!all.settings.to_yaml().contains("fastPath"), "a released guard would refuse it");

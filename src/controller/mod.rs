@@ -1,10 +1,12 @@
-//! `unmoor controller`: an optional Deployment for what no agent can do.
+//! `unmoor controller`: an optional Deployment for what no agent can do. It has two parts, power
+//! control and Cluster API's hook, and runs with either.
 //!
 //! Every replica watches. Only the leader acts, and one that loses the lead ends.
 
 mod coverage;
 mod fence;
 mod fleet;
+mod machines;
 pub mod power;
 mod site;
 
@@ -70,7 +72,7 @@ pub(crate) async fn run(
     health.note("dry-run", config.rules.dry_run.then(|| "nothing is powered or moved".into()));
     info!(version = env!("CARGO_PKG_VERSION"), identity, "controller starting");
 
-    let fleet = Fleet::new(replica.clone());
+    let (fleet, has_power) = (Fleet::new(replica.clone()), !config.machines.is_empty());
     let mut election = Election::new(client.clone(), namespace, identity.clone());
     let lead = async {
         let mut problem_log = LogOnce::default();
@@ -83,12 +85,13 @@ pub(crate) async fn run(
         metrics.set_leader();
         tokio::select! {
             why = election.lost() => why,
-            never = fleet.lead() => never,
+            never = fleet.lead(), if has_power => never,
+            never = machines::lead(&replica) => never,
         }
     };
     let lost = tokio::select! {
         why = lead => Some(why),
-        never = fleet.watch() => never,
+        never = fleet.watch(), if has_power => never,
         _ = signals.next() => None,
     };
     if let Some(why) = lost {
@@ -103,8 +106,10 @@ pub(crate) async fn run(
 /// Holds the entries against what their agents say of themselves, and contacts no machine. To an
 /// agent, an unknown option is only worth a warning.
 pub(crate) async fn check(config: &ControllerConfig) -> anyhow::Result<()> {
-    if config.machines.is_empty() {
-        bail!("machines: there is no entry, so the controller has nothing to do; add one");
+    if config.machines.is_empty() && !config.hooks.enabled {
+        bail!(
+            "machines: there is no entry, so the controller has nothing to do; add one, or set clusterApi"
+        );
     }
     let mut known = std::collections::BTreeMap::new();
     for (index, entry) in config.machines.iter().enumerate() {

@@ -183,11 +183,7 @@ impl Cluster for Site {
     async fn is_being_deleted(&self) -> Result<bool, Failure> {
         let node = self.object().await?;
         let machine = capi::machine_of(&self.client, &node).await?;
-        Ok(machine
-            .map(|it| it.metadata)
-            .iter()
-            .chain([&node.metadata])
-            .any(|it| it.deletion_timestamp.is_some()))
+        Ok(node.metadata.deletion_timestamp.is_some() || machine.is_some_and(|it| it.is_deleting))
     }
 
     fn drill_obstacle(&self) -> Option<String> {

@@ -37,6 +37,7 @@ pub async fn clear_node(context: &Context) {
             marks.reopen();
         }
         marks.annotations.remove(marks::STATUS);
+        marks.annotations.remove(marks::DELAY_SCALE_DOWN);
     });
     let answer = timeout(NODE_LIMIT, clear).await.ok().context("no answer");
     let cleared = answer.and_then(|node| Ok(node.map(drop)?));

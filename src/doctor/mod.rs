@@ -4,6 +4,7 @@
 
 mod budgets;
 mod finding;
+pub(crate) mod machines;
 mod nodes;
 pub(crate) mod placement;
 mod pods;

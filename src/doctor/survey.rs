@@ -9,7 +9,7 @@ use super::placement::{Candidates, PodConstraints};
 use crate::model::{self, PodRules, PodUid, Scope, Snapshot, Unmanaged, marks, systems};
 use crate::objects::attachment::Attachment;
 use crate::objects::budget::Budget;
-use crate::objects::{convert, longhorn, node};
+use crate::objects::{capi, convert, longhorn, node};
 
 #[derive(Debug, Default)]
 pub struct Survey {
@@ -82,6 +82,8 @@ pub(crate) struct Details {
     pub unreadable_marks: Vec<String>,
     /// Of the subjects, by name.
     pub uids: BTreeMap<String, String>,
+    /// By subject, the Machine of Cluster API that it names.
+    pub machines: BTreeMap<String, capi::Key>,
     /// By node, its kubelet's `nodeStatusUpdateFrequency` as its agent says.
     pub status_seconds: BTreeMap<String, u64>,
 }

@@ -30,6 +30,8 @@ pub(crate) const DATA_PODS: &str = "unmoor.io/data-pods";
 /// A word from the controller, which a live agent or guard copies to [`ANSWER`].
 pub(crate) const QUESTION: &str = "unmoor.io/question";
 pub(crate) const ANSWER: &str = "unmoor.io/answer";
+/// While it stands, cluster-autoscaler waits before it deletes the machine.
+pub(crate) const DELAY_SCALE_DOWN: &str = "delay-deletion.cluster-autoscaler.kubernetes.io/unmoor";
 /// Holds the UID of a DaemonSet that is being uninstalled.
 pub const RETIRE: &str = "unmoor.io/retire";
 /// A Node label; `true` keeps unmoor off the node.

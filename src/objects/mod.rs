@@ -2,6 +2,7 @@
 
 pub mod attachment;
 pub mod budget;
+pub mod capi;
 pub mod convert;
 pub mod longhorn;
 pub mod node;

@@ -126,6 +126,19 @@ pub(crate) async fn plan(
     Ok(Plan::of(&snapshot, &planner.selection).staged(&snapshot, policy, &Observed::default()))
 }
 
+/// The data that lives only on the node, and that the order does not accept.
+pub(crate) async fn unaccepted_data(
+    client: &Client,
+    order: &Order,
+    choices: &Choices,
+) -> Result<Blockers, ApiError> {
+    let preflight = Preflight::read(client, order).await?;
+    let data = preflight.data(order, choices);
+    let mut at_risk = data.at_risk(&preflight.longhorn);
+    at_risk.retain(|object, _| !data.is_accepted(object));
+    Ok(at_risk)
+}
+
 pub async fn release(
     client: &Client,
     order: &Order,

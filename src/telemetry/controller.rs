@@ -14,6 +14,7 @@ use crate::model::record::Outcome;
 pub struct ControllerMetrics {
     leader: Gauge,
     nodes: Labelled<Gauge>,
+    machines: Labelled<Gauge>,
     releases: Labelled<Counter>,
     calls: Labelled<Counter>,
     registry: Arc<Registry>,
@@ -26,6 +27,11 @@ impl Default for ControllerMetrics {
         let metrics = Self {
             leader: add(to, "leader", "1 if this replica leads"),
             nodes: add(to, "nodes", "Nodes in each state, as the leader sees them"),
+            machines: add(
+                to,
+                "machines",
+                "Cluster API's Machines that have the hook, and that wait for it",
+            ),
             releases: add(to, "releases", "Releases of machines that were off"),
             calls: add(to, "fence_calls", "Calls of a fence agent"),
             registry: Arc::new(registry),
@@ -50,6 +56,10 @@ impl ControllerMetrics {
 
     pub fn set_nodes(&self, state: &'static str, count: usize) {
         self.nodes.get_or_create(&vec![("state", state)]).set(gauge_value(count));
+    }
+
+    pub fn set_machines(&self, state: &'static str, count: usize) {
+        self.machines.get_or_create(&vec![("state", state)]).set(gauge_value(count));
     }
 
     pub(crate) fn count_release(&self, outcome: Outcome) {

@@ -2,6 +2,7 @@
 
 pub mod brakes;
 pub mod heartbeats;
+pub(crate) mod hook;
 pub mod kubelet_down;
 pub(crate) mod power_off;
 pub mod read_only;

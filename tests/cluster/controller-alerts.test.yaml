@@ -13,6 +13,8 @@ tests:
       - { series: 'unmoor_controller_nodes{state="uncovered"}', values: 1x100 }
       - { series: 'unmoor_controller_nodes{state="held"}', values: 0x9 1x2 0x18 1x70 }
       - { series: 'unmoor_controller_nodes{state="switched-off"}', values: 1x12 0x18 1x70 }
+      - { series: 'unmoor_controller_machines{state="hooked"}', values: 4x100 }
+      - { series: 'unmoor_controller_machines{state="waiting"}', values: 1x12 0x18 1x70 }
       - { series: 'unmoor_controller_releases_total{outcome="released"}', values: 0x5 1x95 }
       - { series: 'unmoor_controller_releases_total{outcome="incomplete"}', values: 0x70 1x30 }
     promql_expr_test:
@@ -27,3 +29,4 @@ tests:
           - { labels: '{alertname="UnmoorSilentNodeHeld"}', value: 1 }
           - { labels: '{alertname="UnmoorMachineStillOff"}', value: 1 }
           - { labels: '{alertname="UnmoorControllerFellShort"}', value: 1 }
+          - { labels: '{alertname="UnmoorMachineWaits"}', value: 1 }

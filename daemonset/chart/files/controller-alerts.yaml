@@ -41,3 +41,11 @@ groups:
         annotations:
           summary: "The release of a machine that was off left volumes behind."
           description: "`unmoor status` shows the node, and `unmoor status NODE` each volume."
+      - alert: UnmoorMachineWaits
+        expr: unmoor_controller_machines{state="waiting"} > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The deletion of {{ $value }} Machines waits for unmoor's hook."
+          description: "Their annotation unmoor.io/pre-terminate-status says for what."

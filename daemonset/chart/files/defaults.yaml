@@ -74,6 +74,10 @@ controller:
   outOfService: false
   revokingDrivers: []
   callTimeout: 60s
+  clusterApi: false
+  clusterNamespaces: []
+  hookTimeout: 10m
+  acceptLocalData: false
   replicas: 2
   onControlPlane: true
   nodeSelector: {}

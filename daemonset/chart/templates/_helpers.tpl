@@ -149,3 +149,29 @@ roleRef:
   kind: {{ index . 0 }}
   name: {{ index . 1 }}
 {{- end }}
+
+{{/* The spec of a pod that cleans up. Takes the root context, its account and its arguments. */}}
+{{- define "unmoor.uninstallPod" -}}
+{{- $root := first . -}}
+serviceAccountName: {{ index . 1 }}
+{{- include "unmoor.podSpec" $root | nindent 0 }}
+restartPolicy: Never
+hostNetwork: {{ $root.Values.uninstallHook.hostNetwork }}
+nodeSelector:
+  kubernetes.io/os: linux
+# Not every taint: that would let it be placed on a dead node.
+tolerations:
+  - {key: unmoor.io/releasing, operator: Exists}
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+containers:
+  - name: uninstall
+    {{- include "unmoor.image" $root | nindent 4 }}
+    command: [/unmoor]
+    args: {{ last . | toJson }}
+    resources:
+      requests:
+        cpu: 10m
+        memory: 64Mi
+    {{- include "unmoor.unprivileged" $root | nindent 4 }}
+    terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}

@@ -5,7 +5,7 @@
 {{- end }}
 
 {{- define "unmoor.controllerConfig" -}}
-{{- $config := pick .Values.controller "powerOff" "powerOn" "requireDrill" "outOfService" "revokingDrivers" "callTimeout" "machines" -}}
+{{- $config := pick .Values.controller "powerOff" "powerOn" "requireDrill" "outOfService" "revokingDrivers" "callTimeout" "machines" "clusterApi" "hookTimeout" "acceptLocalData" -}}
 {{- $_ := set $config "dryRun" (or .Values.controller.dryRun (eq (toString .Values.config.dryRun) "true")) -}}
 {{- $_ := set $config "listen" (printf "0.0.0.0:%d" (int .Values.controller.port)) -}}
 {{- $_ := set $config "logFormat" (.Values.config.logFormat | default .Values.logFormat) -}}
@@ -19,8 +19,8 @@
 {{- if has $controller.namespace (list .Release.Namespace "default") }}
 {{- fail "controller.namespace holds the power credentials, so it must be one in which no agent has a role" }}
 {{- end }}
-{{- if not $controller.machines }}
-{{- fail "controller.enabled does nothing without controller.machines: add an entry" }}
+{{- if not (or $controller.machines $controller.clusterApi) }}
+{{- fail "controller.enabled does nothing without an entry in controller.machines, or controller.clusterApi" }}
 {{- end }}
 {{- range $index, $entry := $controller.machines }}
 {{- range $key, $_ := $entry.options }}
@@ -46,6 +46,22 @@ kind: Namespace
 apiVersion: v1
 kind: ServiceAccount
 {{ include "unmoor.controllerMetadata" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "unmoor.controllerMetadata" . }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, create, update, delete]
+{{- $bindings := list (list "Role" "unmoor-controller" $controller.namespace) }}
+{{- if $controller.machines }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -84,27 +100,14 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-{{ include "unmoor.controllerMetadata" . }}
-rules:
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [get, list, watch, create, patch]
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [get]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [get, list, create, update, delete]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
 {{ include "unmoor.clusterMetadata" (list . "unmoor-controller") }}
   namespace: kube-node-lease
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, list, watch]
-{{- $bindings := list (list "ClusterRole" "unmoor-controller" "") (list "Role" "unmoor-controller" $controller.namespace) (list "Role" "unmoor-controller" "kube-node-lease") (list "Role" "unmoor-events" "default") }}
+{{- $bindings = concat $bindings (list (list "ClusterRole" "unmoor-controller" "") (list "Role" "unmoor-controller" "kube-node-lease") (list "Role" "unmoor-events" "default")) }}
+{{- end }}
 {{- range $bindings }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

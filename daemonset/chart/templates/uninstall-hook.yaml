@@ -62,25 +62,5 @@ spec:
         app.kubernetes.io/name: unmoor-uninstall
         {{- include "unmoor.labels" . | nindent 8 }}
     spec:
-      serviceAccountName: unmoor-uninstall
-      {{- include "unmoor.podSpec" . | nindent 6 }}
-      restartPolicy: Never
-      hostNetwork: {{ .Values.uninstallHook.hostNetwork }}
-      nodeSelector:
-        kubernetes.io/os: linux
-      # Not every taint: that would let it be placed on a dead node.
-      tolerations:
-        - {key: unmoor.io/releasing, operator: Exists}
-        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-      containers:
-        - name: uninstall
-          {{- include "unmoor.image" . | nindent 10 }}
-          command: [/unmoor]
-          args: [uninstall, --namespace, {{ quote .Release.Namespace }}, --daemonset, unmoor]
-          resources:
-            requests:
-              cpu: 10m
-              memory: 64Mi
-          {{- include "unmoor.unprivileged" . | nindent 10 }}
-          terminationMessagePolicy: FallbackToLogsOnError
+      {{- include "unmoor.uninstallPod" (list . "unmoor-uninstall" (list "uninstall" "--namespace" .Release.Namespace "--daemonset" "unmoor")) | nindent 6 }}
 {{- end }}

@@ -3,8 +3,10 @@
 pub mod coverage;
 pub mod election;
 pub mod fencing;
+pub mod leftovers;
 pub mod state;
 pub mod watch;
+pub mod workload;
 
 use std::collections::BTreeMap;
 

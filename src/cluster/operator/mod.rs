@@ -15,13 +15,13 @@ mod volumes;
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::ListParams;
 use kube::core::PartialObjectMeta;
 use kube::{Api, Client, ResourceExt};
 
 use self::eviction::EvictionAnswer;
-use super::{ApiError, call, for_each, node, optional};
+use super::{ApiError, call, for_each, node, optional, snapshot};
 use crate::plan::PodPlan;
 
 #[doc(hidden)]
@@ -40,6 +40,12 @@ pub async fn node_names(client: &Client) -> Result<BTreeSet<String>, ApiError> {
 
 pub async fn node_exists(client: &Client, name: &str) -> Result<bool, ApiError> {
     Ok(optional(node::get(client, name).await)?.is_some())
+}
+
+pub(crate) async fn has_pods(client: &Client, node: &str) -> Result<bool, ApiError> {
+    let on_node = ListParams::default().fields(&snapshot::on_node(node)).match_any();
+    let pods = Api::<PartialObjectMeta<Pod>>::all(client.clone());
+    Ok(!call(format!("list the pods of node {node}"), pods.list(&on_node)).await?.items.is_empty())
 }
 
 /// The kubelet's heartbeat.

@@ -21,6 +21,7 @@ use crate::doctor::survey::{Details, Overrides, PodStates, Survey, SurveyedNode}
 use crate::model::{Scope, marks};
 use crate::objects::attachment::Attachment;
 use crate::objects::budget::{Budget, holds_unready_pods};
+use crate::objects::capi;
 use crate::objects::convert::{self, Draft};
 
 /// A pod whose claims have not been followed yet.
@@ -61,6 +62,8 @@ impl Survey {
             if is_subject(&name) {
                 details.unreadable_marks.extend(node::unreadable_marks(node));
                 details.uids.insert(name.clone(), node.uid().unwrap_or_default());
+                let machine = capi::Key::of_nodes_machine(node.annotations());
+                details.machines.extend(machine.map(|it| (name.clone(), it)));
                 survey.subjects.insert(name, SurveyedNode::of(node, overrides));
             }
         };

@@ -83,6 +83,7 @@ fn the_metrics_are_documented_and_well_formed() {
     metrics.observe_release(&serde_json::from_str(record).unwrap());
     let controller = unmoor::telemetry::ControllerMetrics::default();
     controller.set_nodes("covered", 1);
+    controller.set_machines("hooked", 1);
     let page = metrics.render() + &controller.render();
     let served = page.lines().filter_map(|line| line.strip_prefix("# TYPE "));
     let documented = table("docs/monitoring.md", "| Metric |");

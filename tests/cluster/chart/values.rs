@@ -29,7 +29,7 @@ fn refusal(value: &str) -> String {
 #[test]
 fn the_defaults_are_those_of_the_binary() {
     let mut defaults = json!(Settings::default());
-    defaults["fastPath"] = json!(true);
+    (defaults["fastPath"], defaults["delayScaleDown"]) = (json!(true), json!(false));
     assert_eq!(effective(&render(&[])), defaults);
     assert_eq!(effective(&render(&["config.fastPath=false"]))["fastPath"], false);
 }
@@ -90,6 +90,7 @@ fn values_as_people_write_them_reach_the_agent() {
             "config.kubeletDir=/data/kubelet/",
             "config.listen=localhost:9000",
             "config.fastPath=false",
+            "config.delayScaleDown=true",
             "logFormat=json",
         ],
     );
@@ -98,7 +99,7 @@ fn values_as_people_write_them_reach_the_agent() {
         kubeletDir: /data/kubelet, shutdown: {timeout: 90s}, \
         faults: {hungAfter: 120s, kubeletDownAfter: never, budgetWait: 0s, maxPerHour: 1000}}";
     let mut expected = json!(Settings::from_yaml(expected).unwrap());
-    expected["fastPath"] = json!(false);
+    (expected["fastPath"], expected["delayScaleDown"]) = (json!(false), json!(true));
     assert_eq!(effective(&objects), expected);
 
     let (pod, container) = (agent_pod(&objects), &agent_pod(&objects)["containers"][0]);

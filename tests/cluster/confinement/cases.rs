@@ -142,6 +142,16 @@ fn nodes() -> Vec<Case> {
         patch(NODE, annotate("unmoor.io/status", json!("x")), Allowed),
         patch(NODE, annotate("unmoor.io/last-release", json!("x")), Allowed),
         patch(NODE, annotate("unmoor.io/answer", json!("x")), Allowed),
+        patch(
+            NODE,
+            annotate("delay-deletion.cluster-autoscaler.kubernetes.io/unmoor", json!("x")),
+            Allowed,
+        ),
+        patch(
+            NODE,
+            annotate("delay-deletion.cluster-autoscaler.kubernetes.io/other", json!("x")),
+            Denied("own annotations"),
+        ),
         patch(NODE, annotate("unmoor.io/question", json!("x")), Denied("own annotations")),
         patch(NODE, annotate("unmoor.io/release-request", Value::Null), Allowed),
         patch(NODE_STATUS, condition("UnmoorArmed", "True"), Allowed),

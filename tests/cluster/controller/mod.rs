@@ -1,5 +1,6 @@
 //! The controller as the chart configures it and with the chart's permissions, but as a plain process.
 
+mod machines;
 mod power;
 
 use std::net::TcpListener;

@@ -32,7 +32,8 @@ fn every_flag_and_check_is_documented() {
         let own: BTreeSet<_> = flags.filter(|flag| !common.contains(flag)).collect();
         assert_eq!(first_cells(name, "| Flag |"), own, "{name}");
     }
-    let checks = Check::value_variants().iter().map(|check| check.name()).collect();
+    let checks = Check::value_variants().iter().map(|check| check.name());
+    let checks = checks.chain(["hard-power-off".into()]).collect();
     assert_eq!(first_cells("doctor", "| Check |"), checks);
 }
 

@@ -29,6 +29,10 @@ impl Api {
         Ok(Self { client, runtime })
     }
 
+    pub fn block_on<T>(&self, work: impl AsyncFnOnce(&kube::Client) -> T) -> T {
+        self.runtime.block_on(work(&self.client))
+    }
+
     pub fn get(&self, path: &str) -> Result<Value> {
         self.find(path)?.with_context(|| format!("{path} does not exist"))
     }

@@ -13,6 +13,7 @@
 //! ```
 
 mod bmc;
+mod cluster_api;
 mod flags;
 mod kubeconfig;
 mod pki;
@@ -21,6 +22,7 @@ pub mod process;
 pub mod tools;
 
 pub use bmc::{Bmc, Chassis};
+pub use cluster_api::ClusterApi;
 pub use kubeconfig::client_from;
 pub use plane::{Component, ControlPlane, Options, SERVICE_ADDRESS};
 pub use tools::{Kubernetes, Tool};

@@ -34,6 +34,7 @@ pub struct Tool {
 
 impl Tool {
     pub const ACTIONLINT: Self = Self::conda("actionlint", "actionlint");
+    pub const ANSIBLE: Self = Self::pypi("ansible-playbook", "ansible-core==2.19.*");
     pub const BUILDAH: Self = Self::debian("buildah", "buildah");
     pub const CARGO_DENY: Self = Self::conda("cargo-deny", "cargo-deny");
     pub const DEBUGFS: Self = Self::debian("debugfs", "e2fsprogs");

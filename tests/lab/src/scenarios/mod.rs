@@ -3,6 +3,7 @@
 mod broken;
 mod fast_path;
 mod hosts;
+mod machines;
 mod operating;
 mod power;
 mod real_nodes;
@@ -47,6 +48,7 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         .chain(real_nodes::ALL)
         .chain(workloads::ALL)
         .chain(power::ALL)
+        .chain(machines::ALL)
 }
 
 pub fn find(name: &str) -> Result<&'static Scenario> {

@@ -10,7 +10,7 @@ use crate::api::text;
 use crate::cluster::Order;
 use crate::journal::Fact;
 use crate::stacks::Storage;
-use crate::stage::{PowerControl, Stage};
+use crate::stage::{Controller, Stage};
 use crate::worker::Worker;
 
 pub const ALL: &[Scenario] = &[
@@ -37,7 +37,7 @@ pub fn cut_power(stage: &mut Stage) -> Result<()> {
     Order::CutPower(stage.node).send()
 }
 
-fn one_volume(stage: &mut Stage, values: &[&str]) -> Result<PowerControl> {
+fn one_volume(stage: &mut Stage, values: &[&str]) -> Result<Controller> {
     stage.one_volume()?;
     stage.ready_with_power(values, identity)
 }
@@ -56,7 +56,7 @@ fn await_return(stage: &mut Stage) -> Result<()> {
     stage.await_no_leftovers()
 }
 
-fn was_ordered(power: &PowerControl, worker: Worker, expected: &[&str]) -> Result<()> {
+fn was_ordered(power: &Controller, worker: Worker, expected: &[&str]) -> Result<()> {
     let orders = power.bmc(worker).orders();
     ensure!(orders == expected, "the BMC of {worker} was told {orders:?}, and not {expected:?}");
     Ok(())
@@ -124,7 +124,7 @@ fn panic(stage: &mut Stage) -> Result<()> {
     stage.go_down(PANIC)
 }
 
-fn await_power_cycle(stage: &mut Stage, power: &PowerControl) -> Result<()> {
+fn await_power_cycle(stage: &mut Stage, power: &Controller) -> Result<()> {
     await_release(stage)?;
     await_return(stage)?;
     was_ordered(power, stage.node, &["off", "on"])?;

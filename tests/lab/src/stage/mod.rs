@@ -3,12 +3,12 @@
 //! The worker that the last scenario left standing is the next to be broken, so its pods start
 //! while the other one boots.
 
+mod controller;
 mod database;
 mod install;
 mod network;
 mod newer;
 mod observe;
-mod power;
 mod tuning;
 mod verdict;
 pub mod workload;
@@ -20,7 +20,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use unmoor_lab_control::tools::cache_dir;
 
-pub use self::power::PowerControl;
+pub use self::controller::Controller;
 pub use self::verdict::{Figures, uphold};
 use crate::api::{ATTACHMENTS, Api, NAMESPACES, PODS, VOLUMES, is, name, text};
 use crate::cluster::{Backend, Order};
@@ -265,7 +265,7 @@ fn reset(api: &Api) -> Result<Worker> {
         }
     }
     remove_spare(api)?;
-    power::forget(api)?;
+    controller::forget(api)?;
     for namespace in api.list(&format!("{NAMESPACES}?labelSelector=lab"))? {
         let namespace = name(&namespace);
         // The stubborn ones would take their whole grace.

@@ -23,7 +23,7 @@ const BMC_PORT: u16 = 9623;
 const HTTP_PORT: usize = 9848;
 
 /// All of it ends when this is dropped.
-pub struct PowerControl {
+pub struct Controller {
     bmcs: Vec<Bmc>,
     replicas: [Option<Daemon>; 2],
     program: std::path::PathBuf,
@@ -43,12 +43,9 @@ impl Stage<'_> {
         &mut self,
         values: &[&str],
         wired: fn(Worker) -> Worker,
-    ) -> Result<PowerControl> {
+    ) -> Result<Controller> {
         let lab = std::env::current_exe()?;
-        let (mut bmcs, mut all) = (
-            Vec::new(),
-            vec!["controller.enabled=true".to_owned(), "controller.replicas=0".into()],
-        );
+        let (mut bmcs, mut all) = (Vec::new(), Vec::new());
         for worker in Worker::ALL {
             let order = |what: &str| format!("'{}' power {worker} {what}", lab.display());
             // A boot begins with a check of the disk, which takes longer than a BMC may.
@@ -62,21 +59,29 @@ impl Stage<'_> {
             )?);
             all.extend(Bmc::entry(worker as usize, worker.name(), BMC_PORT + wired(worker) as u16));
         }
-        self.ready(&Vec::from_iter(all.iter().map(String::as_str).chain(values.iter().copied())))?;
+        let values = Vec::from_iter(all.iter().map(String::as_str).chain(values.iter().copied()));
+        let mut power = self.ready_with_controller(&values)?;
+        power.bmcs = bmcs;
         self.api.apply(&json!({
             "apiVersion": "v1",
             "kind": "Secret",
             "metadata": {"name": "bmc", "namespace": NAMESPACE},
             "stringData": {"username": Bmc::USER, "password": Bmc::PASSWORD},
         }))?;
-        self.write_controller_files()?;
-        let mut power =
-            PowerControl { bmcs, replicas: [None, None], program: self.lab.unmoor.binary.clone() };
-        power.revive()?;
-        self.wait("a leader", |_| power.leader())?;
         // Until both replicas have heard both kubelets, they would take a silence for a cold start.
         self.hold(12.0, |_| power.revive())?;
         Ok(power)
+    }
+
+    /// As [`Self::ready`], with the controller and no BMC.
+    pub fn ready_with_controller(&mut self, values: &[&str]) -> Result<Controller> {
+        self.ready(&[&["controller.enabled=true", "controller.replicas=0"], values].concat())?;
+        self.write_controller_files()?;
+        let program = self.lab.unmoor.binary.clone();
+        let mut controller = Controller { bmcs: Vec::new(), replicas: [None, None], program };
+        controller.revive()?;
+        self.wait("a leader", |_| controller.leader())?;
+        Ok(controller)
     }
 
     fn write_controller_files(&self) -> Result<()> {
@@ -108,7 +113,7 @@ impl Stage<'_> {
     }
 }
 
-impl PowerControl {
+impl Controller {
     pub fn bmc(&self, worker: Worker) -> &Bmc {
         &self.bmcs[worker as usize]
     }

@@ -1,0 +1,66 @@
+//! A ConfigMap for each Machine that was let go with something attached. It outlives the Machine.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::{Api, Client};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::cluster::{ApiError, call, collect, optional};
+use crate::model::marks::FORMAT;
+use crate::objects::capi::{Key, Reference};
+
+const LABEL: &str = "unmoor.io/machine-uid";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Leftover {
+    pub machine: Key,
+    pub uid: String,
+    pub cluster: Key,
+    pub node: String,
+    pub infrastructure: Reference,
+    /// Seconds since 1970. A later attachment under the node's name may be another machine's.
+    pub let_go_at: i64,
+}
+
+pub struct Leftovers(Api<ConfigMap>);
+
+impl Leftovers {
+    pub fn new(client: Client, namespace: &str) -> Self {
+        Self(Api::namespaced(client, namespace))
+    }
+
+    /// One of another format is left to the version that wrote it.
+    pub async fn list(&self) -> Result<Vec<Leftover>, ApiError> {
+        let parse = |object: ConfigMap| {
+            let data = object.data.filter(|it| it.get("version") == Some(&FORMAT.to_string()))?;
+            serde_json::from_str(data.get("leftover")?).ok()
+        };
+        collect(&self.0, &ListParams::default().labels(LABEL), "ConfigMaps", parse).await
+    }
+
+    pub async fn note(&self, leftover: &Leftover) -> Result<(), ApiError> {
+        let name = name(leftover);
+        let object = Patch::Apply(json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": name, "labels": {LABEL: leftover.uid}},
+            "data": {"version": FORMAT.to_string(), "leftover": json!(leftover).to_string()},
+        }));
+        let params = PatchParams::apply("unmoor-controller").force();
+        call(format!("write ConfigMap {name}"), self.0.patch(&name, &params, &object))
+            .await
+            .map(drop)
+    }
+
+    pub async fn forget(&self, leftover: &Leftover) -> Result<(), ApiError> {
+        let (name, params) = (name(leftover), DeleteParams::default());
+        optional(call(format!("delete ConfigMap {name}"), self.0.delete(&name, &params)).await)
+            .map(drop)
+    }
+}
+
+fn name(leftover: &Leftover) -> String {
+    format!("machine-{}", leftover.uid)
+}

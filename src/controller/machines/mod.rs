@@ -1,0 +1,236 @@
+//! Cluster API's pre-terminate hook: put on ahead of time, served, and always taken off again.
+//!
+//! Each Machine has a task of its own, so a workload cluster that is away holds up no other.
+
+mod afterwards;
+mod release;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use kube::core::DynamicObject;
+use serde_json::json;
+use tokio::sync::{Notify, Semaphore};
+use tokio::task::spawn_local;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{info, warn};
+
+use super::Replica;
+use crate::cluster::ApiError;
+use crate::cluster::capi::{self, ClusterApi};
+use crate::cluster::controller::leftovers::{Leftover, Leftovers};
+use crate::cluster::controller::watch::Change;
+use crate::daemon::context::LogOnce;
+use crate::daemon::warn_of;
+use crate::model::backoff::Backoff;
+use crate::objects::capi::{Cluster, HOOK, Key, Machine};
+use crate::trigger::hook::{Duty, duty};
+
+const TICK: Duration = Duration::from_millis(500);
+const RETRY: Backoff = Backoff::millis(1000, 30_000);
+const WRITES_AT_ONCE: usize = 8;
+const CHECK: &str = "cluster-api";
+
+#[derive(derive_more::Deref)]
+struct Hooks {
+    #[deref]
+    replica: Rc<Replica>,
+    api: ClusterApi,
+    machines: Listed<Machine>,
+    clusters: Listed<Cluster>,
+    store: Leftovers,
+    /// By the Machine's UID.
+    leftovers: RefCell<BTreeMap<String, Leftover>>,
+    writes: Semaphore,
+}
+
+/// All objects of a kind, once they have been listed.
+#[derive(Default)]
+struct Listed<T> {
+    objects: RefCell<BTreeMap<Key, T>>,
+    is_whole: Cell<bool>,
+}
+
+/// For the leader.
+pub(super) async fn lead(replica: &Rc<Replica>) -> ! {
+    if !replica.config.hooks.enabled {
+        // It was on, perhaps. Without the right to look, it was not.
+        match capi::remove_hooks(&replica.client).await {
+            Ok(count @ 1..) => info!("clusterApi is off; removed the hook from {count} Machine(s)"),
+            Err(error) if !error.is_forbidden() => warn!("{error}"),
+            _ => {}
+        }
+        match std::future::pending::<std::convert::Infallible>().await {}
+    }
+    let (mut problem_log, mut failures) = (LogOnce::default(), 0);
+    loop {
+        let problem = match serve(replica).await {
+            Ok(()) => "Cluster API is not served in v1beta1 or v1beta2; install it, or turn clusterApi off".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        replica.health.set(CHECK, Err(problem.clone()));
+        problem_log.note(Err(problem));
+        failures += 1;
+        sleep(RETRY.after(failures)).await;
+    }
+}
+
+/// Returns if the version that it found is not served, as after an upgrade.
+async fn serve(replica: &Rc<Replica>) -> Result<(), ApiError> {
+    let Some(api) = ClusterApi::find(&replica.client).await? else { return Ok(()) };
+    let store = Leftovers::new(replica.client.clone(), &replica.namespace);
+    let leftovers = store.list().await?.into_iter().map(|it| (it.uid.clone(), it)).collect();
+    let hooks = &Rc::new(Hooks {
+        replica: replica.clone(),
+        api,
+        machines: Listed::default(),
+        clusters: Listed::default(),
+        store,
+        leftovers: RefCell::new(leftovers),
+        writes: Semaphore::new(WRITES_AT_ONCE),
+    });
+    let unserved = Notify::new();
+    tokio::select! {
+        never = hooks.follow("Machine", &hooks.machines, &unserved) => never,
+        never = hooks.follow("Cluster", &hooks.clusters, &unserved) => never,
+        never = hooks.attend() => never,
+        () = unserved.notified() => Ok(()),
+    }
+}
+
+impl Hooks {
+    async fn follow<T: for<'a> From<&'a DynamicObject>>(
+        &self,
+        kind: &str,
+        into: &Listed<T>,
+        unserved: &Notify,
+    ) -> ! {
+        let mut problem_log = LogOnce::default();
+        let tell = |change| match change {
+            Change::Put(object) => {
+                _ = into.objects.borrow_mut().insert(Key::of(&object), T::from(&object))
+            }
+            Change::Gone(object) => _ = into.objects.borrow_mut().remove(&Key::of(&object)),
+            Change::Listed => into.is_whole.set(true),
+            Change::Restart(error) => {
+                into.is_whole.set(false);
+                into.objects.borrow_mut().clear();
+                if let Some(error) = error {
+                    self.health.set(CHECK, Err(error.to_string()));
+                    problem_log.note(Err(&error));
+                    if error.is_not_found() {
+                        unserved.notify_one();
+                    }
+                }
+            }
+        };
+        self.api.watch(kind, tell).await
+    }
+
+    fn is_synced(&self) -> bool {
+        self.machines.is_whole.get() && self.clusters.is_whole.get()
+    }
+
+    /// A task ends when its duty changes: a Machine that is paused or accepted is seen to at once.
+    async fn attend(self: &Rc<Self>) -> ! {
+        let mut tasks: BTreeMap<String, (Duty, AbortOnDropHandle<()>)> = BTreeMap::new();
+        let mut sweeps: BTreeMap<String, AbortOnDropHandle<()>> = BTreeMap::new();
+        loop {
+            sleep(TICK).await;
+            if !self.is_synced() {
+                continue;
+            }
+            self.health.set(CHECK, Ok(()));
+            let (machines, mut before) =
+                (self.machines.objects.borrow(), std::mem::take(&mut tasks));
+            for (machine, duty) in machines.values().filter_map(|it| Some((it, self.duty(it)?))) {
+                let same = before
+                    .remove(&machine.uid)
+                    .filter(|(old, task)| *old == duty && !task.is_finished());
+                let start = || {
+                    let task = spawn_local(self.clone().fulfil(machine.clone(), duty.clone()));
+                    (duty.clone(), AbortOnDropHandle::new(task))
+                };
+                tasks.insert(machine.uid.clone(), same.unwrap_or_else(start));
+            }
+            // A task that has just taken a hook off still has to say so.
+            for (uid, (_, task)) in before {
+                if !machines.values().any(|it| it.uid == uid && it.has_hook) {
+                    drop(task.detach());
+                }
+            }
+            sweeps.retain(|_, task| !task.is_finished());
+            for (uid, leftover) in self.leftovers.borrow().iter() {
+                let sweep = || {
+                    AbortOnDropHandle::new(spawn_local(self.clone().sweep_after(leftover.clone())))
+                };
+                sweeps.entry(uid.clone()).or_insert_with(sweep);
+            }
+            let hooked = || machines.values().filter(|it| it.has_hook);
+            self.metrics.set_machines("hooked", hooked().count());
+            self.metrics.set_machines("waiting", hooked().filter(|it| it.awaits_hooks).count());
+        }
+    }
+
+    fn duty(&self, machine: &Machine) -> Option<Duty> {
+        duty(
+            machine,
+            self.clusters.objects.borrow().get(&machine.cluster),
+            self.config.rules.dry_run,
+        )
+    }
+
+    /// Ends once the Machine, as the API server has it, no longer calls for this.
+    async fn fulfil(self: Rc<Self>, machine: Machine, duty: Duty) {
+        let (mut problem_log, mut failures) = (LogOnce::default(), 0);
+        loop {
+            let done = match &duty {
+                Duty::Hook => self.write(&machine, &duty, json!({HOOK: "unmoor"})).await.map(drop),
+                Duty::Unhook(why) => self.unhook(&machine, &duty, why).await,
+                Duty::Release(accept) => self.release(&machine, &duty, accept).await,
+            };
+            failures += 1;
+            let has_failed = problem_log.note(done);
+            // Also after a success, so that the watch can catch up.
+            sleep(RETRY.after(failures)).await;
+            if !has_failed {
+                return;
+            }
+        }
+    }
+
+    /// Says whether the Machine still called for it.
+    async fn write(
+        &self,
+        machine: &Machine,
+        duty: &Duty,
+        annotations: serde_json::Value,
+    ) -> Result<bool, ApiError> {
+        let _turn = self.writes.acquire().await;
+        let is_due = |now: &Machine| self.is_synced() && self.duty(now).as_ref() == Some(duty);
+        self.api.annotate(machine, |now| is_due(now).then(|| annotations.clone())).await
+    }
+
+    async fn unhook(&self, machine: &Machine, duty: &Duty, why: &str) -> Result<(), ApiError> {
+        if self.write(machine, duty, json!({HOOK: null})).await? {
+            self.report(machine, "HookRemoved", false, why).await;
+        }
+        Ok(())
+    }
+
+    async fn report(&self, machine: &Machine, reason: &str, is_warning: bool, message: &str) {
+        if is_warning {
+            warn!(machine = %machine.key, event = reason, "{message}");
+            let node = machine.node.as_ref().unwrap_or(&machine.key.name);
+            self.webhook
+                .for_node(node)
+                .send_event(reason, &format!("Machine {}: {message}", machine.key));
+        } else {
+            info!(machine = %machine.key, event = reason, "{message}");
+        }
+        warn_of(self.api.record_event(machine, reason, is_warning, message).await);
+    }
+}

@@ -1,0 +1,160 @@
+//! What unmoor reads out of Cluster API's Machines and Clusters, in v1beta1 and v1beta2.
+
+use std::collections::BTreeMap;
+
+use kube::ResourceExt;
+use kube::core::DynamicObject;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::is_name;
+
+pub const GROUP: &str = "cluster.x-k8s.io";
+/// A Machine annotation. While it stands, the machine is not destroyed.
+pub const HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/unmoor";
+/// A Cluster label; `true` opts in.
+pub const OPT_IN: &str = "unmoor.io/pre-terminate";
+/// A Machine annotation that holds a [`HookStatus`].
+pub const HOOK_STATUS: &str = "unmoor.io/pre-terminate-status";
+/// On a Machine or a Cluster: objects whose data may go, as for `release --accept`, with commas.
+pub const ACCEPT: &str = "unmoor.io/accept";
+
+#[derive(
+    Clone,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    derive_more::Display,
+)]
+#[display("{namespace}/{name}")]
+pub struct Key {
+    pub namespace: String,
+    pub name: String,
+}
+
+/// To an object of any kind, in the same namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reference {
+    pub group: String,
+    pub kind: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Machine {
+    pub key: Key,
+    pub uid: String,
+    pub cluster: Key,
+    pub node: Option<String>,
+    pub provider_id: Option<String>,
+    pub infrastructure: Option<Reference>,
+    pub is_control_plane: bool,
+    pub is_paused: bool,
+    pub is_deleting: bool,
+    /// It has been drained as far as it will be, and only hooks keep it.
+    pub awaits_hooks: bool,
+    pub has_hook: bool,
+    pub accept: Vec<String>,
+    pub status: Option<HookStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Cluster {
+    pub opts_in: bool,
+    pub is_paused: bool,
+    pub is_deleting: bool,
+    pub control_plane: Option<Reference>,
+    pub accept: Vec<String>,
+}
+
+/// What the controller says on a Machine whose hook it serves.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct HookStatus {
+    pub version: u32,
+    /// RFC 3339. The deadline counts from it.
+    pub since: String,
+    pub message: String,
+    /// Data was found that lives only on the node, so no deadline ends the hook.
+    pub holds_data: bool,
+}
+
+fn text(value: &Value) -> Option<String> {
+    value.as_str().filter(|it| !it.is_empty()).map(str::to_owned)
+}
+
+fn reference(value: &Value) -> Option<Reference> {
+    let versioned = value["apiVersion"].as_str().and_then(|it| it.split_once('/'));
+    let group = text(&value["apiGroup"]).or(versioned.map(|(group, _)| group.to_owned()))?;
+    let found = Reference { group, kind: text(&value["kind"])?, name: text(&value["name"])? };
+    (is_name(&found.group) && is_name(&found.name)).then_some(found)
+}
+
+fn is_paused(annotations: &BTreeMap<String, String>) -> bool {
+    annotations.contains_key(&format!("{GROUP}/paused"))
+}
+
+fn accepted(annotations: &BTreeMap<String, String>) -> Vec<String> {
+    let names = annotations.get(ACCEPT).into_iter().flat_map(|it| it.split([',', ' ', '\n']));
+    names.map(str::trim).filter(|it| !it.is_empty()).map(str::to_owned).collect()
+}
+
+impl Key {
+    pub fn of(object: &DynamicObject) -> Self {
+        Self { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
+    }
+
+    /// Of the Machine that a Node with these annotations says it is.
+    pub fn of_nodes_machine(annotations: &BTreeMap<String, String>) -> Option<Self> {
+        let name =
+            |key| annotations.get(&format!("{GROUP}/{key}")).filter(|it| is_name(it)).cloned();
+        Some(Self { namespace: name("cluster-namespace")?, name: name("machine")? })
+    }
+}
+
+impl From<&DynamicObject> for Machine {
+    fn from(object: &DynamicObject) -> Self {
+        let (key, annotations) = (Key::of(object), object.annotations());
+        let (spec, status) = (&object.data["spec"], &object.data["status"]);
+        let has = |kind: &str, holds: &str, reason: &str| {
+            let mut conditions = status["conditions"].as_array().into_iter().flatten();
+            conditions
+                .any(|it| it["type"] == kind && it["status"] == holds && it["reason"] == reason)
+        };
+        let is_deleting = object.metadata.deletion_timestamp.is_some();
+        Self {
+            cluster: Key { name: text(&spec["clusterName"]).unwrap_or_default(), ..key.clone() },
+            key,
+            uid: object.uid().unwrap_or_default(),
+            node: text(&status["nodeRef"]["name"]),
+            provider_id: text(&spec["providerID"]),
+            infrastructure: reference(&spec["infrastructureRef"]),
+            is_control_plane: object.labels().contains_key(&format!("{GROUP}/control-plane")),
+            is_paused: is_paused(annotations),
+            is_deleting,
+            awaits_hooks: is_deleting
+                && (has("Deleting", "True", "WaitingForPreTerminateHook")
+                    || has("PreTerminateDeleteHookSucceeded", "False", "WaitingExternalHook")),
+            has_hook: annotations.contains_key(HOOK),
+            accept: accepted(annotations),
+            status: annotations.get(HOOK_STATUS).and_then(|it| serde_json::from_str(it).ok()),
+        }
+    }
+}
+
+impl From<&DynamicObject> for Cluster {
+    fn from(object: &DynamicObject) -> Self {
+        Self {
+            opts_in: object.labels().get(OPT_IN).is_some_and(|it| it.eq_ignore_ascii_case("true")),
+            is_paused: object.data["spec"]["paused"] == true || is_paused(object.annotations()),
+            is_deleting: object.metadata.deletion_timestamp.is_some(),
+            control_plane: reference(&object.data["spec"]["controlPlaneRef"]),
+            accept: accepted(object.annotations()),
+        }
+    }
+}

@@ -1,0 +1,301 @@
+//! The pre-terminate hook in a cluster that manages itself, with a stand-in for Cluster API.
+
+use serde_json::{Value, json};
+use unmoor::cluster::live::Live;
+use unmoor::cluster::scale_down::delay_while_attached;
+use unmoor_lab_control::ClusterApi;
+
+use super::Replica;
+use crate::api::{ATTACHMENTS, NODES, PODS, text};
+use crate::binary::{Ran, spawn};
+use crate::objects::*;
+use crate::operator::node_stand_in::{Worker, attachments, is_deleting};
+use crate::operator::world::World;
+use crate::support::{eventually, install_chart, run};
+
+const VALUES: [&str; 3] =
+    ["controller.enabled=true", "controller.clusterApi=true", "controller.hookTimeout=20s"];
+
+struct Management {
+    world: World,
+    capi: ClusterApi,
+    kubeconfig: String,
+}
+
+impl Management {
+    async fn start(version: &'static str) -> Self {
+        let world = World::of_its_own().await;
+        install_chart(world.plane, &VALUES);
+        let capi = ClusterApi::install(world.api.0.clone(), version).await.unwrap();
+        let kubeconfig = run(world.plane.kubectl().args(["config", "view", "--raw", "--flatten"]));
+        Self { world, capi, kubeconfig }
+    }
+
+    async fn hook_is(&self, machine: &str, expected: bool) {
+        let is_so = async || self.capi.has_hook(machine).await.unwrap() == expected;
+        eventually(async || {
+            is_so().await.then_some(()).ok_or(format!("the hook of {machine} is not {expected}"))
+        })
+        .await
+    }
+
+    /// The Machine has the node's name.
+    async fn add(&self, cluster: &str, node: &str) {
+        self.capi.add_machine(cluster, node, Some(node)).await.unwrap();
+        self.hook_is(node, true).await;
+    }
+
+    async fn delete(&self, machine: &str) {
+        self.capi.delete_until_hooks(machine, &self.world.api.0).await.unwrap();
+    }
+
+    async fn event(&self, machine: &str, reason: &str) -> String {
+        let path = format!(
+            "/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={machine},reason={reason}"
+        );
+        let found = async || {
+            self.world.api.list(&path).await.pop().ok_or(format!("no {reason} on {machine}"))
+        };
+        text(&eventually(found).await["message"]).to_owned()
+    }
+
+    async fn annotate(&self, kind: &str, name: &str, key: &str, value: Value) {
+        self.capi
+            .patch(kind, name, json!({"metadata": {"annotations": {key: value}}}))
+            .await
+            .unwrap();
+    }
+}
+
+/// A dead kubelet, whose work an agent then does.
+async fn released(it: &Management) {
+    let worker = Worker::start(&it.world, "live", &[pod("live-db", "live")]).await;
+    it.add("shop", "live").await;
+    worker.faults.lock().await.kubelet_down = true;
+    it.delete("live").await;
+    eventually(async || {
+        it.world.taints("live", "releasing").await.pop().ok_or("it is not closed".into())
+    })
+    .await;
+    assert!(it.capi.has_hook("live").await.unwrap());
+    worker.faults.lock().await.kubelet_down = false;
+    assert_eq!(it.event("live", "HookRemoved").await, "its node is safe to delete");
+    assert!(
+        attachments(&it.world.api, "live").await.is_empty()
+            && !it.capi.has_hook("live").await.unwrap()
+    );
+}
+
+/// `machine-silent`, and what follows once the machine is gone, under another leader.
+async fn silent(it: &Management, replica: Replica) -> Replica {
+    let worker = Worker::start(&it.world, "silent", &[pod("silent-db", "silent")]).await;
+    it.add("shop", "silent").await;
+    worker.faults.lock().await.kubelet_down = true;
+    it.delete("silent").await;
+    let said = it.event("silent", "HookTimedOut").await;
+    assert!(said.contains("volume/pv-silent-db: default/silent-db is stopping"), "{said}");
+    let machine = it.capi.get("Machine", "silent").await.unwrap();
+    assert!(
+        text(&machine["metadata"]["annotations"]["unmoor.io/pre-terminate-status"])
+            .contains("pv-silent-db")
+    );
+
+    drop((worker, replica));
+    let replica = Replica::start(it.world.plane);
+    replica.serves("/readyz?verbose", "[+]cluster-api ok").await;
+    let attachment = format!("{ATTACHMENTS}/{}", attachment_name("silent-db", "silent"));
+    // Without its Node too, a machine that exists may be running.
+    it.world.api.delete(&format!("{NODES}/silent")).await;
+    tokio::time::sleep(std::time::Duration::from_secs(6)).await;
+    assert!(!is_deleting(&it.world.api.get(&attachment).await));
+    it.capi.finish_deletion("silent", &it.world.api.0).await.unwrap();
+    replica.says("deleted the attachment of pv-silent-db").await;
+    assert!(is_deleting(&it.world.api.get(&attachment).await));
+    replica
+}
+
+async fn local_data(it: &Management) {
+    it.world.api.create_all(&[node("data"), local_volume("cache", "data"), claim("cache")]).await;
+    it.add("shop", "data").await;
+    it.delete("data").await;
+    let said = it.event("data", "HookHeld").await;
+    assert!(said.contains("volume/pv-cache") && said.contains("unmoor.io/accept"), "{said}");
+    tokio::time::sleep(std::time::Duration::from_secs(30)).await;
+    assert!(it.capi.has_hook("data").await.unwrap(), "the deadline has ended the hook");
+    it.annotate("Machine", "data", "unmoor.io/accept", json!("pod/other, volume/pv-cache")).await;
+    it.hook_is("data", false).await;
+}
+
+async fn unreachable(it: &Management) {
+    // It takes connections, and never answers.
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("https://{}", server.local_addr().unwrap());
+    it.capi
+        .add_cluster("away", &it.kubeconfig.replace(&it.world.plane.server(), &address))
+        .await
+        .unwrap();
+    it.add("away", "far").await;
+    it.delete("far").await;
+    let said = it.event("far", "HookTimedOut").await;
+    assert!(said.contains("what it has attached is not known"), "{said}");
+}
+
+/// `cluster-deleted`, an opt-out and a pause.
+async fn let_go_at_once(it: &Management) {
+    it.capi.add_machine("shop", "unborn", None).await.unwrap();
+    it.hook_is("unborn", true).await;
+    it.delete("unborn").await;
+    assert_eq!(it.event("unborn", "HookRemoved").await, "it has no Node");
+
+    for cluster in ["doomed", "leaving", "paused"] {
+        it.capi.add_cluster(cluster, "").await.unwrap();
+        it.add(cluster, cluster).await;
+    }
+    let opt_out = json!({"metadata": {"labels": {"unmoor.io/pre-terminate": null}}});
+    it.capi
+        .patch("Cluster", "paused", opt_out.clone().with(json!({"spec": {"paused": true}})))
+        .await
+        .unwrap();
+    it.capi.patch("Cluster", "leaving", opt_out).await.unwrap();
+    it.capi.delete("Cluster", "doomed").await.unwrap();
+    assert_eq!(it.event("doomed", "HookRemoved").await, "its Cluster is being deleted");
+    it.hook_is("leaving", false).await;
+    assert!(it.capi.has_hook("paused").await.unwrap());
+}
+
+/// `hook-uninstalled`. No kubelet will run the chart's Job, so its command is run with its account.
+async fn uninstalled(it: &Management) {
+    let plane = it.world.plane;
+    let helm = |args: &[&str]| run(plane.helm().unwrap().args(args).arg("--namespace=unmoor"));
+    assert!(helm(&["get", "hooks", "unmoor"]).contains("post-delete"));
+    let chart = crate::support::source("daemonset/chart");
+    helm(&[
+        "upgrade",
+        "unmoor",
+        chart.to_str().unwrap(),
+        "--reset-values",
+        "--no-hooks",
+        "--set=daemonSet.enabled=false",
+    ]);
+    let hooks = helm(&["get", "hooks", "unmoor"]);
+    assert!(hooks.contains("post-upgrade") && hooks.contains("--hooks-only"), "{hooks}");
+    std::fs::write(plane.dir().join("hooks.yaml"), hooks).unwrap();
+    run(plane.kubectl().args(["create", "--filename"]).arg(plane.dir().join("hooks.yaml")));
+    let token =
+        run(plane.kubectl().args(["create", "token", "unmoor-unhook", "--namespace=unmoor"]));
+    let kubeconfig = plane.kubeconfig_for_token(token.trim()).unwrap();
+    let unhook = async || Ran::from(spawn(&kubeconfig, "uninstall --hooks-only")).await;
+    eventually(async || {
+        Some(unhook().await).filter(|it| it.code == Some(0)).ok_or("it fails".into())
+    })
+    .await;
+    assert!(!it.capi.has_hook("paused").await.unwrap());
+}
+
+async fn doctor_warns(it: &Management) {
+    let marks = json!({"cluster.x-k8s.io/machine": "leaving", "cluster.x-k8s.io/cluster-namespace": "default"});
+    it.world.api.create(&node("leaving").with(json!({"metadata": {"annotations": marks}}))).await;
+    let warns = async || {
+        it.world.unmoor("doctor leaving -o json").await.json()["findings"]
+            .to_string()
+            .contains("hard-power-off")
+    };
+    it.world
+        .unmoor("doctor leaving")
+        .await
+        .exits(1)
+        .prints("warning: node/leaving: Cluster API will cut");
+    assert!(warns().await);
+    it.capi
+        .patch("VSphereMachine", "leaving", json!({"spec": {"powerOffMode": "trySoft"}}))
+        .await
+        .unwrap();
+    assert!(!warns().await);
+    it.capi
+        .patch("VSphereMachine", "leaving", json!({"spec": {"powerOffMode": "hard"}}))
+        .await
+        .unwrap();
+    it.annotate(
+        "Machine",
+        "leaving",
+        "pre-terminate.delete.hook.machine.cluster.x-k8s.io/unmoor",
+        json!(""),
+    )
+    .await;
+    assert!(!warns().await);
+    it.world
+        .unmoor("uninstall --timeout 1s")
+        .await
+        .exits(0)
+        .says("removed the hook from 1 Machine");
+}
+
+#[tokio::test]
+async fn the_hook_holds_a_machine_for_its_release_and_is_never_a_trap() {
+    let it = &Management::start("v1beta2").await;
+    let replica = Replica::start(it.world.plane);
+    it.capi.add_cluster("shop", &it.kubeconfig).await.unwrap();
+    tokio::join!(unreachable(it), local_data(it), released(it), let_go_at_once(it));
+    let replica = silent(it, replica).await;
+    replica.serves("/metrics", "unmoor_controller_machines{state=\"hooked\"} 1").await;
+    drop(replica);
+    uninstalled(it).await;
+    doctor_warns(it).await;
+}
+
+#[tokio::test]
+async fn v1beta1_is_served_too() {
+    let it = &Management::start("v1beta1").await;
+    let replica = Replica::start(it.world.plane);
+    it.capi.add_cluster("shop", &it.kubeconfig).await.unwrap();
+    released(it).await;
+    silent(it, replica).await;
+}
+
+#[tokio::test]
+async fn scaled_down() {
+    const DELAY: &str = "delay-deletion.cluster-autoscaler.kubernetes.io/unmoor";
+    let (world, name) = (&World::with_controllers().await, "scaled-down");
+    let worker = Worker::start(world, name, &[pod(name, name)]).await;
+    let stands = async || !world.node(name).await["metadata"]["annotations"][DELAY].is_null();
+    let until = async |expected: bool| {
+        eventually(async || {
+            (stands().await == expected).then_some(()).ok_or(format!("not {expected}"))
+        })
+        .await
+    };
+    let story = async {
+        until(true).await;
+        worker.faults.lock().await.detach_fails = true;
+        let pod = format!("{PODS}/{name}");
+        world.api.send(http::Method::DELETE, &pod, &Value::Null).await.unwrap();
+        eventually(async || {
+            let attachment = attachments(&world.api, name).await.pop().unwrap();
+            attachment["status"]["detachError"]
+                .as_object()
+                .map(drop)
+                .ok_or("no detach was tried".into())
+        })
+        .await;
+        tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+        assert!(stands().await, "it went before the attachment");
+        worker.faults.lock().await.detach_fails = false;
+        until(false).await;
+        assert!(attachments(&world.api, name).await.is_empty());
+    };
+    let agent = async |is_wanted| {
+        delay_while_attached(&Live::start(world.api.0.clone(), name), is_wanted).await
+    };
+    let local = tokio::task::LocalSet::new();
+    local
+        .run_until(async {
+            tokio::select! { () = story => {} never = agent(true) => never }
+        })
+        .await;
+    world.api.patch(&format!("{NODES}/{name}"), annotated(DELAY, "true")).await;
+    local
+        .run_until(async {
+            tokio::select! { () = until(false) => {} never = agent(false) => never }
+        })
+        .await;
+}

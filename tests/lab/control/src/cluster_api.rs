@@ -1,0 +1,196 @@
+//! A stand-in for Cluster API: its kinds with no schema, and the order in which its Machine controller
+//! deletes, written from that controller's source. Its provider cuts the power.
+
+use anyhow::{Context, Result};
+use http::Method;
+use serde_json::{Value, json};
+
+const GROUP: &str = "cluster.x-k8s.io";
+const INFRASTRUCTURE: &str = "infrastructure.cluster.x-k8s.io";
+const HOOKS: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io";
+const NAMESPACE: &str = "default";
+
+#[derive(Clone)]
+pub struct ClusterApi {
+    pub client: kube::Client,
+    /// `v1beta1` or `v1beta2`.
+    pub version: &'static str,
+}
+
+/// `Null` if there is no such object.
+async fn send(client: &kube::Client, method: Method, path: &str, body: &Value) -> Result<Value> {
+    let kind = if method == Method::PATCH { "merge-patch+json" } else { "json" };
+    let request = http::Request::builder()
+        .method(method)
+        .uri(path)
+        .header("content-type", format!("application/{kind}"));
+    match client
+        .request(request.body(if body.is_null() { Vec::new() } else { body.to_string().into() })?)
+        .await
+    {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(Value::Null),
+        answer => answer.with_context(|| path.to_owned()),
+    }
+}
+
+impl ClusterApi {
+    pub async fn install(client: kube::Client, version: &'static str) -> Result<Self> {
+        let api = Self { client, version };
+        for kind in ["Cluster", "Machine", "VSphereMachine"] {
+            let (group, plural) = (group_of(kind), format!("{}s", kind.to_lowercase()));
+            let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+            let served = json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+            let definition = json!({
+                "metadata": {"name": format!("{plural}.{group}")},
+                "spec": {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [served]},
+            });
+            if api.get(kind, "").await?.is_null() {
+                send(
+                    &api.client,
+                    Method::POST,
+                    "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+                    &definition,
+                )
+                .await?;
+            }
+            while api.get(kind, "").await?.is_null() {
+                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            }
+        }
+        Ok(api)
+    }
+
+    pub fn path(&self, kind: &str, name: &str) -> String {
+        let (group, plural) = (group_of(kind), kind.to_lowercase() + "s");
+        format!("/apis/{group}/{}/namespaces/{NAMESPACE}/{plural}/{name}", self.version)
+            .trim_end_matches('/')
+            .into()
+    }
+
+    pub async fn get(&self, kind: &str, name: &str) -> Result<Value> {
+        send(&self.client, Method::GET, &self.path(kind, name), &Value::Null).await
+    }
+
+    pub async fn patch(&self, kind: &str, name: &str, patch: Value) -> Result<()> {
+        send(&self.client, Method::PATCH, &self.path(kind, name), &patch).await.map(drop)
+    }
+
+    pub async fn delete(&self, kind: &str, name: &str) -> Result<()> {
+        send(&self.client, Method::DELETE, &self.path(kind, name), &Value::Null).await.map(drop)
+    }
+
+    async fn create(&self, kind: &str, metadata: Value, spec: Value) -> Result<()> {
+        let version = format!("{}/{}", group_of(kind), self.version);
+        let object =
+            json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec});
+        send(&self.client, Method::POST, &self.path(kind, ""), &object).await.map(drop)
+    }
+
+    /// One that has opted in, with its kubeconfig Secret.
+    pub async fn add_cluster(&self, name: &str, kubeconfig: &str) -> Result<()> {
+        let secret = json!({"metadata": {"name": format!("{name}-kubeconfig")}, "stringData": {"value": kubeconfig}});
+        send(
+            &self.client,
+            Method::POST,
+            &format!("/api/v1/namespaces/{NAMESPACE}/secrets"),
+            &secret,
+        )
+        .await?;
+        let metadata = json!({"name": name, "labels": {"unmoor.io/pre-terminate": "true"}, "finalizers": [format!("cluster.{GROUP}")]});
+        self.create("Cluster", metadata, json!({"paused": false})).await
+    }
+
+    pub async fn add_machine(&self, cluster: &str, name: &str, node: Option<&str>) -> Result<()> {
+        self.create("VSphereMachine", json!({"name": name}), json!({})).await?;
+        let mut infrastructure = json!({"kind": "VSphereMachine", "name": name});
+        match self.version {
+            "v1beta1" => infrastructure["apiVersion"] = json!(format!("{INFRASTRUCTURE}/v1beta1")),
+            _ => infrastructure["apiGroup"] = json!(INFRASTRUCTURE),
+        }
+        let spec = json!({"clusterName": cluster, "bootstrap": {"dataSecretName": "none"}, "infrastructureRef": infrastructure});
+        self.create(
+            "Machine",
+            json!({"name": name, "finalizers": [format!("machine.{GROUP}")]}),
+            spec,
+        )
+        .await?;
+        match node {
+            Some(node) => {
+                self.patch(
+                    "Machine",
+                    &format!("{name}/status"),
+                    json!({"status": {"nodeRef": {"name": node}}}),
+                )
+                .await
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub async fn has_hook(&self, name: &str) -> Result<bool> {
+        let machine = self.get("Machine", name).await?;
+        let keys =
+            machine["metadata"]["annotations"].as_object().into_iter().flat_map(|it| it.keys());
+        Ok(keys.into_iter().any(|key| key.starts_with(HOOKS)))
+    }
+
+    /// Begins the deletion of a Machine whose kubelet is dead, and takes it as far as the hooks. The
+    /// drain gives each pod 1 s and waits for none, and no detach is waited for.
+    pub async fn delete_until_hooks(&self, name: &str, workload: &kube::Client) -> Result<()> {
+        self.delete("Machine", name).await?;
+        if let Some(node) = self.get("Machine", name).await?["status"]["nodeRef"]["name"].as_str() {
+            send(
+                workload,
+                Method::PATCH,
+                &format!("/api/v1/nodes/{node}"),
+                &json!({"spec": {"unschedulable": true}}),
+            )
+            .await?;
+            let pods = send(
+                workload,
+                Method::GET,
+                &format!("/api/v1/pods?fieldSelector=spec.nodeName={node}"),
+                &Value::Null,
+            )
+            .await?;
+            for pod in pods["items"].as_array().into_iter().flatten().map(|pod| &pod["metadata"]) {
+                let [namespace, name] =
+                    ["namespace", "name"].map(|key| pod[key].as_str().unwrap_or_default());
+                let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": {"gracePeriodSeconds": 1}});
+                if pod["ownerReferences"][0]["kind"] != "DaemonSet" {
+                    send(
+                        workload,
+                        Method::POST,
+                        &format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction"),
+                        &eviction,
+                    )
+                    .await?;
+                }
+            }
+        }
+        let (kind, status, reason) = match self.version {
+            "v1beta1" => ("PreTerminateDeleteHookSucceeded", "False", "WaitingExternalHook"),
+            _ => ("Deleting", "True", "WaitingForPreTerminateHook"),
+        };
+        let condition = json!({"type": kind, "status": status, "reason": reason, "message": "waiting", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+        self.patch(
+            "Machine",
+            &format!("{name}/status"),
+            json!({"status": {"conditions": [condition]}}),
+        )
+        .await
+    }
+
+    /// What follows the hooks, once the power has been cut.
+    pub async fn finish_deletion(&self, name: &str, workload: &kube::Client) -> Result<()> {
+        self.delete("VSphereMachine", name).await?;
+        if let Some(node) = self.get("Machine", name).await?["status"]["nodeRef"]["name"].as_str() {
+            send(workload, Method::DELETE, &format!("/api/v1/nodes/{node}"), &Value::Null).await?;
+        }
+        self.patch("Machine", name, json!({"metadata": {"finalizers": null}})).await
+    }
+}
+
+fn group_of(kind: &str) -> &'static str {
+    if kind == "VSphereMachine" { INFRASTRUCTURE } else { GROUP }
+}
