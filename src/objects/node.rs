@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 
@@ -29,6 +31,18 @@ impl Marks {
     /// Removes unmoor's taint.
     pub fn reopen(&mut self) {
         self.taints.retain(|taint| taint.key != marks::TAINT);
+    }
+
+    /// Sets the controller's taint.
+    pub(crate) fn fence(&mut self, now: Timestamp) {
+        self.unfence();
+        let (key, value) = (marks::FENCED_TAINT.into(), Some("powered-off".into()));
+        self.taints.push(Taint {
+            key,
+            value,
+            effect: "NoSchedule".into(),
+            time_added: Some(Time(now)),
+        });
     }
 
     /// Removes the controller's taint.
@@ -94,6 +108,12 @@ pub(crate) fn boot_id(node: &Node) -> Option<&str> {
 /// Whether the controller has closed it.
 pub(crate) fn is_fenced(node: &Node) -> bool {
     taints(node).iter().any(|taint| taint.key == marks::FENCED_TAINT)
+}
+
+/// The controller acts before Kubernetes has noticed, so for a while a dead node still looks Ready.
+pub(crate) fn is_newly_fenced(node: &Node, now: Timestamp) -> bool {
+    let fenced = taints(node).iter().filter(|taint| taint.key == marks::FENCED_TAINT);
+    fenced.filter_map(|it| it.time_added.as_ref()).any(|at| now.duration_since(at.0).as_mins() < 2)
 }
 
 /// By the labels of kubeadm, k3s and RKE, which a kubelet may not set or remove.

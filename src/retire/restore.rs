@@ -1,6 +1,7 @@
 //! Undoes what `release` did to a node, and nothing that anyone else did.
 
 use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::jiff::Timestamp;
 use kube::{Client, ResourceExt};
 use serde::Serialize;
 
@@ -66,6 +67,8 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
 async fn why_not_clean(client: &Client, node: &Node) -> Result<Option<String>, ApiError> {
     if !node::is_ready(node) {
         return Ok(Some("the node is not Ready; boot it, then try again".into()));
+    } else if node::is_newly_fenced(node, Timestamp::now()) {
+        return Ok(Some("its machine was off a moment ago; try again in two minutes".into()));
     }
     let snapshot = snapshot::read_for(client, node).await?;
     if let Some(pod) = snapshot.pods.iter().find(|pod| pod.deleting.is_some()) {

@@ -1,6 +1,7 @@
 //! The writes for a machine that is off. Each holds only for the very object and boot that it means.
 
 use k8s_openapi::api::core::v1::{self as core, Node};
+use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
@@ -14,8 +15,7 @@ use crate::safety::power::PoweredOff;
 use crate::safety::{PodReleased, Released};
 
 pub async fn close(client: &Client, name: &str, proof: &PoweredOff<'_>) -> Result<(), ApiError> {
-    taint(client, name, proof, |it| it.set_taint(marks::FENCED_TAINT, "powered-off", "NoSchedule"))
-        .await
+    taint(client, name, proof, |marks| marks.fence(Timestamp::now())).await
 }
 
 /// Someone else's out-of-service taint does the same work, and stays theirs.
