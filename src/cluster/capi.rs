@@ -19,13 +19,14 @@ use crate::objects::capi::{GROUP, HOOK, Key, Machine, Reference};
 const VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 const MAX_MESSAGE_BYTES: usize = 1024;
 
+/// A management cluster.
 #[derive(Clone)]
-pub struct ClusterApi {
+pub struct Management {
     client: Client,
     version: &'static str,
 }
 
-impl ClusterApi {
+impl Management {
     /// In the newest version that unmoor knows.
     pub async fn find(client: &Client) -> Result<Option<Self>, ApiError> {
         for version in VERSIONS {
@@ -132,7 +133,7 @@ impl ClusterApi {
 /// The Node's Machine, if this cluster manages itself and the caller may look.
 pub async fn machine_of(client: &Client, node: &Node) -> Result<Option<Machine>, ApiError> {
     let Some(key) = Key::of_nodes_machine(node.annotations()) else { return Ok(None) };
-    let Some(api) = ClusterApi::find(client).await? else { return Ok(None) };
+    let Some(api) = Management::find(client).await? else { return Ok(None) };
     Ok(permitted(api.machine(&key).await)?.flatten())
 }
 
@@ -160,7 +161,7 @@ async fn discover(
 
 /// Takes unmoor's hook off every Machine, paused or not, and says off how many.
 pub async fn remove_hooks(client: &Client) -> Result<usize, ApiError> {
-    let Some(api) = ClusterApi::find(client).await? else { return Ok(0) };
+    let Some(api) = Management::find(client).await? else { return Ok(0) };
     let (hooked, mut result) = (api.machines(|machine| machine.has_hook).await?, Ok(()));
     // One that cannot be changed must not trap the others.
     for machine in &hooked {
@@ -176,7 +177,7 @@ pub async fn cut_without_hook(
     nodes: &BTreeMap<String, Key>,
 ) -> Result<Vec<Machine>, ApiError> {
     let look = async {
-        let Some(api) = ClusterApi::find(client).await? else { return Ok(Vec::new()) };
+        let Some(api) = Management::find(client).await? else { return Ok(Vec::new()) };
         let mut machines = api
             .machines(|it| {
                 !it.has_hook

@@ -20,7 +20,7 @@ use tracing::{info, warn};
 
 use super::Replica;
 use crate::cluster::ApiError;
-use crate::cluster::capi::{self, ClusterApi};
+use crate::cluster::capi::{self, Management};
 use crate::cluster::controller::leftovers::{Leftover, Leftovers};
 use crate::cluster::controller::watch::Change;
 use crate::daemon::context::LogOnce;
@@ -38,7 +38,7 @@ const CHECK: &str = "cluster-api";
 struct Hooks {
     #[deref]
     replica: Rc<Replica>,
-    api: ClusterApi,
+    api: Management,
     machines: Listed<Machine>,
     clusters: Listed<Cluster>,
     store: Leftovers,
@@ -80,7 +80,7 @@ pub(super) async fn lead(replica: &Rc<Replica>) -> ! {
 
 /// Returns if the version that it found is not served, as after an upgrade.
 async fn serve(replica: &Rc<Replica>) -> Result<(), ApiError> {
-    let Some(api) = ClusterApi::find(&replica.client).await? else { return Ok(()) };
+    let Some(api) = Management::find(&replica.client).await? else { return Ok(()) };
     let store = Leftovers::new(replica.client.clone(), &replica.namespace);
     let leftovers = store.list().await?.into_iter().map(|it| (it.uid.clone(), it)).collect();
     let hooks = &Rc::new(Hooks {
