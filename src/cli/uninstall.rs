@@ -36,10 +36,19 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
         let client = &args.target.connect().await?;
         let unhooked = capi::remove_hooks(client).await;
         match &unhooked {
-            Ok(0) if !args.hooks_only => {}
-            Ok(count) => output::progress(&format!(
-                "removed the hook from {count} Machine(s); a controller that still runs with clusterApi puts it back"
-            )),
+            Ok(machines) if machines.is_empty() && !args.hooks_only => {}
+            Ok(machines) => {
+                output::progress(&format!(
+                    "removed the hook from {} Machine(s); a controller that still runs with clusterApi puts it back on those that are not being deleted",
+                    machines.len()
+                ));
+                for held in machines.iter().filter(|it| it.holds_data()) {
+                    output::warn_of(&[format!(
+                        "Machine {} was held for data that lives only on its node, and now goes",
+                        held.key
+                    )]);
+                }
+            }
             Err(error) if !args.hooks_only => {
                 output::warn_of(&[format!("Machines may keep a hook: {error}")])
             }

@@ -159,15 +159,15 @@ async fn discover(
         .ok_or_else(|| ApiError::because(ErrorKind::Other, doing, "it is not served"))
 }
 
-/// Takes unmoor's hook off every Machine, paused or not, and says off how many.
-pub async fn remove_hooks(client: &Client) -> Result<usize, ApiError> {
-    let Some(api) = Management::find(client).await? else { return Ok(0) };
+/// Takes unmoor's hook off every Machine, paused or not, and gives those that had it.
+pub async fn remove_hooks(client: &Client) -> Result<Vec<Machine>, ApiError> {
+    let Some(api) = Management::find(client).await? else { return Ok(Vec::new()) };
     let (hooked, mut result) = (api.machines(|machine| machine.has_hook).await?, Ok(()));
     // One that cannot be changed must not trap the others.
     for machine in &hooked {
         result = result.and(api.annotate(machine, |_| Some(json!({HOOK: null}))).await.map(drop));
     }
-    result.map(|()| hooked.len())
+    result.map(|()| hooked)
 }
 
 /// Of these nodes, each with the Machine that it names, those whose power would be cut with no

@@ -56,7 +56,10 @@ fn survey(fleet: &Fleet) -> Coverage {
                 let has_room = coverage.uncovered.len() < MAX_TEXTS
                     || coverage.uncovered.contains_key(cut(&why));
                 let why = if has_room { cut(&why) } else { "the controller's log says why" };
-                if fleet.mapping(member).is_err() || fleet.config.rules.dry_run {
+                if fleet.mapping(member).is_err()
+                    || member.is_excluded
+                    || fleet.config.rules.dry_run
+                {
                     coverage.bars_to_drill.insert(why.to_owned());
                 }
                 coverage.uncovered.entry(why.to_owned()).or_default().push(uid.clone());
@@ -114,8 +117,8 @@ fn why_not(
         "its kubelet has no Lease"
     } else if notes.call.is_none() && !rules.require_drill {
         "its fence agent has not been tried yet"
-    } else if !mapping.is_exact() && !rules.power_off && rules.revoking_drivers.is_empty() {
-        "its fence agent also calls a suspended machine off; set revokingDrivers or powerOff"
+    } else if !mapping.is_exact() && rules.revoking_drivers.is_empty() {
+        "its fence agent also calls a suspended machine off, so nothing moves from one that is found off; set revokingDrivers"
     } else {
         return None;
     };

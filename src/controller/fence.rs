@@ -130,6 +130,11 @@ impl Call<'_> {
             Some(line) => &line[..line.floor_char_boundary(MAX_MESSAGE_BYTES)],
             None => "nothing",
         };
+        // So would the address of a Python object.
+        let said = said
+            .split(' ')
+            .map(|it| if it.starts_with("0x") && it.len() > 10 { "0x…" } else { it });
+        let said = Vec::from_iter(said).join(" ");
         Failure(format!("{} failed ({}), and said: {said}", self.mapping.agent, output.status))
     }
 }
@@ -225,6 +230,14 @@ mod tests {
         let Failure(said) =
             status("echo 2026 ERROR: Connection timed out >&2; exit 1").await.unwrap_err();
         assert!(said.ends_with("(exit status: 1), and said: Connection timed out"), "{said}");
+    }
+
+    #[tokio::test]
+    async fn one_failure_reads_the_same_each_time() {
+        let said =
+            async |at| status(&format!("echo 'Connection at {at} refused' >&2; exit 1")).await;
+        assert_eq!(said("0x7f01a2b3c4d0").await, said("0x7f99887766a0").await);
+        assert_ne!(said("0xc1").await, said("0xd4").await);
     }
 
     #[tokio::test]

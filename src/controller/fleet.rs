@@ -2,12 +2,12 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use kube::core::DynamicObject;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
@@ -45,6 +45,8 @@ pub(super) struct Fleet {
     pub notes: RefCell<BTreeMap<String, Notes>>,
     /// How many nodes have each mapping, by its hash.
     sharers: RefCell<BTreeMap<String, usize>>,
+    /// The node that is reserved for a drill, which the watch shows only later.
+    drilling: RefCell<Weak<String>>,
     pub storm: RefCell<Option<String>>,
     pub readings: Semaphore,
     has_members: Cell<bool>,
@@ -57,6 +59,13 @@ pub struct Member {
     pub is_control_plane: bool,
     /// With its hash.
     mapping: Option<(Mapping, String)>,
+}
+
+impl Member {
+    /// It may be another node's too.
+    pub fn entry(&self) -> Result<&Mapping, &'static str> {
+        self.mapping.as_ref().map(|it| &it.0).ok_or("no entry under machines names it")
+    }
 }
 
 /// What this leader has found out about one node.
@@ -82,6 +91,7 @@ impl Fleet {
             states,
             notes,
             sharers,
+            drilling: RefCell::default(),
             storm,
             readings,
             has_members,
@@ -94,13 +104,13 @@ impl Fleet {
     }
 
     pub fn mapping<'a>(&self, member: &'a Member) -> Result<&'a Mapping, &'static str> {
-        match &member.mapping {
-            None => Err("no entry under machines names it"),
-            Some((_, hash)) if self.sharers.borrow().get(hash).is_some_and(|it| *it > 1) => Err(
-                "its entry under machines gives the same machine as another node's; correct one",
-            ),
-            Some((mapping, _)) => Ok(mapping),
-        }
+        member.mapping.as_ref().map_or(Ok(()), |(_, hash)| self.is_unshared(hash))?;
+        member.entry()
+    }
+
+    pub fn is_unshared(&self, hash: &str) -> Result<(), &'static str> {
+        let why = "its entry under machines gives the same machine as another node's; correct one";
+        self.sharers.borrow().get(hash).is_none_or(|it| *it == 1).then_some(()).ok_or(why)
     }
 
     /// A standby does this too, so that it knows who has been heard when its turn comes.
@@ -284,31 +294,42 @@ impl Fleet {
     }
 
     /// The node's mapping must not be put to the test beside another's, or at the cluster's cost.
-    pub fn drill_obstacle(&self, name: &str) -> Option<String> {
+    /// The reservation ends when it is dropped.
+    pub fn reserve_for_drill(&self, name: &str) -> Result<Rc<String>, String> {
         let (members, states, now) = (self.members.borrow(), self.states.borrow(), Instant::now());
+        let member = members.get(name).filter(|_| self.is_synced());
+        let member = member.ok_or("the controller cannot watch the cluster")?;
         let mut others = members.iter().filter(|(other, _)| *other != name);
-        let is_drilling = |uid| {
-            states.get(uid).is_some_and(|it| it.as_ref().is_ok_and(|it| it.state.is_drilling()))
+        let reserved = self.drilling.borrow().upgrade();
+        let is_drilling = |(other, member): &(&String, &Member)| {
+            let stored = states.get(&member.uid).and_then(|it| it.as_ref().ok());
+            reserved.as_deref() == Some(other) || stored.is_some_and(|it| it.state.is_drilling())
         };
-        if let Some((other, _)) = others.clone().find(|(_, member)| is_drilling(&member.uid)) {
-            return Some(format!("{other} is in a drill; wait for its end"));
+        if let Some((other, _)) = others.clone().find(is_drilling) {
+            return Err(format!("{other} is in a drill; wait for its end"));
         }
         let heartbeats = self.heartbeats.borrow();
         let peers = others.clone().filter(|(_, member)| member.is_control_plane).count();
         let has_quorum = peers >= 2
             && others.all(|(name, it)| !it.is_control_plane || heartbeats.is_renewing(name, now));
-        let why = "it is a control-plane node, and a drill needs two others, all of them up";
-        (members.get(name)?.is_control_plane && !has_quorum).then(|| why.to_owned())
+        if member.is_control_plane && !has_quorum {
+            return Err(
+                "it is a control-plane node, and a drill needs two others, all of them up".into()
+            );
+        }
+        let reservation = Rc::new(name.to_owned());
+        self.drilling.replace(Rc::downgrade(&reservation));
+        Ok(reservation)
     }
 }
 
-fn seen(lease: Lease) -> SeenLease {
-    let spec = lease.spec.unwrap_or_default();
-    let seconds = spec.lease_duration_seconds.and_then(|it| it.try_into().ok());
-    let age = spec.renew_time.map(|at| Timestamp::now().duration_since(at.0).as_secs_f64());
+fn seen(lease: DynamicObject) -> SeenLease {
+    let spec = &lease.data["spec"];
+    let renewed = spec["renewTime"].as_str().and_then(|it| it.parse().ok());
+    let age = renewed.map(|at| Timestamp::now().duration_since(at).as_secs_f64());
     SeenLease {
-        version: lease.metadata.resource_version.unwrap_or_default(),
-        duration: Duration::from_secs(seconds.unwrap_or_default()),
+        duration: Duration::from_secs(spec["leaseDurationSeconds"].as_u64().unwrap_or_default()),
         is_old: age.is_none_or(|age| age >= LATELY.as_secs_f64()),
+        version: lease.metadata.resource_version.unwrap_or_default(),
     }
 }

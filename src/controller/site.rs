@@ -43,6 +43,7 @@ pub(super) struct Site {
     mapping: Result<Mapping, &'static str>,
     /// From the last reading, so that an order follows its decision with no request in between.
     credentials: RefCell<Option<Credentials>>,
+    drill_reservation: Cell<Option<Rc<String>>>,
     store: StateStore,
     brakes: Mutex<Brakes>,
     slots: Leases,
@@ -59,8 +60,9 @@ impl Site {
         Self {
             name: name.to_owned(),
             uid: member.uid.clone(),
-            mapping: fleet.mapping(member).cloned(),
+            mapping: member.entry().cloned(),
             credentials: RefCell::default(),
+            drill_reservation: Cell::default(),
             store: StateStore::new(client.clone(), namespace, name, &member.uid),
             brakes: Mutex::new(brakes.dry_run(config.rules.dry_run).without_storm_check()),
             slots: Leases::new(client.clone(), namespace, name.to_owned()),
@@ -82,7 +84,10 @@ impl Site {
     }
 
     pub async fn check(&self) -> Result<(), Failure> {
-        self.charge().check().await
+        let checked = self.charge().check().await;
+        let outcome = checked.clone().map_err(|Failure(why)| why);
+        self.fleet.notes.borrow_mut().entry(self.uid.clone()).or_default().call = Some(outcome);
+        checked
     }
 
     fn charge(&self) -> Charge<'_, Self> {
@@ -156,9 +161,7 @@ impl Cluster for Site {
     }
 
     async fn lease(&self) -> Result<Option<String>, Failure> {
-        Ok(operator::whole_lease(&self.client, &self.name)
-            .await?
-            .and_then(|it| it.resource_version()))
+        Ok(operator::lease_version(&self.client, &self.name).await?)
     }
 
     async fn attachment(&self, volume: &VolumeId) -> Result<Attachment, Failure> {
@@ -186,8 +189,15 @@ impl Cluster for Site {
         Ok(node.metadata.deletion_timestamp.is_some() || machine.is_some_and(|it| it.is_deleting))
     }
 
-    fn drill_obstacle(&self) -> Option<String> {
-        self.fleet.drill_obstacle(&self.name)
+    fn has_machine_to_itself(&self) -> Result<(), Failure> {
+        let hash = self.mapping.as_ref().map(Mapping::hash).unwrap_or_default();
+        self.is_unshared(&hash).map_err(|why| Failure(why.into()))
+    }
+
+    fn reserve_for_drill(&self) -> Result<(), Failure> {
+        self.drill_reservation
+            .set(Some(self.fleet.reserve_for_drill(&self.name).map_err(Failure)?));
+        Ok(())
     }
 
     async fn load(&self) -> Result<Stored, Failure> {
@@ -264,6 +274,9 @@ impl Cluster for Site {
 impl Reporter for Site {
     fn report(&self, event: PowerEvent, message: String) {
         use PowerEvent::*;
+        if matches!(event, DrillPassed | DrillFailed) {
+            self.drill_reservation.take();
+        }
         if event.is_warning() {
             warn!(node = self.name, %event, "{message}");
         } else {

@@ -149,6 +149,7 @@ async fn write(context: &Context, node: &Node, facts: &Readiness<'_>) -> Result<
         node::annotate(client, name, marks::STATUS, Some(&json)).await?;
         wrote = true;
     }
+    let message = &format!("{message}{}", if *holds { marks::ANSWERS } else { "" });
     let armed = Condition { kind: marks::ARMED_CONDITION, holds: *holds, reason, message };
     let state = context.faults.borrow().read_only.clone();
     for condition in [Some(armed), filesystem(node, &state)].into_iter().flatten() {

@@ -98,6 +98,10 @@ pub(crate) struct KubeletSettings {
     pub kubelet_status_seconds: Option<u64>,
 }
 
+/// Ends the message of a true armed condition. A released agent that takes over after a rollback
+/// rewrites that, and may leave the annotation as it is.
+pub(crate) const ANSWERS: &str = "; it would answer a controller";
+
 /// Part of the status annotation. Only a version that answers the controller writes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]

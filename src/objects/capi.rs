@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::core::DynamicObject;
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,8 @@ pub struct Cluster {
 #[serde(rename_all = "camelCase", default)]
 pub struct HookStatus {
     pub version: u32,
+    /// Annotations are copied, as by a restore from a backup.
+    pub machine_uid: String,
     /// RFC 3339. The deadline counts from it.
     pub since: String,
     pub message: String,
@@ -95,13 +98,30 @@ fn reference(value: &Value) -> Option<Reference> {
     (is_name(&found.group) && is_name(&found.name)).then_some(found)
 }
 
-fn is_paused(annotations: &BTreeMap<String, String>) -> bool {
-    annotations.contains_key(&format!("{GROUP}/paused"))
-}
-
 fn accepted(annotations: &BTreeMap<String, String>) -> Vec<String> {
     let names = annotations.get(ACCEPT).into_iter().flat_map(|it| it.split([',', ' ', '\n']));
     names.map(str::trim).filter(|it| !it.is_empty()).map(str::to_owned).collect()
+}
+
+/// Whether the Node says that it is not the machine with this provider id.
+pub fn is_another_machine(node: &Node, provider_id: Option<&str>) -> bool {
+    let own =
+        node.spec.as_ref().and_then(|it| it.provider_id.as_deref()).filter(|it| !it.is_empty());
+    own.zip(provider_id).is_some_and(|(own, other)| own != other)
+}
+
+impl Reference {
+    /// These stand for a host that was there before them, and that runs on once they are deleted.
+    pub fn leaves_host_running(&self) -> bool {
+        ["CustomMachine", "ByoMachine", "RemoteMachine"].contains(&&*self.kind)
+    }
+}
+
+impl Machine {
+    /// Its hook stays for data that lives only on its node.
+    pub fn holds_data(&self) -> bool {
+        self.has_hook && self.status.as_ref().is_some_and(|it| it.holds_data)
+    }
 }
 
 impl Key {
@@ -135,14 +155,15 @@ impl From<&DynamicObject> for Machine {
             provider_id: text(&spec["providerID"]),
             infrastructure: reference(&spec["infrastructureRef"]),
             is_control_plane: object.labels().contains_key(&format!("{GROUP}/control-plane")),
-            is_paused: is_paused(annotations),
+            is_paused: annotations.contains_key(&format!("{GROUP}/paused")),
             is_deleting,
             awaits_hooks: is_deleting
                 && (has("Deleting", "True", "WaitingForPreTerminateHook")
                     || has("PreTerminateDeleteHookSucceeded", "False", "WaitingExternalHook")),
             has_hook: annotations.contains_key(HOOK),
             accept: accepted(annotations),
-            status: annotations.get(HOOK_STATUS).and_then(|it| serde_json::from_str(it).ok()),
+            status: (annotations.get(HOOK_STATUS).and_then(|it| serde_json::from_str(it).ok()))
+                .filter(|it: &HookStatus| Some(&it.machine_uid) == object.metadata.uid.as_ref()),
         }
     }
 }
@@ -151,10 +172,35 @@ impl From<&DynamicObject> for Cluster {
     fn from(object: &DynamicObject) -> Self {
         Self {
             opts_in: object.labels().get(OPT_IN).is_some_and(|it| it.eq_ignore_ascii_case("true")),
-            is_paused: object.data["spec"]["paused"] == true || is_paused(object.annotations()),
+            // The annotation on a Cluster does not stop the deletion of its Machines.
+            is_paused: object.data["spec"]["paused"] == true,
             is_deleting: object.metadata.deletion_timestamp.is_some(),
             control_plane: reference(&object.data["spec"]["controlPlaneRef"]),
             accept: accepted(object.annotations()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn only_its_spec_pauses_a_cluster() {
+        let paused = |object| Cluster::from(&from_value(object).unwrap()).is_paused;
+        assert!(paused(json!({"metadata": {}, "spec": {"paused": true}})));
+        assert!(!paused(json!({"metadata": {"annotations": {"cluster.x-k8s.io/paused": ""}}})));
+    }
+
+    #[test]
+    fn a_copied_status_is_not_the_machines_own() {
+        let status = |uid| {
+            let metadata =
+                json!({"uid": uid, "annotations": {HOOK_STATUS: r#"{"machineUid": "a"}"#}});
+            Machine::from(&from_value(json!({"metadata": metadata})).unwrap()).status
+        };
+        assert!(status("a").is_some() && status("b").is_none());
     }
 }

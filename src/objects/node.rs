@@ -133,6 +133,9 @@ pub(crate) fn view(node: &Node) -> NodeView {
             [&it.reason, &it.message].into_iter().flatten().any(|said| said.contains(words))
         })
     };
+    let was_rolled_back = condition(node, marks::ARMED_CONDITION)
+        .is_some_and(|it| it.status == "True")
+        && !says(marks::ARMED_CONDITION, marks::ANSWERS);
     let is_requested = text(marks::REQUEST).is_some();
     NodeView {
         uid: node.uid().unwrap_or_default(),
@@ -146,7 +149,9 @@ pub(crate) fn view(node: &Node) -> NodeView {
             || says(marks::ARMED_CONDITION, marks::SHUT_DOWN),
         is_control_plane: is_control_plane(node.labels()),
         is_excluded: is_excluded(node),
-        was_armed_in_this_boot: boot_id.is_some() && armed.armed_in_boot == boot_id,
+        was_armed_in_this_boot: boot_id.is_some()
+            && armed.armed_in_boot == boot_id
+            && !was_rolled_back,
         boot_id,
         question: text(marks::QUESTION),
         answer: text(marks::ANSWER),
@@ -197,6 +202,20 @@ pub(crate) fn names_attached(node: &Node) -> impl Iterator<Item = &String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_released_agent_after_a_rollback_is_not_taken_to_answer() {
+        let answers = |status: &str, message: &str| {
+            let condition = serde_json::json!({"type": marks::ARMED_CONDITION, "status": status, "message": message});
+            let node = serde_json::json!({
+                "metadata": {"annotations": {marks::STATUS: r#"{"armedInBoot": "1"}"#}},
+                "status": {"conditions": [condition], "nodeInfo": {"bootID": "1"}},
+            });
+            view(&serde_json::from_value(node).unwrap()).was_armed_in_this_boot
+        };
+        assert!(answers("True", marks::ANSWERS) && answers("False", "its kubelet is down"));
+        assert!(!answers("True", "the agent delays a shutdown by up to 3m"));
+    }
 
     #[test]
     fn only_our_own_taints_are_removed() {

@@ -15,6 +15,8 @@ pub fn duty(machine: &Machine, cluster: Option<&Cluster>, is_dry_run: bool) -> O
     let unhook = |why| machine.has_hook.then_some(Duty::Unhook(why));
     match cluster {
         _ if machine.is_paused || cluster.is_some_and(|it| it.is_paused) => None,
+        // A dry run must not be what destroys it.
+        Some(cluster) if is_dry_run && machine.holds_data() && !cluster.is_deleting => None,
         _ if is_dry_run => unhook("the controller is in dry run"),
         None => unhook("its Cluster is gone"),
         Some(cluster) if !cluster.opts_in => unhook("its Cluster has not opted in"),
@@ -67,6 +69,14 @@ mod tests {
         assert!(matches!(duty(&hooked, None, false), Some(Duty::Unhook(_))));
         assert!(matches!(duty(&hooked, Some(&cluster), true), Some(Duty::Unhook(_))));
         assert_eq!(duty(&Machine::default(), Some(&cluster), true), None);
+    }
+
+    #[test]
+    fn a_dry_run_lets_no_data_go() {
+        let status =
+            Some(crate::objects::capi::HookStatus { holds_data: true, ..Default::default() });
+        let held = Machine { has_hook: true, status, ..Machine::default() };
+        assert_eq!(duty(&held, Some(&Cluster { opts_in: true, ..Cluster::default() }), true), None);
     }
 
     #[test]

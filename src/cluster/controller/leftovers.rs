@@ -1,4 +1,4 @@
-//! A ConfigMap for each Machine that was let go with something attached. It outlives the Machine.
+//! A ConfigMap for each Machine that was let go. It outlives the Machine.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
@@ -19,6 +19,7 @@ pub struct Leftover {
     pub uid: String,
     pub cluster: Key,
     pub node: String,
+    pub provider_id: Option<String>,
     pub infrastructure: Reference,
     /// Seconds since 1970. A later attachment under the node's name may be another machine's.
     pub let_go_at: i64,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
-use kube::core::PartialObjectMeta;
+use kube::core::{ApiResource, DynamicObject, PartialObjectMeta};
 use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep};
@@ -28,8 +28,11 @@ pub enum Change<K> {
     Listed,
 }
 
-pub async fn kubelet_leases(client: &Client, tell: impl FnMut(Change<Lease>)) -> ! {
-    follow(Api::namespaced(client.clone(), "kube-node-lease"), "", "node leases", tell).await
+/// Untyped, so that one node with a clock that cannot be read does not end the watch of all.
+pub async fn kubelet_leases(client: &Client, tell: impl FnMut(Change<DynamicObject>)) -> ! {
+    let kind = ApiResource::erase::<Lease>(&());
+    follow(Api::namespaced_with(client.clone(), "kube-node-lease", &kind), "", "node leases", tell)
+        .await
 }
 
 pub async fn nodes(client: &Client, tell: impl FnMut(Change<PartialObjectMeta<Node>>)) -> ! {

@@ -50,12 +50,19 @@ pub(crate) async fn has_pods(client: &Client, node: &str) -> Result<bool, ApiErr
 
 /// The kubelet's heartbeat.
 pub async fn lease(client: &Client, node: &str) -> Result<Option<LeaseSpec>, ApiError> {
-    Ok(whole_lease(client, node).await?.and_then(|lease| lease.spec))
+    Ok(optional(call(format!("read the Lease of node {node}"), leases(client).get(node)).await)?
+        .and_then(|lease| lease.spec))
 }
 
-pub(crate) async fn whole_lease(client: &Client, node: &str) -> Result<Option<Lease>, ApiError> {
-    let leases = Api::<Lease>::namespaced(client.clone(), "kube-node-lease");
-    optional(call(format!("read the Lease of node {node}"), leases.get(node)).await)
+/// It reads nothing that the node's clock wrote.
+pub(crate) async fn lease_version(client: &Client, node: &str) -> Result<Option<String>, ApiError> {
+    let read =
+        call(format!("read the Lease of node {node}"), leases(client).get_metadata(node)).await;
+    Ok(optional(read)?.and_then(|lease| lease.metadata.resource_version))
+}
+
+fn leases(client: &Client) -> Api<Lease> {
+    Api::namespaced(client.clone(), "kube-node-lease")
 }
 
 /// Evicts this very pod, with its own grace. `Some` is the reason why it was refused.

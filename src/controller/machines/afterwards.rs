@@ -17,16 +17,17 @@ use crate::cluster::{ApiError, capi, node, optional};
 use crate::daemon::context::LogOnce;
 use crate::daemon::warn_of;
 use crate::objects::attachment::Attachment;
+use crate::objects::capi::is_another_machine;
 
 const MIN_PAUSE: Duration = Duration::from_secs(2);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
-/// From the end of the infrastructure machine. `unmoor sweep` finds what is left after that.
+/// From the end of the infrastructure machine, or the last sight of it. `unmoor sweep` finds what is left after that.
 const GIVE_UP: Duration = Duration::from_secs(3600);
 
 impl Hooks {
     pub(super) async fn sweep_after(self: Rc<Self>, leftover: Leftover) {
         let (began, mut gone_since, mut problem_log) = (Instant::now(), None, LogOnce::default());
-        let mut deleted = BTreeSet::new();
+        let (mut deleted, mut answered) = (BTreeSet::new(), began);
         loop {
             sleep((gone_since.unwrap_or(began).elapsed() / 10).clamp(MIN_PAUSE, MAX_PAUSE)).await;
             let cluster = self.clusters.objects.borrow().get(&leftover.cluster).cloned();
@@ -40,8 +41,10 @@ impl Hooks {
             if cleared == Ok(true) {
                 break;
             }
-            problem_log.note(cleared.map(drop));
-            if gone_since.is_some_and(|at| at.elapsed() > GIVE_UP) {
+            if !problem_log.note(cleared.map(drop)) {
+                answered = Instant::now();
+            }
+            if gone_since.unwrap_or(answered).elapsed() > GIVE_UP {
                 warn!(machine = %leftover.machine, "attachments of its node may remain; run `unmoor sweep` in its cluster");
                 break;
             }
@@ -68,7 +71,8 @@ impl Hooks {
         // Cluster API deletes the Node next. A later one of that name is another machine.
         let is_earlier = |at: Option<Timestamp>| at.is_some_and(|at| at.as_second() <= *let_go_at);
         if let Some(found) = optional(node::get(client, node).await)? {
-            return Ok(!is_earlier(found.metadata.creation_timestamp.map(|at| at.0)));
+            return Ok(is_another_machine(&found, leftover.provider_id.as_deref())
+                || !is_earlier(found.metadata.creation_timestamp.map(|at| at.0)));
         }
         // Until Kubernetes has removed the node's pods, it attaches their volumes again.
         let may_attach = operator::has_pods(client, node).await?;

@@ -59,7 +59,9 @@ pub(super) async fn lead(replica: &Rc<Replica>) -> ! {
     if !replica.config.hooks.enabled {
         // It was on, perhaps. Without the right to look, it was not.
         match capi::remove_hooks(&replica.client).await {
-            Ok(count @ 1..) => info!("clusterApi is off; removed the hook from {count} Machine(s)"),
+            Ok(machines) => machines.iter().for_each(|it| {
+                info!(machine = %it.key, held_data = it.holds_data(), "clusterApi is off; removed the hook");
+            }),
             Err(error) if !error.is_forbidden() => warn!("{error}"),
             _ => {}
         }
@@ -216,7 +218,13 @@ impl Hooks {
 
     async fn unhook(&self, machine: &Machine, duty: &Duty, why: &str) -> Result<(), ApiError> {
         if self.write(machine, duty, json!({HOOK: null})).await? {
-            self.report(machine, "HookRemoved", false, why).await;
+            let loss = if machine.holds_data() {
+                "; data that lives only on the node goes with it"
+            } else {
+                ""
+            };
+            self.report(machine, "HookRemoved", machine.holds_data(), &format!("{why}{loss}"))
+                .await;
         }
         Ok(())
     }

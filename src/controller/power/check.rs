@@ -1,18 +1,10 @@
 //! Reads a healthy node's power now and then. That finds an expired password before it matters,
 //! and an address that has passed to a machine which is off.
 
-use std::time::Duration;
-
-use tokio::time::sleep;
-
-use super::drill::IN_FLIGHT;
 use super::ports::PowerEvent;
 use super::{Charge, World};
 use crate::model::power::Power;
 use crate::release::Failure;
-
-/// More than a kubelet takes between two renewals.
-const HEARING: Duration = Duration::from_secs(15);
 
 impl<W: World> Charge<'_, W> {
     /// The error is why the node is not covered.
@@ -26,12 +18,8 @@ impl<W: World> Charge<'_, W> {
         for _ in 0..2 {
             if self.world.status().await? == Power::On {
                 return Ok(());
-            }
-            sleep(IN_FLIGHT).await;
-            let lease = self.world.lease().await?;
-            sleep(HEARING).await;
-            if self.world.lease().await? == lease {
-                return Ok(());
+            } else if !self.is_heard_anew().await? {
+                return Err(Failure("its machine read off at its last check".into()));
             }
         }
         let mut stored = self.world.load().await?;

@@ -7,17 +7,14 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::ports::PowerEvent;
-use super::{Care, MIN_REST, Next, Step, World, millis};
+use super::{Care, HEARING, IN_FLIGHT, MIN_REST, Next, Step, World, millis};
 use crate::model::power::{Drill, DrillRequest, DrillStage, Power, Stored};
 use crate::release::Failure;
 use crate::safety::power::READING_IS_FRESH;
 
-/// A renewal that was sent before the power went may still land.
-pub(super) const IN_FLIGHT: Duration = Duration::from_secs(2);
 /// Time for two renewals of any other node that the same switch has stopped to be overdue.
 const MUST_STAY_SILENT: Duration = Duration::from_secs(30);
 const BOOT_LIMIT: Duration = Duration::from_secs(1200);
-const HEARING: Duration = Duration::from_secs(15);
 
 impl<W: World> Care<'_, W> {
     pub(super) async fn begin_drill(&self, mut stored: Stored, request: DrillRequest) -> Step {
@@ -28,6 +25,11 @@ impl<W: World> Care<'_, W> {
         let checked = match self.check_before_drill(&drill.request).await {
             Ok(checked) => checked,
             Err(Failure(why)) => {
+                // The checks may have stored a refutation.
+                stored = self.world.load().await?;
+                if stored.state.is_drilling() || stored.open_request() != Some(&drill.request) {
+                    return Ok(Next::Now);
+                }
                 drill.failure = Some(format!("{why}; nothing was powered off"));
                 return self.conclude(stored, drill).await;
             }
@@ -56,7 +58,7 @@ impl<W: World> Care<'_, W> {
     /// Gives the time at which the node was last seen empty.
     async fn check_before_drill(&self, request: &DrillRequest) -> Result<Instant, Failure> {
         let refuse = |why: &str| Err(Failure(why.to_owned()));
-        self.mapping()?;
+        self.usable_mapping(&self.world.node().await?)?;
         if self.rules.dry_run {
             return refuse("the controller is in dry run");
         } else if self.is_own_node {
@@ -65,11 +67,11 @@ impl<W: World> Care<'_, W> {
             );
         } else if !self.until(HEARING, || self.is_renewing()).await {
             return refuse("its kubelet is not renewing its Lease");
-        } else if let Some(why) = self.world.drill_obstacle() {
-            return refuse(&why);
         } else if self.read_power().await?.power == Power::Off {
+            self.check().await?;
             return refuse("its entry under machines names a machine that is off; correct it");
         }
+        self.world.reserve_for_drill()?;
         let (checked, node) = (Instant::now(), self.world.node().await?);
         if node.boot_id.as_ref() != Some(&request.boot_id) {
             refuse("it has booted since the drill was asked for")
@@ -124,8 +126,13 @@ impl<W: World> Care<'_, W> {
                 self.abandon(stored, drill, &why).await
             }
             DrillStage::PoweringOn => {
-                let cannot = |Failure(why)| Failure(format!("cannot power it on again: {why}"));
-                self.world.switch(Power::On).await.map_err(cannot)?;
+                if let Err(Failure(why)) = self.world.switch(Power::On).await {
+                    let why = format!("cannot power it on again: {why}");
+                    if !self.has_booted_since(&drill.request.boot_id).await? {
+                        return Err(Failure(why));
+                    }
+                    drill.failure.get_or_insert(why);
+                }
                 if drill.failure.is_some() {
                     drill.log.push("the machine is on again".into());
                     return self.conclude(stored, drill).await;

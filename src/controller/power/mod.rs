@@ -37,6 +37,12 @@ const LONG_REST: Duration = Duration::from_secs(120);
 const STEPS_IN_A_ROW: u32 = 10;
 /// A shorter hold is worth no event.
 const HOLD_WORTH_TELLING: Duration = Duration::from_secs(10);
+/// For a hold whose reason changes.
+const TELL_AGAIN: Duration = Duration::from_secs(300);
+/// A renewal that was sent before the power went may still land.
+const IN_FLIGHT: Duration = Duration::from_secs(2);
+/// More than a kubelet takes between two renewals.
+const HEARING: Duration = Duration::from_secs(15);
 
 pub trait World: Cluster + FenceAgent + Reporter {}
 impl<T: Cluster + FenceAgent + Reporter> World for T {}
@@ -88,7 +94,7 @@ impl<'a, W: World> Charge<'a, W> {
             steps: Vec::new(),
             obstacle: None,
         };
-        let (mut held_since, mut untold_since, mut in_a_row) = (None, None::<Instant>, 0);
+        let (mut held_since, mut told, mut in_a_row) = (None, None::<(String, Instant)>, 0);
         loop {
             let silence = self.silence().map(|it| it.lease);
             let pause = match care.step().await {
@@ -100,20 +106,18 @@ impl<'a, W: World> Charge<'a, W> {
                 Ok(Next::Now) => MIN_REST,
                 Ok(Next::After(pause, activity)) => {
                     self.world.show(&activity, false);
-                    held_since = None;
+                    (held_since, told) = (None, None);
                     pause
                 }
                 Err(Failure(why)) => {
                     self.world.show(&why, true);
-                    if care.obstacle.as_ref() != Some(&why) || held_since.is_none() {
-                        untold_since = Some(Instant::now());
-                    } else if untold_since
-                        .take_if(|at| at.elapsed() >= HOLD_WORTH_TELLING)
-                        .is_some()
-                    {
-                        self.world.report(PowerEvent::FaultHeld, why.clone());
-                    }
                     let lasted = held_since.get_or_insert_with(Instant::now).elapsed();
+                    let is_news =
+                        |(said, at): &(_, Instant)| *said != why && at.elapsed() >= TELL_AGAIN;
+                    if lasted >= HOLD_WORTH_TELLING && told.as_ref().is_none_or(is_news) {
+                        self.world.report(PowerEvent::FaultHeld, why.clone());
+                        told = Some((why.clone(), Instant::now()));
+                    }
                     care.obstacle = Some(why);
                     (lasted / 4).clamp(MIN_REST, MAX_REST)
                 }
@@ -140,15 +144,33 @@ impl<'a, W: World> Charge<'a, W> {
         self.heartbeats.borrow().is_renewing(self.name, Instant::now())
     }
 
+    /// Whether its kubelet sends a renewal after this moment.
+    async fn is_heard_anew(&self) -> Result<bool, Failure> {
+        sleep(IN_FLIGHT).await;
+        let lease = self.world.lease().await?;
+        while self.is_renewing() {
+            sleep(HEARING).await;
+            if self.world.lease().await? != lease {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     fn mapping(&self) -> Result<&'a Mapping, Failure> {
         self.mapping.map_err(|why| Failure(why.to_owned()))
     }
 
-    fn trusted_mapping(&self, node: &NodeView, state: &NodeState) -> Result<&'a Mapping, Failure> {
+    fn usable_mapping(&self, node: &NodeView) -> Result<&'a Mapping, Failure> {
         if node.is_excluded {
             return Err(Failure(format!("it is labelled {EXCLUDE}")));
         }
-        let mapping = self.mapping()?;
+        self.world.has_machine_to_itself()?;
+        self.mapping()
+    }
+
+    fn trusted_mapping(&self, node: &NodeView, state: &NodeState) -> Result<&'a Mapping, Failure> {
+        let mapping = self.usable_mapping(node)?;
         power::trust(mapping, state, self.rules).map_err(|why| Failure(why.to_string()))?;
         Ok(mapping)
     }
@@ -204,7 +226,12 @@ impl<W: World> Care<'_, W> {
         if stored.state.is_drilling() {
             self.drill(stored).await
         } else if let Some(moving) = stored.state.moving.clone() {
-            self.carry_on(stored, moving).await
+            match self.carry_on(stored.clone(), moving.clone()).await {
+                Err(Failure(why)) if self.is_long_overdue(&moving) => {
+                    self.give_up(stored, &why).await
+                }
+                step => step,
+            }
         } else if stored.state.owes_power_on() {
             self.power_on(stored).await
         } else if let Some(request) = stored.open_request().cloned() {

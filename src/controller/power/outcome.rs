@@ -11,6 +11,8 @@ use crate::release::Failure;
 use crate::safety::power::Sighting;
 use crate::trigger::brakes::rules::Held;
 
+const TIME_TO_RECORD_MS: u64 = 60_000;
+
 pub(super) enum Ending {
     /// Nothing is left that could be done, or no time.
     Over,
@@ -45,6 +47,19 @@ impl<W: World> Care<'_, W> {
         stored.state.moving = None;
         self.save(&mut stored).await?;
         self.world.give_back_slot().await;
+        Ok(Next::Now)
+    }
+
+    pub(super) fn is_long_overdue(&self, moving: &Move) -> bool {
+        self.world.wall_clock() > moving.deadline.saturating_add(TIME_TO_RECORD_MS)
+    }
+
+    /// A record that cannot be made must not keep the machine off.
+    pub(super) async fn give_up(&self, mut stored: Stored, why: &str) -> Step {
+        stored.state.moving = None;
+        self.save(&mut stored).await?;
+        self.world.give_back_slot().await;
+        self.world.report(PowerEvent::FaultHeld, format!("its release ends with no record: {why}"));
         Ok(Next::Now)
     }
 

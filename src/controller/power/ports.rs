@@ -21,8 +21,10 @@ pub trait Cluster {
     async fn needed_storage(&self, pods: &[Pod]) -> Result<Option<String>, Failure>;
     /// The Node, or its Machine.
     async fn is_being_deleted(&self) -> Result<bool, Failure>;
-    /// Why the cluster cannot lose this node for a drill now.
-    fn drill_obstacle(&self) -> Option<String>;
+    /// Fails once another Node has the same machine.
+    fn has_machine_to_itself(&self) -> Result<(), Failure>;
+    /// Fails if the cluster cannot lose this node now. It lasts until the drill's end is reported.
+    fn reserve_for_drill(&self) -> Result<(), Failure>;
 
     async fn load(&self) -> Result<Stored, Failure>;
     /// Fails if it has changed since it was read. Gives the new version.

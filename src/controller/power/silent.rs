@@ -55,7 +55,12 @@ impl<W: World> Care<'_, W> {
             return Ok(wait);
         }
         let holds = self.permit(&sighting.snapshot).await?;
-        if self.rules.dry_run {
+        if self.plan(&sighting.snapshot, &holds).released_volumes().next().is_none() {
+            self.world.give_back_slot().await;
+            return Err(Failure(
+                "it is on and silent, and stays on: each of its volumes is held".into(),
+            ));
+        } else if self.rules.dry_run {
             return self.rehearse(&sighting, &holds, &silence.lease, "would be powered off").await;
         }
         let moving = self.new_move(&sighting, holds, &silence.lease);

@@ -82,15 +82,26 @@ impl<W: World> Care<'_, W> {
         } else {
             self.world.is_being_deleted().await?.then_some("it is being deleted")
         };
-        let cannot = |Failure(why)| Failure(format!("unmoor cannot power it on again: {why}"));
         match left_off {
             Some(why) => self.world.report(PowerEvent::MachineLeftOff, why.into()),
-            None if self.world.switch(Power::On).await.map_err(cannot)? => {
-                self.world.report(PowerEvent::MachinePoweredOn, "its release has ended".into());
-            }
-            None => {}
+            None => match self.world.switch(Power::On).await {
+                Ok(true) => {
+                    self.world.report(PowerEvent::MachinePoweredOn, "its release has ended".into())
+                }
+                Err(Failure(why)) if !self.has_booted_since(&power_off.boot_id).await? => {
+                    return Err(Failure(format!("unmoor cannot power it on again: {why}")));
+                }
+                Ok(false) | Err(_) => {}
+            },
         }
         power_off.stage = PowerOffStage::Over;
         self.save(&mut stored).await.map(|()| Next::Now)
+    }
+
+    /// Then someone has powered it on, although its fence agent fails.
+    pub(super) async fn has_booted_since(&self, boot_id: &str) -> Result<bool, Failure> {
+        Ok(self.is_renewing()
+            && self.is_heard_anew().await?
+            && self.world.node().await?.boot_id.is_some_and(|it| it != boot_id))
     }
 }

@@ -126,6 +126,32 @@ async fn local_data(it: &Management) {
     it.hook_is("data", false).await;
 }
 
+/// The disk is still there, and a Node can be deleted by anyone's clean-up.
+async fn local_data_outlives_its_node(it: &Management) {
+    it.world.api.create_all(&[node("lost"), local_volume("logs", "lost"), claim("logs")]).await;
+    it.add("shop", "lost").await;
+    it.delete("lost").await;
+    it.event("lost", "HookHeld").await;
+    it.world.api.delete(&format!("{NODES}/lost")).await;
+    eventually(async || {
+        let machine = it.capi.get("Machine", "lost").await.unwrap().to_string();
+        machine.contains("before its Node went").then_some(()).ok_or(machine)
+    })
+    .await;
+    assert!(it.capi.has_hook("lost").await.unwrap());
+    it.annotate("Machine", "lost", "unmoor.io/accept", json!("*")).await;
+    assert_eq!(it.event("lost", "HookRemoved").await, "its Node is gone");
+}
+
+async fn kept_volume(it: &Management) {
+    let kept = pod("kept-db", "kept").with(annotated("unmoor.io/release", "never"));
+    let _worker = Worker::start(&it.world, "kept", &[kept]).await;
+    it.add("shop", "kept").await;
+    it.delete("kept").await;
+    let said = it.event("kept", "VolumesRemain").await;
+    assert!(said.contains("pv-kept-db"), "{said}");
+}
+
 async fn unreachable(it: &Management) {
     // It takes connections, and never answers.
     let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
@@ -235,7 +261,14 @@ async fn the_hook_holds_a_machine_for_its_release_and_is_never_a_trap() {
     let it = &Management::start("v1beta2").await;
     let replica = Replica::start(it.world.plane);
     it.capi.add_cluster("shop", &it.kubeconfig).await.unwrap();
-    tokio::join!(unreachable(it), local_data(it), released(it), let_go_at_once(it));
+    tokio::join!(
+        unreachable(it),
+        local_data(it),
+        local_data_outlives_its_node(it),
+        kept_volume(it),
+        released(it),
+        let_go_at_once(it)
+    );
     let replica = silent(it, replica).await;
     replica.serves("/metrics", "unmoor_controller_machines{state=\"hooked\"} 1").await;
     drop(replica);

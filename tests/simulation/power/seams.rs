@@ -270,9 +270,16 @@ impl Cluster for Site {
         self.request(|_, _| Ok(false)).await
     }
 
+    fn has_machine_to_itself(&self) -> Result<(), Failure> {
+        let world = self.world.borrow();
+        (world.now() >= world.outages.own_machine)
+            .then_some(())
+            .ok_or(Failure("it is shared".into()))
+    }
+
     /// Two leaders can each begin one, so the drill itself has to notice.
-    fn drill_obstacle(&self) -> Option<String> {
-        None
+    fn reserve_for_drill(&self) -> Result<(), Failure> {
+        Ok(())
     }
 
     async fn load(&self) -> Result<Stored, Failure> {
@@ -367,6 +374,9 @@ impl Cluster for Site {
     async fn record(&self, record: &Record) -> Result<(), Failure> {
         let record = record.clone();
         self.request(move |world, node| {
+            if world.now() < world.outages.records {
+                return Err(Failure("the record is refused".into()));
+            }
             for volume in record.volumes.iter().filter(|it| it.state == VolumeState::Detached) {
                 let is_true = world.api[node].attached.iter().all(|it| it.handle != volume.name);
                 world.require(is_true, || format!("the record misleads: {volume:?}"));
@@ -385,11 +395,12 @@ impl Cluster for Site {
         .await
     }
 
-    async fn permit(&self, _: &Snapshot) -> Answer {
-        let asked = self.request(|_, _| Ok(())).await;
+    async fn permit(&self, snapshot: &Snapshot) -> Answer {
+        let asked = self.request(|world, _| Ok(world.now() < world.outages.room_elsewhere)).await;
+        let held = snapshot.pods.iter().map(|pod| (pod.uid.clone(), "nowhere to go".to_owned()));
         asked.map_or_else(
             |Failure(why)| Answer::Wait(why),
-            |()| Answer::Permit { holds: Default::default() },
+            |is_full| Answer::Permit { holds: held.filter(|_| is_full).collect() },
         )
     }
 

@@ -191,6 +191,50 @@ fn a_detach_that_hangs_ends_at_the_deadline_with_the_machine_on() {
 }
 
 #[test]
+fn a_record_that_cannot_be_written_leaves_no_machine_off() {
+    let fault = |world: &mut World| (panic(world), world.outages.records = f64::MAX).1;
+    each_seed(EXACT, may_power_off, strike(fault, 600.0), |world| {
+        assert_eq!(world.switches, OFF_AND_ON);
+        has_said(world, "ends with no record");
+    });
+}
+
+#[test]
+fn no_machine_is_powered_off_for_nothing_or_on_a_shared_entry() {
+    let changes: [fn(&mut World); 2] =
+        [|it| it.outages.room_elsewhere = f64::MAX, |it| it.outages.own_machine = f64::MAX];
+    for change in changes {
+        let story = async |stage: &mut Stage, _| {
+            stage.change(panic);
+            stage.pass(40.0).await;
+            stage.change(change);
+            stage.pass(400.0).await;
+        };
+        each_seed(EXACT, may_power_off, story, is_untouched);
+    }
+}
+
+#[test]
+fn a_machine_that_someone_else_powers_on_reopens_although_its_bmc_fails() {
+    let story = async |stage: &mut Stage, _| {
+        stage.change(panic);
+        while stage.change(|world| !world.unmoved(0).is_empty()) {
+            stage.pass(0.005).await;
+        }
+        stage.change(|world| world.outages.bmc = f64::MAX);
+        stage.pass(400.0).await;
+        stage.change(|world| {
+            assert!(world.api[0].stored.state.owes_power_on());
+            world.power_on(0);
+        });
+        stage.pass(400.0).await;
+    };
+    each_seed(EXACT, may_power_off, story, |world| {
+        assert!(!world.api[0].node.is_closed && !world.api[0].stored.state.is_busy());
+    });
+}
+
+#[test]
 fn a_dry_run_records_once_and_changes_nothing() {
     let dry = |world: &mut World| (world.rules.power_off, world.rules.dry_run) = (true, true);
     for fault in [panic, |world: &mut World| world.cut_power(0)] {
@@ -227,6 +271,17 @@ fn a_drill_passes_only_on_the_nodes_own_machine() {
         assert_eq!(drill_stage(world, 0), (DrillStage::Failed, false));
         assert!(world.api[0].stored.state.refuted.is_some());
         assert_eq!(world.switches, [(1, false), (1, true)]);
+    });
+    let names_a_machine_that_is_off = |world: &mut World| {
+        swap(world);
+        world.cut_power(1);
+    };
+    each_seed(EXACT, names_a_machine_that_is_off, drill, |world| {
+        assert_eq!(
+            (drill_stage(world, 0), &*world.switches),
+            ((DrillStage::Failed, false), &[][..])
+        );
+        assert!(world.api[0].stored.state.refuted.is_some());
     });
     let both = async |stage: &mut Stage, _| {
         tokio::join!(stage.ask_for_drill(0), stage.ask_for_drill(1));

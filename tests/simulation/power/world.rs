@@ -63,6 +63,11 @@ pub struct Outages {
     pub bmc_lies: f64,
     pub attacher: f64,
     pub watch: [f64; 2],
+    pub records: f64,
+    /// The brakes hold every pod.
+    pub room_elsewhere: f64,
+    /// A second Node has the first one's machine.
+    pub own_machine: f64,
 }
 
 pub struct World {
