@@ -234,8 +234,10 @@ mod tests {
 
     #[tokio::test]
     async fn one_failure_reads_the_same_each_time() {
-        let said =
-            async |at| status(&format!("echo 'Connection at {at} refused' >&2; exit 1")).await;
+        let said = async |at| {
+            let failed = status(&format!("echo 'Connection at {at} refused' >&2; exit 1")).await;
+            failed.unwrap_err().0.split_once("said: ").unwrap().1.to_owned()
+        };
         assert_eq!(said("0x7f01a2b3c4d0").await, said("0x7f99887766a0").await);
         assert_ne!(said("0xc1").await, said("0xd4").await);
     }
