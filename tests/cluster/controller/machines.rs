@@ -145,6 +145,7 @@ async fn local_data_outlives_its_node(it: &Management) {
 
 async fn kept_volume(it: &Management) {
     let kept = pod("kept-db", "kept").with(annotated("unmoor.io/release", "never"));
+    let kept = kept.with(json!({"metadata": {"labels": {"cluster.x-k8s.io/drain": "skip"}}}));
     let _worker = Worker::start(&it.world, "kept", &[kept]).await;
     it.add("shop", "kept").await;
     it.delete("kept").await;

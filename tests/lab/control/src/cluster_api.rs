@@ -157,7 +157,9 @@ impl ClusterApi {
                 let [namespace, name] =
                     ["namespace", "name"].map(|key| pod[key].as_str().unwrap_or_default());
                 let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": {"gracePeriodSeconds": 1}});
-                if pod["ownerReferences"][0]["kind"] != "DaemonSet" {
+                if pod["ownerReferences"][0]["kind"] != "DaemonSet"
+                    && pod["labels"]["cluster.x-k8s.io/drain"] != "skip"
+                {
                     send(
                         workload,
                         Method::POST,
