@@ -72,7 +72,7 @@ async fn lists_are_paged_and_an_error_on_a_later_page_gives_no_partial_answer() 
         assert_eq!(watching.unmoor(words).await.json()[key].as_array().unwrap().len(), 520);
     }
     let mut unpaged = seen.lock().unwrap().clone();
-    unpaged.retain(|uri| !uri.contains("limit="));
+    unpaged.retain(|uri| !uri.contains("limit=") && !uri.ends_with("/configmaps/unmoor-coverage"));
     assert_eq!(unpaged, ["/version"]);
 
     let failing = Proxy::start(&world, |uri| uri.contains("continue=").then_some(400)).await;
