@@ -114,6 +114,21 @@ async fn silent(it: &Management, replica: Replica) -> Replica {
     replica
 }
 
+/// Its deletion shows nothing about its power, so its attachment must stay.
+async fn host_runs_on(it: &Management) {
+    let worker = Worker::start(&it.world, "byo", &[pod("byo-db", "byo")]).await;
+    it.capi.add_machine_on("ByoMachine", "shop", "byo", Some("byo")).await.unwrap();
+    it.hook_is("byo", true).await;
+    worker.faults.lock().await.kubelet_down = true;
+    it.delete("byo").await;
+    it.event("byo", "HookTimedOut").await;
+    drop(worker);
+    it.capi.finish_deletion("byo", &it.world.api.0).await.unwrap();
+    tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+    let attachment = attachments(&it.world.api, "byo").await.pop().unwrap();
+    assert!(!is_deleting(&attachment));
+}
+
 async fn local_data(it: &Management) {
     it.world.api.create_all(&[node("data"), local_volume("cache", "data"), claim("cache")]).await;
     it.add("shop", "data").await;
@@ -173,6 +188,12 @@ async fn let_go_at_once(it: &Management) {
     it.hook_is("unborn", true).await;
     it.delete("unborn").await;
     assert_eq!(it.event("unborn", "HookRemoved").await, "it has no Node");
+
+    it.add("shop", "hollow").await;
+    it.capi.delete("VSphereMachine", "hollow").await.unwrap();
+    it.delete("hollow").await;
+    let said = it.event("hollow", "HookRemoved").await;
+    assert_eq!(said, "its infrastructure machine is gone or being deleted");
 
     for cluster in ["doomed", "leaving", "paused"] {
         it.capi.add_cluster(cluster, "").await.unwrap();
@@ -267,6 +288,7 @@ async fn the_hook_holds_a_machine_for_its_release_and_is_never_a_trap() {
         local_data(it),
         local_data_outlives_its_node(it),
         kept_volume(it),
+        host_runs_on(it),
         released(it),
         let_go_at_once(it)
     );

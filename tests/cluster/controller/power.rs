@@ -2,6 +2,7 @@
 //! controller. A file stands for the machine's power, and a stand-in for its kubelet.
 
 use std::path::PathBuf;
+use std::pin::pin;
 use std::process::Command;
 use std::time::Duration;
 
@@ -172,6 +173,46 @@ async fn a_drilled_machine_that_loses_its_power_gives_its_volumes_back() {
         eventually(async || second.process.ensure_running().err().ok_or("it runs".into())).await;
     assert!(ended.to_string().starts_with("exit status: 0"), "{ended}");
     status_says(world, "no controller leads").await;
+}
+
+/// Neither machine ever boots, so the drill that gets its turn outlasts the other.
+#[tokio::test]
+async fn of_two_drills_at_once_one_is_refused_and_an_unreadable_lease_stops_neither() {
+    let world = &World::of_its_own().await;
+    // Go can write this time, and the API's Rust types cannot read it.
+    let unreadable = json!({"spec": {"renewTime": "9999-12-31T23:59:59.000000Z"}});
+    world.api.create(&lease("broken-clock", Default::default()).with(unreadable)).await;
+    let chassis = Chassis { is_on: "[ ! -e off ]", off: "touch off", on: "rm -f off" };
+    let (mut machines, mut entries) = (Vec::new(), Vec::new());
+    for (index, name) in ["a", "b"].into_iter().enumerate() {
+        let (dir, port) = (world.plane.dir().join(name), free_port());
+        let bmc = Bmc::start(&dir, port, &chassis, |program| Command::new(program)).unwrap();
+        machines.push((Worker::start(world, name, &[]).await, bmc));
+        entries.extend(Bmc::entry(index, name, port));
+    }
+    install(world, &entries);
+    let _replica = Replica::start(world.plane);
+    status_says(world, "it has not passed a drill").await;
+
+    let kubelets = async {
+        loop {
+            for (worker, bmc) in &machines {
+                worker.faults.lock().await.kubelet_down = !bmc.orders().is_empty();
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let refused = async {
+        let (mut a, mut b) = (pin!(world.unmoor("drill a")), pin!(world.unmoor("drill b")));
+        let (ran, loser) = tokio::select! { ran = &mut a => (ran, 0), ran = &mut b => (ran, 1) };
+        ran.exits(1).prints("is in a drill; wait for its end; nothing was powered off");
+        let orders = async || machines[1 - loser].1.orders().pop().ok_or("no order".into());
+        eventually(orders).await;
+        loser
+    };
+    let loser = tokio::select! { loser = refused => loser, () = kubelets => unreachable!() };
+    assert_eq!(machines[loser].1.orders(), [""; 0]);
+    assert_eq!(world.taints(["a", "b"][loser], "unmoor").await, [""; 0]);
 }
 
 /// The emulator's own fake machine, which takes some seconds over each change.

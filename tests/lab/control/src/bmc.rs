@@ -25,6 +25,13 @@ impl Bmc {
     pub const USER: &str = "unmoor";
     pub const PASSWORD: &str = "Tr0ub4dor'$x";
 
+    /// The simulator, and what the controller needs to talk to it.
+    pub fn install() -> Result<()> {
+        [Tool::FENCE_AGENTS, Tool::IPMITOOL, Tool::IPMI_SIM]
+            .iter()
+            .try_for_each(|it| it.path().map(drop))
+    }
+
     /// `launch` makes the command that runs a program, perhaps in another network namespace.
     pub fn start(
         dir: &Path,
@@ -32,9 +39,7 @@ impl Bmc {
         chassis: &Chassis,
         launch: impl Fn(&Path) -> Command,
     ) -> Result<Self> {
-        for tool in [Tool::FENCE_AGENTS, Tool::IPMITOOL] {
-            tool.path()?;
-        }
+        Self::install()?;
         std::fs::create_dir_all(dir)?;
         let (Chassis { is_on, off, on }, control) = (chassis, dir.join("chassis"));
         let script = format!(

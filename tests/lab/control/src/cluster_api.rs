@@ -36,7 +36,7 @@ async fn send(client: &kube::Client, method: Method, path: &str, body: &Value) -
 impl ClusterApi {
     pub async fn install(client: kube::Client, version: &'static str) -> Result<Self> {
         let api = Self { client, version };
-        for kind in ["Cluster", "Machine", "VSphereMachine"] {
+        for kind in ["Cluster", "Machine", "VSphereMachine", "ByoMachine"] {
             let (group, plural) = (group_of(kind), format!("{}s", kind.to_lowercase()));
             let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
             let served = json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
@@ -101,8 +101,19 @@ impl ClusterApi {
     }
 
     pub async fn add_machine(&self, cluster: &str, name: &str, node: Option<&str>) -> Result<()> {
-        self.create("VSphereMachine", json!({"name": name}), json!({})).await?;
-        let mut infrastructure = json!({"kind": "VSphereMachine", "name": name});
+        self.add_machine_on("VSphereMachine", cluster, name, node).await
+    }
+
+    /// `kind` is that of its infrastructure machine.
+    pub async fn add_machine_on(
+        &self,
+        kind: &str,
+        cluster: &str,
+        name: &str,
+        node: Option<&str>,
+    ) -> Result<()> {
+        self.create(kind, json!({"name": name}), json!({})).await?;
+        let mut infrastructure = json!({"kind": kind, "name": name});
         match self.version {
             "v1beta1" => infrastructure["apiVersion"] = json!(format!("{INFRASTRUCTURE}/v1beta1")),
             _ => infrastructure["apiGroup"] = json!(INFRASTRUCTURE),
@@ -185,8 +196,10 @@ impl ClusterApi {
 
     /// What follows the hooks, once the power has been cut.
     pub async fn finish_deletion(&self, name: &str, workload: &kube::Client) -> Result<()> {
-        self.delete("VSphereMachine", name).await?;
-        if let Some(node) = self.get("Machine", name).await?["status"]["nodeRef"]["name"].as_str() {
+        let machine = self.get("Machine", name).await?;
+        let kind = machine["spec"]["infrastructureRef"]["kind"].as_str();
+        self.delete(kind.context("there is no such Machine")?, name).await?;
+        if let Some(node) = machine["status"]["nodeRef"]["name"].as_str() {
             send(workload, Method::DELETE, &format!("/api/v1/nodes/{node}"), &Value::Null).await?;
         }
         self.patch("Machine", name, json!({"metadata": {"finalizers": null}})).await
@@ -194,5 +207,5 @@ impl ClusterApi {
 }
 
 fn group_of(kind: &str) -> &'static str {
-    if kind == "VSphereMachine" { INFRASTRUCTURE } else { GROUP }
+    if matches!(kind, "Cluster" | "Machine") { GROUP } else { INFRASTRUCTURE }
 }

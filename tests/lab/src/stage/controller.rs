@@ -44,6 +44,7 @@ impl Stage<'_> {
         values: &[&str],
         wired: fn(Worker) -> Worker,
     ) -> Result<Controller> {
+        crate::lab::outside(Bmc::install)?;
         let lab = std::env::current_exe()?;
         let (mut bmcs, mut all) = (Vec::new(), Vec::new());
         for worker in Worker::ALL {
