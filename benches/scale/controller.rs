@@ -49,7 +49,8 @@ pub async fn report(nodes: usize) -> Result<()> {
     plane.start_component(Component::ApiServer).await?;
 
     let chassis = Chassis { is_on: "true", off: "false", on: "false" };
-    let _bmc = Bmc::start(&plane.dir().join("bmc"), BMC_PORT, &chassis, |it| Command::new(it))?;
+    let address = ([127, 0, 0, 1], BMC_PORT).into();
+    let _bmc = Bmc::start(&plane.dir().join("bmc"), address, &chassis, |it| Command::new(it))?;
     let mut entry = json!(mapping("{name}"));
     entry["nodes"] = json!("node-*");
     let file = plane.dir().join("controller.yaml");

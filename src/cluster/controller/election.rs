@@ -19,19 +19,45 @@ const LIFE: Duration = Duration::from_secs(15);
 /// A leader that has not renewed for this long gives up, before another can begin.
 const GIVE_UP: Duration = Duration::from_secs(10);
 const PERIOD: Duration = Duration::from_secs(2);
+/// Of a standby over a replica that has just started. The standby has heard the nodes, where the
+/// other would take a dead one for a cold start.
+const HEAD_START: Duration = PERIOD.saturating_mul(3);
 /// For a reader, whose clock is another machine's.
 const CURRENT_SECONDS: i64 = 60;
 
 pub struct Election {
     api: Api<Lease>,
     identity: String,
-    /// The version that another holds, and since when.
-    seen: Option<(Option<String>, Instant)>,
+    candidate: Candidate,
+}
+
+/// What a replica has seen of a Lease that is not its own.
+#[derive(Default)]
+struct Candidate {
+    /// Its version, and since when.
+    seen: Option<(String, Instant)>,
+    /// It has seen another replica renew.
+    is_standby: bool,
+}
+
+impl Candidate {
+    fn may_take(&mut self, version: String, is_held: bool, now: Instant) -> bool {
+        let since = match self.seen.take() {
+            Some((seen, since)) if seen == version => since,
+            earlier => {
+                self.is_standby |= is_held && earlier.is_some();
+                now
+            }
+        };
+        self.seen = Some((version, since));
+        let life = if is_held { LIFE } else { Duration::ZERO };
+        now - since >= if self.is_standby { life } else { life + HEAD_START }
+    }
 }
 
 impl Election {
     pub fn new(client: Client, namespace: &str, identity: String) -> Self {
-        Self { api: Api::namespaced(client, namespace), identity, seen: None }
+        Self { api: Api::namespaced(client, namespace), identity, candidate: Candidate::default() }
     }
 
     /// Resolves once this replica leads. `tell` hears how each try went.
@@ -73,12 +99,11 @@ impl Election {
 
     async fn try_to_lead(&mut self) -> Result<bool, ApiError> {
         let mut lease = read(&self.api, "lease", NAME).await?.unwrap_or_default();
-        if holder(&lease).is_some_and(|holder| holder != self.identity) {
-            let version = lease.resource_version();
-            let same = self.seen.take().filter(|(seen, _)| *seen == version);
-            if self.seen.insert(same.unwrap_or((version, Instant::now()))).1.elapsed() < LIFE {
-                return Ok(false);
-            }
+        if let Some(version) = lease.resource_version()
+            && holder(&lease) != Some(&self.identity)
+            && !self.candidate.may_take(version, holder(&lease).is_some(), Instant::now())
+        {
+            return Ok(false);
         }
         lease.metadata.name = Some(NAME.into());
         lease.spec = Some(LeaseSpec {
@@ -111,4 +136,26 @@ pub async fn leader(client: &Client, namespace: &str) -> Result<Option<String>, 
         renewed.is_some_and(|at| Timestamp::now().as_second() - at.0.as_second() < CURRENT_SECONDS)
     };
     Ok(lease.filter(is_current).as_ref().and_then(holder).map(str::to_owned))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The second in which a replica that looks from `start` on takes the Lease. The leader's last
+    /// write is at second 20, and it leaves the Lease held if it is killed.
+    fn takes_over(start: u64, is_killed: bool) -> u64 {
+        let (mut candidate, zero) = (Candidate::default(), Instant::now());
+        let takes = |second: &u64| {
+            let (version, is_held) = ((second / 2).min(10), is_killed || *second < 20);
+            candidate.may_take(version.to_string(), is_held, zero + Duration::from_secs(*second))
+        };
+        (start..100).step_by(2).find(takes).unwrap()
+    }
+
+    #[test]
+    fn the_standby_takes_over_before_a_leader_that_has_restarted() {
+        assert_eq!([0, 1, 20].map(|start| takes_over(start, true)), [36, 37, 42]);
+        assert_eq!([0, 1, 19, 20].map(|start| takes_over(start, false)), [20, 21, 27, 26]);
+    }
 }

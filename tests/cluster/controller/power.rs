@@ -1,6 +1,7 @@
 //! The real fence agents against a simulated BMC and a Redfish emulator, and the real attach/detach
 //! controller. A file stands for the machine's power, and a stand-in for its kubelet.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::process::Command;
@@ -16,6 +17,10 @@ use crate::objects::*;
 use crate::operator::node_stand_in::{Worker, add_pod, attachments};
 use crate::operator::world::World;
 use crate::support::{eventually, install_chart, run};
+
+fn free_address() -> SocketAddr {
+    ([127, 0, 0, 1], free_port()).into()
+}
 
 fn install(world: &World, values: &[String]) {
     let values: Vec<_> =
@@ -70,12 +75,12 @@ fn writes(world: &World, from: usize) -> Vec<Value> {
 async fn a_drilled_machine_that_loses_its_power_gives_its_volumes_back() {
     let world = &World::of_its_own().await;
     let worker = &Worker::start(world, "a", &[pod("first", "a")]).await;
-    let (dir, port) = (world.plane.dir().join("bmc"), free_port());
+    let (dir, address) = (world.plane.dir().join("bmc"), free_address());
     let chassis = Chassis { is_on: "[ ! -e off ]", off: "touch off", on: "rm -f off" };
-    let bmc = Bmc::start(&dir, port, &chassis, |program| Command::new(program)).unwrap();
+    let bmc = Bmc::start(&dir, address, &chassis, |program| Command::new(program)).unwrap();
     let off: PathBuf = dir.join("off");
     world.unmoor("drill a").await.exits(2).says("no controller leads");
-    install(world, &Bmc::entry(0, "a", port));
+    install(world, &Bmc::entry(0, "a", address));
     let first = Replica::start(world.plane);
     first.says("this replica leads").await;
     let mut second = Replica::start(world.plane);
@@ -185,10 +190,10 @@ async fn of_two_drills_at_once_one_is_refused_and_an_unreadable_lease_stops_neit
     let chassis = Chassis { is_on: "[ ! -e off ]", off: "touch off", on: "rm -f off" };
     let (mut machines, mut entries) = (Vec::new(), Vec::new());
     for (index, name) in ["a", "b"].into_iter().enumerate() {
-        let (dir, port) = (world.plane.dir().join(name), free_port());
-        let bmc = Bmc::start(&dir, port, &chassis, |program| Command::new(program)).unwrap();
+        let (dir, address) = (world.plane.dir().join(name), free_address());
+        let bmc = Bmc::start(&dir, address, &chassis, |program| Command::new(program)).unwrap();
         machines.push((Worker::start(world, name, &[]).await, bmc));
-        entries.extend(Bmc::entry(index, name, port));
+        entries.extend(Bmc::entry(index, name, address));
     }
     install(world, &entries);
     let _replica = Replica::start(world.plane);

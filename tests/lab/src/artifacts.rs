@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use unmoor_lab_control::Tool;
 use unmoor_lab_control::process::run;
 use unmoor_lab_control::tools::{cache_dir, lock};
@@ -87,7 +87,7 @@ pub fn postgres() -> Result<Image> {
     if !archive.exists() {
         step("Building the image postgres", || {
             crate::stacks::postgres::image_files(&fresh(dir.clone())?)?;
-            build(&format!("localhost/postgres:{tag}"), &dockerfile, &dir, &archive)
+            build(&format!("localhost/postgres:{tag}"), &dockerfile, &dir, &archive, &[])
         })?;
     }
     Ok(Image { binary, archive, tag })
@@ -104,6 +104,30 @@ pub fn unmoor(release: bool) -> Result<Image> {
         link_statically("unmoor")?
     };
     image("unmoor", &built, &source("Dockerfile"), None)
+}
+
+/// The Dockerfile's target `controller`, on a Debian base that is made here and not pulled.
+pub fn controller(unmoor: &Image) -> Result<Image> {
+    let (binary, tag) = (unmoor.binary.clone(), format!("{}-controller", unmoor.tag));
+    let context = binary.ancestors().nth(2).context("the binary is in no build context")?;
+    let (base, archive) = (cache_dir().join("debian.tar"), context.join("controller.tar"));
+    let make = || {
+        if !base.exists() {
+            let unfinished = base.with_extension("unfinished.tar");
+            run(Tool::MMDEBSTRAP
+                .command()?
+                .args(["--variant=minbase", "bookworm"])
+                .arg(&unfinished))?;
+            std::fs::rename(unfinished, &base)?;
+        }
+        let base = format!("--build-arg=DEBIAN_IMAGE=tarball:{}", base.display());
+        let reference = format!("localhost/unmoor-controller:{tag}");
+        build(&reference, &source("Dockerfile"), context, &archive, &["--target=controller", &base])
+    };
+    if !archive.exists() {
+        step("Building the controller's image", || outside(make))?;
+    }
+    Ok(Image { binary, archive, tag })
 }
 
 /// The lab's own program: sandbox, CSI plugin and workload.
@@ -135,13 +159,19 @@ pub fn image(name: &str, built: &Path, dockerfile: &Path, tag: Option<&str>) -> 
         std::fs::copy(built, &binary)?;
         let reference = format!("localhost/{name}:{tag}");
         step(&format!("Building the image {name}"), || {
-            build(&reference, dockerfile, &dir, &archive)
+            build(&reference, dockerfile, &dir, &archive, &[])
         })?;
     }
     Ok(Image { binary, archive, tag })
 }
 
-fn build(reference: &str, dockerfile: &Path, dir: &Path, archive: &Path) -> Result<()> {
+fn build(
+    reference: &str,
+    dockerfile: &Path,
+    dir: &Path,
+    archive: &Path,
+    flags: &[&str],
+) -> Result<()> {
     let storage = tempfile::tempdir()?;
     let buildah = || -> Result<Command> {
         let mut buildah = Tool::BUILDAH.command()?;
@@ -151,7 +181,7 @@ fn build(reference: &str, dockerfile: &Path, dir: &Path, archive: &Path) -> Resu
     };
     let unfinished = dir.join("unfinished.tar");
     let build = ["build", "--isolation=chroot", "--build-arg=BINARY=prebuilt", "--tag", reference];
-    run(buildah()?.args(build).arg("--file").arg(dockerfile).arg(dir))?;
+    run(buildah()?.args(build).args(flags).arg("--file").arg(dockerfile).arg(dir))?;
     let destination = format!("docker-archive:{}:{reference}", unfinished.display());
     run(buildah()?.args(["push", reference, &destination]))?;
     Ok(std::fs::rename(unfinished, archive)?)

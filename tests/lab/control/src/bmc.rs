@@ -1,5 +1,6 @@
 //! A simulated BMC on loopback: OpenIPMI's `ipmi_sim`, with shell commands for its chassis.
 
+use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -35,7 +36,7 @@ impl Bmc {
     /// `launch` makes the command that runs a program, perhaps in another network namespace.
     pub fn start(
         dir: &Path,
-        port: u16,
+        address: SocketAddr,
         chassis: &Chassis,
         launch: impl Fn(&Path) -> Command,
     ) -> Result<Self> {
@@ -57,11 +58,12 @@ esac
         std::fs::write(&control, script)?;
         std::fs::set_permissions(&control, PermissionsExt::from_mode(0o755))?;
         let (user, password, control) = (Self::USER, Self::PASSWORD, control.display());
+        let (ip, port) = (address.ip(), address.port());
         let lan = format!(
             r#"name "lab"
 set_working_mc 0x20
 startlan 1
-addr 127.0.0.1 {port}
+addr {ip} {port}
 priv_limit admin
 allowed_auths_admin md5
 guid 00112233445566778899aabbccddeeff
@@ -79,9 +81,10 @@ user 2 true "{user}" "{password}" admin 10 md5
     }
 
     /// The chart's values for the entry with this index.
-    pub fn entry(index: usize, node: &str, port: u16) -> Vec<String> {
-        let (node, port) = (format!("nodes={node}"), format!("options.ipport={port}"));
-        let options = ["options.ip=127.0.0.1", "options.lanplus=true", "options.cipher=3"];
+    pub fn entry(index: usize, node: &str, address: SocketAddr) -> Vec<String> {
+        let (node, ip) = (format!("nodes={node}"), format!("options.ip={}", address.ip()));
+        let port = format!("options.ipport={}", address.port());
+        let options = [&*ip, "options.lanplus=true", "options.cipher=3"];
         let fields =
             [&*node, &port, "agent=fence_ipmilan", "secret=bmc"].into_iter().chain(options);
         fields.map(|field| format!("controller.machines[{index}].{field}")).collect()

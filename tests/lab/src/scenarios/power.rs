@@ -25,6 +25,11 @@ pub const ALL: &[Scenario] = &[
     scenario("back-on", back_on, "the machine comes back between the reading and the move"),
     scenario("api-outage", api_outage, "no API server for two minutes; then a cold start"),
     scenario("controller-killed", controller_killed, "the leader is killed at three steps"),
+    scenario(
+        "controller-pod",
+        controller_pod,
+        "a kernel panic, with the controller's image and pod",
+    ),
 ];
 
 pub const NO_DRILL: &str = "controller.requireDrill=false";
@@ -279,4 +284,16 @@ fn controller_killed(stage: &mut Stage) -> Result<()> {
     stage.await_event("PodsDeleted")?;
     kill(stage)?;
     await_power_cycle(stage, &power)
+}
+
+fn controller_pod(stage: &mut Stage) -> Result<()> {
+    stage.one_volume()?;
+    let bmcs = stage.ready_with_controller_pod(POWER_OFF)?;
+    panic(stage)?;
+    await_release(stage)?;
+    await_return(stage)?;
+    let orders = [stage.node, stage.other].map(|worker| bmcs[worker as usize].orders());
+    ensure!(orders[0] == ["off", "on"] && orders[1].is_empty(), "the BMCs were told {orders:?}");
+    // The next scenario must not meet this pod.
+    stage.install(&[])
 }

@@ -1,6 +1,7 @@
-//! A BMC for each worker, and two replicas of the controller. They run beside the control plane,
+//! A BMC for each worker, and the controller. Its two replicas usually run beside the control plane,
 //! which has no Node, with the chart's configuration and its service account.
 
+use std::convert::identity;
 use std::io::Write;
 use std::net::TcpStream;
 use std::path::Path;
@@ -12,15 +13,20 @@ use unmoor_lab_control::process::Daemon;
 use unmoor_lab_control::{Bmc, Chassis};
 
 use super::Stage;
+use super::install::load;
 use crate::api::{Api, items, text};
-use crate::paths;
-use crate::progress::{PATIENCE, wait};
+use crate::cluster::GATEWAY;
+use crate::lab::outside;
+use crate::progress::{PATIENCE, step, wait};
 use crate::worker::Worker;
+use crate::{artifacts, paths};
 
 const FENCED: &str = "unmoor.io/fenced";
 const NAMESPACE: &str = "unmoor-controller";
 const BMC_PORT: u16 = 9623;
 const HTTP_PORT: usize = 9848;
+/// In seconds. A replica that has not heard a kubelet takes its silence for a cold start.
+const HEARING: f64 = 12.0;
 
 /// All of it ends when this is dropped.
 pub struct Controller {
@@ -37,6 +43,23 @@ fn in_lab(program: &Path) -> Command {
     command
 }
 
+/// One for each worker, with the chart's values for them.
+fn start_bmcs(wired: fn(Worker) -> Worker) -> Result<(Vec<Bmc>, Vec<String>)> {
+    outside(Bmc::install)?;
+    let address = |worker: Worker| (GATEWAY, BMC_PORT + worker as u16).into();
+    let (lab, mut bmcs, mut entries) = (std::env::current_exe()?, Vec::new(), Vec::new());
+    for worker in Worker::ALL {
+        let order = |what: &str| format!("'{}' power {worker} {what}", lab.display());
+        // A boot begins with a check of the disk, which takes longer than a BMC may.
+        let on = order("on >/dev/null 2>&1 &");
+        let chassis = Chassis { is_on: &order("status"), off: &order("off"), on: &on };
+        let dir = paths::fresh(worker.file("bmc"))?;
+        bmcs.push(Bmc::start(&dir, address(worker), &chassis, in_lab)?);
+        entries.extend(Bmc::entry(worker as usize, worker.name(), address(wired(worker))));
+    }
+    Ok((bmcs, entries))
+}
+
 impl Stage<'_> {
     /// As [`Self::ready`], with the controller. Each worker's entry names the BMC of `wired(worker)`.
     pub fn ready_with_power(
@@ -44,34 +67,50 @@ impl Stage<'_> {
         values: &[&str],
         wired: fn(Worker) -> Worker,
     ) -> Result<Controller> {
-        crate::lab::outside(Bmc::install)?;
-        let lab = std::env::current_exe()?;
-        let (mut bmcs, mut all) = (Vec::new(), Vec::new());
-        for worker in Worker::ALL {
-            let order = |what: &str| format!("'{}' power {worker} {what}", lab.display());
-            // A boot begins with a check of the disk, which takes longer than a BMC may.
-            let on = order("on >/dev/null 2>&1 &");
-            let chassis = Chassis { is_on: &order("status"), off: &order("off"), on: &on };
-            bmcs.push(Bmc::start(
-                &paths::fresh(worker.file("bmc"))?,
-                BMC_PORT + worker as u16,
-                &chassis,
-                in_lab,
-            )?);
-            all.extend(Bmc::entry(worker as usize, worker.name(), BMC_PORT + wired(worker) as u16));
-        }
-        let values = Vec::from_iter(all.iter().map(String::as_str).chain(values.iter().copied()));
+        let (bmcs, entries) = start_bmcs(wired)?;
+        let values =
+            Vec::from_iter(entries.iter().map(String::as_str).chain(values.iter().copied()));
         let mut power = self.ready_with_controller(&values)?;
         power.bmcs = bmcs;
-        self.api.apply(&json!({
+        self.store_bmc_password()?;
+        self.hold(HEARING, |_| power.revive())?;
+        Ok(power)
+    }
+
+    /// As [`Self::ready`], with one replica as the chart's pod on the other worker.
+    pub fn ready_with_controller_pod(&mut self, values: &[&str]) -> Result<Vec<Bmc>> {
+        let (image, (bmcs, mut all)) =
+            (artifacts::controller(&self.lab.unmoor)?, start_bmcs(identity)?);
+        self.lab.await_ready(self.other)?;
+        step("Loading the controller's image", || load(&image, self.other))?;
+        let settings = [
+            format!("image=localhost/{NAMESPACE}:{}", image.tag),
+            format!("nodeSelector.kubernetes\\.io/hostname={}", self.other),
+        ];
+        let fixed = ["enabled=true", "replicas=1", "onControlPlane=false", "hostNetwork=true"];
+        all.extend(
+            settings.iter().map(String::as_str).chain(fixed).map(|it| format!("controller.{it}")),
+        );
+        self.ready(&Vec::from_iter(all.iter().map(String::as_str).chain(values.iter().copied())))?;
+        self.store_bmc_password()?;
+        self.wait("the controller's pod to be ready", |stage| {
+            let path = format!("/apis/apps/v1/namespaces/{NAMESPACE}/deployments/{NAMESPACE}");
+            let status = stage.api.get(&path)?["status"].take();
+            ensure!(status["readyReplicas"] == 1, "{status}");
+            Ok(())
+        })?;
+        self.hold(HEARING, |_| Ok(()))?;
+        Ok(bmcs)
+    }
+
+    fn store_bmc_password(&self) -> Result<()> {
+        let secret = json!({
             "apiVersion": "v1",
             "kind": "Secret",
             "metadata": {"name": "bmc", "namespace": NAMESPACE},
             "stringData": {"username": Bmc::USER, "password": Bmc::PASSWORD},
-        }))?;
-        // Until both replicas have heard both kubelets, they would take a silence for a cold start.
-        self.hold(12.0, |_| power.revive())?;
-        Ok(power)
+        });
+        self.api.apply(&secret).map(drop)
     }
 
     /// As [`Self::ready`], with the controller and no BMC.
