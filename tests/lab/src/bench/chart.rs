@@ -14,7 +14,9 @@ const LINE: usize = 24;
 pub fn draw(results: &Results) -> Result<String> {
     let rows = rows::ALL.iter().filter(|row| {
         row.awaits_writes()
-            && ["poweroff/", "readonly/", "kubelet/"].iter().any(|it| row.name.starts_with(it))
+            && ["poweroff/", "powercut/", "readonly/", "kubelet/"]
+                .iter()
+                .any(|it| row.name.starts_with(it))
     });
     let bars: Vec<_> =
         rows.filter_map(|row| Some((row, results.times(row.name, WRITTEN)?.median()))).collect();
