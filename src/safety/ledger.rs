@@ -86,6 +86,8 @@ pub struct KnownVolume {
     pub(super) was_listed: bool,
     /// The kubelet that runs now began before all its users had ended, and has not unstaged it.
     pub may_be_remounted: bool,
+    /// Counts the readings before which such a kubelet may have had it mounted, seen or not.
+    pub(super) exposures: u32,
     /// What the last search found besides its users, and when that ended.
     pub search: Option<(Instant, Vec<PodHolder>)>,
     pub(super) free: Option<Free>,
@@ -287,14 +289,20 @@ impl Ledger {
 
     /// `changed_after` is the round of the last reading that did not show this kubelet.
     fn follow_remounts(&mut self, changed_after: Option<Round>, asked_in: Round) {
-        let may_be_remounted = |known: &KnownVolume| {
+        let judge = |known: &KnownVolume| {
             let was_in_reach = |round| !known.users.iter().all(|uid| self.had_ended(uid, round));
-            self.kubelet != KubeletProcess::Absent
-                && changed_after.map_or(known.may_be_remounted, was_in_reach)
-                && (was_in_reach(asked_in) || !self.is_unstaged(known))
+            let was_exposed = self.kubelet != KubeletProcess::Absent
+                && changed_after.map_or(known.may_be_remounted, was_in_reach);
+            (was_exposed, was_exposed && (was_in_reach(asked_in) || !self.is_unstaged(known)))
         };
-        let all: Vec<bool> = self.volumes.values().map(may_be_remounted).collect();
-        self.volumes.values_mut().zip(all).for_each(|(known, it)| known.may_be_remounted = it);
+        let all = Vec::from_iter(self.volumes.values().map(judge));
+        for (known, (was_exposed, is_exposed)) in self.volumes.values_mut().zip(all) {
+            known.may_be_remounted = is_exposed;
+            if was_exposed {
+                known.exposures = known.exposures.wrapping_add(1);
+                known.free = None;
+            }
+        }
     }
 
     pub fn see_pending_mount(&mut self, uid: &PodUid, pending: Option<String>, asked_in: Round) {

@@ -37,7 +37,8 @@
 //! - A kubelet that is seen again is not held.
 //! - A pod is not overtaken once the kubelet's process changes, unless it had gone by then.
 //! - A kubelet that starts before a volume's users have finished or gone may mount it again. There
-//!   is no witness for that volume until that kubelet has unstaged it, or has ended.
+//!   is no witness for that volume until that kubelet has unstaged it, or has ended, and a scan
+//!   has begun after that.
 //! - A volume is no longer free when it gains a user or a mount, when a user has a process or is no
 //!   longer stoppable, or when its users' being settled changes. Only a new scan restores it.
 //!

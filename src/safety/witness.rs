@@ -33,6 +33,8 @@ pub struct Unused {
     overtaken: BTreeSet<PodUid>,
     /// A scan that takes this witness begins after all that was known in this round.
     made_in: Round,
+    /// The volume's count at that time.
+    exposures: u32,
 }
 
 /// This node cannot write to a volume, and will not start to.
@@ -49,7 +51,7 @@ pub enum ScanVerdict {
     Free { is_for_good: bool },
     /// By the first obstacle.
     Blocked(Blocked),
-    /// The volume has gained a user since, of which the scan knew nothing.
+    /// The volume has gained a user or a new kubelet since, of which the scan knew nothing.
     Outdated,
 }
 
@@ -139,17 +141,23 @@ impl Ledger {
         };
         let overtaken = known.users.iter().filter(|uid| self.pod(uid).is_some_and(is_overtaken));
         let overtaken = overtaken.cloned().collect();
-        Unused { volume: known.with_users(), overtaken, made_in: self.round }
+        Unused {
+            volume: known.with_users(),
+            overtaken,
+            made_in: self.round,
+            exposures: known.exposures,
+        }
     }
 
     /// Takes in the scan that `unused` allowed, or why there was none.
     pub fn see_scan(&mut self, unused: &Unused, scan: Result<&Evidence, Blocked>) -> ScanVerdict {
-        let Unused { volume: UsedVolume { volume, pods }, overtaken, made_in } = unused;
+        let Unused { volume: UsedVolume { volume, pods }, overtaken, made_in, exposures } = unused;
         let was_settled = |known: &KnownPod| known.settled.is_some_and(|at| at <= *made_in);
         let is_for_good =
             (pods - overtaken).iter().all(|uid| self.pod(uid).is_some_and(was_settled));
         let obstacle = |it: &Evidence| it.obstacle_excusing(|uid| overtaken.contains(uid));
-        let Some(known) = self.volumes.get_mut(&volume.id).filter(|it| it.users == *pods) else {
+        let is_current = |it: &&mut KnownVolume| it.users == *pods && it.exposures == *exposures;
+        let Some(known) = self.volumes.get_mut(&volume.id).filter(is_current) else {
             return ScanVerdict::Outdated;
         };
         if let Some(obstacle) = scan.map_or_else(Some, obstacle) {

@@ -52,6 +52,16 @@ fn every_schedule_keeps_the_promises() {
     }
 }
 
+/// A new kubelet mounts a proven volume and unstages it between two readings, and its device writes on.
+#[test]
+fn a_schedule_that_only_a_long_run_reaches_keeps_them_too() {
+    let world = run_schedule(197_955, None);
+    let world = world.borrow();
+    let has = |words: &str| world.log.iter().any(|line| line.contains(words));
+    assert!(has("the kubelet tries to mount v1"), "the seed now stands for another schedule");
+    assert_eq!(world.violations, [""; 0]);
+}
+
 #[test]
 fn an_engine_that_drops_any_one_condition_is_caught() {
     for (flaw, broken) in [

@@ -469,3 +469,16 @@ fn a_kubelet_that_may_have_learnt_of_the_pod_keeps_the_volume_until_it_unstages_
     ledger.host(Answering, 0, 0);
     assert!(ledger.idle(&id()).is_none(), "while the pod is listed it may yet stage it");
 }
+
+#[test]
+fn a_kubelet_that_may_have_mounted_and_unstaged_it_between_two_readings_calls_for_a_new_scan() {
+    let mut ledger = proven();
+    let earlier = ledger.idle(&id()).unwrap();
+    ledger.cluster(&[]);
+    ledger.host(Answering, 0, 0);
+    assert!(!ledger.has_proof() && !ledger.may_detach(), "its device may still be writing");
+    assert_eq!(ledger.see_scan(&earlier, Ok(&free())), ScanVerdict::Outdated);
+    ledger.scan(&free());
+    ledger.host(Answering, 0, 0);
+    assert!(ledger.may_detach());
+}
