@@ -102,6 +102,8 @@ pub(super) struct Free {
     pub overtaken: BTreeSet<PodUid>,
     /// All the others were settled when it began.
     pub is_for_good: bool,
+    /// The volume's count when it began.
+    pub exposures: u32,
 }
 
 impl KubeletProcess {
@@ -298,10 +300,7 @@ impl Ledger {
         let all = Vec::from_iter(self.volumes.values().map(judge));
         for (known, (was_exposed, is_exposed)) in self.volumes.values_mut().zip(all) {
             known.may_be_remounted = is_exposed;
-            if was_exposed {
-                known.exposures = known.exposures.wrapping_add(1);
-                known.free = None;
-            }
+            known.exposures = known.exposures.wrapping_add(was_exposed.into());
         }
     }
 

@@ -164,8 +164,8 @@ impl Ledger {
             known.free = None;
             return ScanVerdict::Blocked(obstacle);
         }
-        let (users, overtaken) = (pods.clone(), overtaken.clone());
-        known.free = Some(Free { since: self.round + 1, users, overtaken, is_for_good });
+        let (users, overtaken, exposures) = (pods.clone(), overtaken.clone(), *exposures);
+        known.free = Some(Free { since: self.round + 1, users, overtaken, is_for_good, exposures });
         known.search = None;
         self.withdraw_doubtful();
         if self.is_free(&volume.id) {
@@ -215,7 +215,7 @@ impl Ledger {
         let runs =
             |pod: &KnownPod| pod.processes.is_some_and(|(at, it)| at >= free.since && it.all > 0);
         known.users != free.users
-            || known.may_be_remounted
+            || known.exposures != free.exposures
             || overtaken.any(|pod| self.overtaken(pod).is_err())
             || (self.host_read >= Some(free.since) && known.footprint.mounts > 0)
             || users().any(runs)
