@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Result, anyhow};
-use unmoor_lab_control::{Kubernetes, Tool};
+use unmoor_lab_control::{Bmc, Kubernetes, Tool};
 
 use crate::artifacts::{Root, cargo, show};
 use crate::paths::source;
@@ -51,9 +51,8 @@ fn install(kubernetes: Option<&str>) -> Result<()> {
     for tool in [Tool::CARGO_DENY, Tool::ACTIONLINT, Tool::QEMU, Tool::BUILDAH, Tool::IP] {
         tool.path()?;
     }
-    for tool in [Tool::FENCE_AGENTS, Tool::IPMITOOL, Tool::IPMI_SIM, Tool::SUSHY_EMULATOR] {
-        tool.path()?;
-    }
+    Bmc::install()?;
+    Tool::SUSHY_EMULATOR.path()?;
     [Root::Worker, Root::Servers].into_iter().try_for_each(|root| root.path().map(drop))
 }
 

@@ -1,4 +1,4 @@
-//! A simulated BMC on loopback: OpenIPMI's `ipmi_sim`, with shell commands for its chassis.
+//! A simulated BMC: OpenIPMI's `ipmi_sim`, with shell commands for its chassis.
 
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;

@@ -3,6 +3,7 @@
 use std::convert::identity;
 
 use anyhow::{Result, ensure};
+use unmoor_lab_control::Bmc;
 
 use super::broken::STOP_KUBELET;
 use super::{Scenario, scenario};
@@ -61,8 +62,8 @@ fn await_return(stage: &mut Stage) -> Result<()> {
     stage.await_no_leftovers()
 }
 
-fn was_ordered(power: &Controller, worker: Worker, expected: &[&str]) -> Result<()> {
-    let orders = power.bmc(worker).orders();
+fn was_ordered(bmcs: &[Bmc], worker: Worker, expected: &[&str]) -> Result<()> {
+    let orders = bmcs[worker as usize].orders();
     ensure!(orders == expected, "the BMC of {worker} was told {orders:?}, and not {expected:?}");
     Ok(())
 }
@@ -105,7 +106,7 @@ fn power_cut(stage: &mut Stage) -> Result<()> {
     stage.mark("the power returns")?;
     stage.boot(node)?;
     await_return(stage)?;
-    was_ordered(&power, node, &["off", "on"])
+    was_ordered(&power.bmcs, node, &["off", "on"])
 }
 
 fn rbd_power_cut(stage: &mut Stage) -> Result<()> {
@@ -129,17 +130,17 @@ fn panic(stage: &mut Stage) -> Result<()> {
     stage.go_down(PANIC)
 }
 
-fn await_power_cycle(stage: &mut Stage, power: &Controller) -> Result<()> {
+fn await_power_cycle(stage: &mut Stage, bmcs: &[Bmc]) -> Result<()> {
     await_release(stage)?;
     await_return(stage)?;
-    was_ordered(power, stage.node, &["off", "on"])?;
-    was_ordered(power, stage.other, &[])
+    was_ordered(bmcs, stage.node, &["off", "on"])?;
+    was_ordered(bmcs, stage.other, &[])
 }
 
 fn kernel_panic(stage: &mut Stage) -> Result<()> {
     let power = one_volume(stage, POWER_OFF)?;
     panic(stage)?;
-    await_power_cycle(stage, &power)
+    await_power_cycle(stage, &power.bmcs)
 }
 
 fn kernel_panic_reported(stage: &mut Stage) -> Result<()> {
@@ -150,7 +151,7 @@ fn kernel_panic_reported(stage: &mut Stage) -> Result<()> {
     ensure!(held.contains("powerOff is not set"), "{held}");
     stage.await_status("it is on and silent")?;
     stage.hold(55.0, has_not_acted)?;
-    was_ordered(&power, stage.node, &[])?;
+    was_ordered(&power.bmcs, stage.node, &[])?;
     stage.mark("an operator switches the machine off")?;
     Order::CutPower(stage.node).send()?;
     await_release(stage)
@@ -163,7 +164,7 @@ fn partition(stage: &mut Stage) -> Result<()> {
     stage.await_not_ready(node)?;
     stage.await_writes(node, &stage.volumes())?;
     let off = stage.await_power_off()?;
-    await_power_cycle(stage, &power)?;
+    await_power_cycle(stage, &power.bmcs)?;
     let closed =
         stage.when(|fact| matches!(fact, Fact::Said { reason, .. } if reason == "NodeClosed"))?;
     ensure!(off < closed, "the move began before the machine was off");
@@ -177,7 +178,7 @@ fn agent_answers(stage: &mut Stage) -> Result<()> {
     stage.await_move()?;
     let record = stage.await_record(&[("trigger", "kubelet-down"), ("outcome", "released")])?;
     ensure!(!record.to_string().contains("controller") && !stage.is_fenced()?, "{record}");
-    was_ordered(&power, stage.node, &[])?;
+    was_ordered(&power.bmcs, stage.node, &[])?;
     stage.act("systemctl start kubelet")?;
     stage.await_no_leftovers()
 }
@@ -217,8 +218,8 @@ fn swapped_bmc(stage: &mut Stage) -> Result<()> {
     cut_power(stage)?;
     stage.await_status("was seen to control another machine")?;
     stage.hold(90.0, has_not_acted)?;
-    was_ordered(&power, stage.other, &["off", "on"])?;
-    was_ordered(&power, node, &[])
+    was_ordered(&power.bmcs, stage.other, &["off", "on"])?;
+    was_ordered(&power.bmcs, node, &[])
 }
 
 fn back_on(stage: &mut Stage) -> Result<()> {
@@ -268,7 +269,7 @@ fn api_outage(stage: &mut Stage) -> Result<()> {
     stage.boot(stage.node)?;
     stage.await_writes(stage.node, &stage.volumes())?;
     has_not_acted(stage)?;
-    Worker::ALL.into_iter().try_for_each(|worker| was_ordered(&power, worker, &[]))
+    Worker::ALL.into_iter().try_for_each(|worker| was_ordered(&power.bmcs, worker, &[]))
 }
 
 fn controller_killed(stage: &mut Stage) -> Result<()> {
@@ -283,17 +284,14 @@ fn controller_killed(stage: &mut Stage) -> Result<()> {
     kill(stage)?;
     stage.await_event("PodsDeleted")?;
     kill(stage)?;
-    await_power_cycle(stage, &power)
+    await_power_cycle(stage, &power.bmcs)
 }
 
 fn controller_pod(stage: &mut Stage) -> Result<()> {
     stage.one_volume()?;
     let bmcs = stage.ready_with_controller_pod(POWER_OFF)?;
     panic(stage)?;
-    await_release(stage)?;
-    await_return(stage)?;
-    let orders = [stage.node, stage.other].map(|worker| bmcs[worker as usize].orders());
-    ensure!(orders[0] == ["off", "on"] && orders[1].is_empty(), "the BMCs were told {orders:?}");
+    await_power_cycle(stage, &bmcs)?;
     // The next scenario must not meet this pod.
     stage.install(&[])
 }

@@ -30,7 +30,8 @@ const HEARING: f64 = 12.0;
 
 /// All of it ends when this is dropped.
 pub struct Controller {
-    bmcs: Vec<Bmc>,
+    /// By worker.
+    pub bmcs: Vec<Bmc>,
     replicas: [Option<Daemon>; 2],
     program: std::path::PathBuf,
 }
