@@ -2,6 +2,7 @@
 //! controller, with seeded faults at every step.
 //!
 //! `SCHEDULES=1000000 cargo simulate` runs more schedules, optimized, and `SEED=7` replays one.
+//! With both, the schedules begin at that seed.
 
 mod fast_path;
 mod kubernetes;
@@ -19,6 +20,10 @@ mod world;
 use schedule::run_schedule;
 use seams::Flaw;
 
+/// A schedule spends a third of its time in the system's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn setting(name: &str) -> Option<u64> {
     let text = std::env::var(name).ok()?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
@@ -26,10 +31,8 @@ fn setting(name: &str) -> Option<u64> {
 
 /// The lowest seed that `fails`, among the usual count of them unless the environment says otherwise.
 fn first_failure(usual: u64, fails: impl Fn(u64) -> bool + Sync) -> Option<u64> {
-    let seeds = match setting("SEED") {
-        Some(seed) => seed..seed + 1,
-        None => 0..setting("SCHEDULES").unwrap_or(usual),
-    };
+    let (first, count) = setting("SEED").map_or((0, usual), |seed| (seed, 1));
+    let seeds = first..first.saturating_add(setting("SCHEDULES").unwrap_or(count));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let search =
         &|offset: usize| seeds.clone().skip(offset).step_by(threads).find(|seed| fails(*seed));
