@@ -28,7 +28,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use self::context::{Context, LogOnce};
-use self::handover::RELEASE_LOCK;
+use self::handover::{ALIVE_LOCK, RELEASE_LOCK};
 use self::ports::{Daemon, Systemd};
 use crate::host::Machine;
 use crate::host::system::{self, KubeletNamespace};
@@ -109,11 +109,12 @@ async fn follow_machine(context: &Context) -> ! {
 
 /// In a shutdown the release keeps it, with each reading of the host.
 async fn keep_journal(context: &Context, machine: &Machine) -> ! {
+    let is_second = || context.role == Role::Guard && context.run.is_locked(ALIVE_LOCK);
     loop {
         tokio::select! {
             biased;
             pending = context.watch.going_down() => context.watch.called_off(pending).await,
-            never = machine.keep_journal() => match never {},
+            never = machine.share_journal(is_second) => match never {},
         }
     }
 }

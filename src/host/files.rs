@@ -1,7 +1,7 @@
 //! Reading `/proc`, `/sys` and `/run`, where an entry may vanish at any moment.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
@@ -15,6 +15,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::mountinfo::Dev;
+
+const SMALL_FILE: usize = 1000;
 
 /// Turns "it is not there (any more)" into `None`. Every other error is a missing reading.
 pub fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -59,8 +61,10 @@ pub fn numbered(directory: impl AsRef<Path>) -> io::Result<Vec<u32>> {
 
 /// A small file's text, without the final newline.
 pub fn text(path: impl AsRef<Path>) -> io::Result<Option<String>> {
-    let bytes = present(fs::read(path))?;
-    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).trim_end_matches('\n').to_owned()))
+    // `fs::read` goes by the size, which these files do not tell, and then reads 32 bytes at a time.
+    let mut bytes = Vec::with_capacity(SMALL_FILE);
+    let read = File::open(path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
+    Ok(present(read)?.map(|_| String::from_utf8_lossy(&bytes).trim_end_matches('\n').to_owned()))
 }
 
 /// Writes to a file of the kernel's, and never creates one.

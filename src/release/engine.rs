@@ -93,16 +93,16 @@ impl<'a> Engine<'a> {
             cx.schedule.expect(pod.stage, known.pod.grace);
         }
         for (id, known, volume) in facts.staged_volumes() {
-            let mut users = known.users.iter().filter_map(|uid| facts.pod(uid));
+            let machine = volumes.machine(id);
             let attachment = if !volume.moves() || !id.is_csi() || order.dry_run {
                 Attachment::Gone
-            } else if users.all(KnownPod::is_ending) {
+            } else if machine.detach().is_some_and(|detach| detach.requested.is_some()) {
                 cluster.attachment(id)
             } else {
-                // A watch costs two requests, which must not get ahead of the deletions.
+                // A watch costs two requests, which must not hold up the steps before the request.
                 Attachment::Unknown
             };
-            volumes.machine(id).see(known, attachment);
+            machine.see(known, attachment);
         }
         self.poll.measure_progress(cx, facts);
     }

@@ -71,7 +71,10 @@ pub async fn run_with(
         if engine.cx.now >= engine.cx.schedule.deadline() {
             break;
         }
-        engine.poll.read_host(&mut engine.cx, &engine.facts);
+        if engine.poll.read_host(&mut engine.cx, &engine.facts) {
+            // That reading has yet to begin, and will show them.
+            host.changed().now_or_never();
+        }
         if cancelled.is_none() {
             engine.act();
         }
@@ -86,7 +89,8 @@ pub async fn run_with(
             () = &mut cancel, if cancelled.is_none() => cancelled = Some(Instant::now()),
             Some(completion) = running.next() => engine.apply(completion, Instant::now()),
             () = cluster.changed() => engine.poll.is_stale = true,
-            () = host.changed() => engine.poll.is_stale = true,
+            // Each unmount is a change, and a second says nothing new before the next reading.
+            () = host.changed(), if !engine.poll.is_stale => engine.poll.is_stale = true,
             () = sleep_until(engine.poll.wake_at(&engine.cx)) => {}
         }
         // What ended together is decided together, so that one scan and one write serve all.

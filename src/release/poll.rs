@@ -31,14 +31,15 @@ pub struct Poll {
 }
 
 impl Poll {
-    pub fn read_host(&mut self, cx: &mut Context, facts: &Facts) {
+    /// Says whether it has asked for a reading.
+    pub fn read_host(&mut self, cx: &mut Context, facts: &Facts) -> bool {
         self.next = (!cx.tasks.is_running(&Key::ReadHost)).then(|| self.due_at(cx, facts));
-        if self.next.is_some_and(|due| due <= cx.now) {
+        let asks = self.next.is_some_and(|due| due <= cx.now) && {
             let volumes = facts.volumes().values().map(|known| known.volume.clone()).collect();
-            if cx.ask(Action::ReadHost(facts.plan.pods.keys().cloned().collect(), volumes)) {
-                self.is_stale = false;
-            }
-        }
+            cx.ask(Action::ReadHost(facts.plan.pods.keys().cloned().collect(), volumes))
+        };
+        self.is_stale &= !asks;
+        asks
     }
 
     pub fn see_end_of(&mut self, key: &Key) {

@@ -29,9 +29,16 @@ const LONGEST_WAIT_FOR_COMPANY: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Volumes {
     machines: BTreeMap<VolumeId, VolumeMachine>,
-    scan_due_since: Option<Instant>,
+    gathering: Option<Gathering>,
     /// Why nothing will detach a driver's volumes.
     pub missing_attachers: BTreeMap<String, Option<String>>,
+}
+
+/// The volumes that are due for a scan.
+struct Gathering {
+    count: usize,
+    first_came: Instant,
+    last_came: Instant,
 }
 
 impl Volumes {
@@ -63,8 +70,8 @@ impl Volumes {
             }
         }
         if to_scan.is_empty() {
-            self.scan_due_since = None;
-        } else if !self.awaits_company(cx) && cx.ask(Action::Scan(to_scan.clone())) {
+            self.gathering = None;
+        } else if !self.awaits_company(cx, to_scan.len()) && cx.ask(Action::Scan(to_scan.clone())) {
             for unused in to_scan {
                 let machine = self.machine(&unused.volume().volume.id);
                 machine.state = VolumePhase::Scanning(unused, cx.now);
@@ -72,12 +79,17 @@ impl Volumes {
         }
     }
 
-    /// Teardowns that began together end together. Waiting for the others costs a volume no more
-    /// than a scan of its own would cost them.
-    fn awaits_company(&mut self, cx: &Context) -> bool {
-        let since = *self.scan_due_since.get_or_insert(cx.now);
+    /// Teardowns that began together end one after the other. Waiting for the next costs a volume
+    /// no more than a scan of its own would cost that one.
+    fn awaits_company(&mut self, cx: &Context, count: usize) -> bool {
+        let alone = Gathering { count, first_came: cx.now, last_came: cx.now };
+        let due = self.gathering.get_or_insert(alone);
+        if std::mem::replace(&mut due.count, count) < count {
+            due.last_came = cx.now;
+        }
         let scan_takes = cx.tasks.took(&Key::Scan).or(cx.tasks.took(&Key::FindHolders));
-        cx.now < since + scan_takes.unwrap_or_default().min(LONGEST_WAIT_FOR_COMPANY)
+        cx.now < due.last_came + scan_takes.unwrap_or_default()
+            && cx.now < due.first_came + LONGEST_WAIT_FOR_COMPANY
             && self.machines.values().any(|it| matches!(it.state, VolumePhase::TearingDown(_)))
     }
 

@@ -1,8 +1,8 @@
 //! What a release waits for on the host wakes it, with no tick to help.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use unmoor::host::Machine;
 use unmoor::release::Host;
 
@@ -26,6 +26,27 @@ fn a_change_to_the_mount_table_is_heard_once() {
         assert!(is_quiet(&machine).await);
         assert_eq!(machine.glance(&[], &[]).await.unwrap().volumes.len(), 1);
         machine.data_volumes_respond().await.unwrap();
+    });
+}
+
+#[test]
+fn the_second_to_keep_the_journal_notes_a_mount_too_but_pauses_longer() {
+    isolated(async |node| {
+        let (machine, began) = (node.machine().await, Instant::now());
+        let mount_one_by_one = async {
+            for name in ["a", "b"] {
+                node.volume(name, "ext4");
+                let journal = || std::fs::read_to_string(format!("{STATE}/volumes.json"));
+                while !journal().is_ok_and(|text| text.contains(&format!("handle-{name}"))) {
+                    sleep(Duration::from_millis(20)).await;
+                }
+            }
+        };
+        tokio::select! {
+            never = machine.share_journal(|| true) => match never {},
+            noted = timeout(PATIENCE, mount_one_by_one) => noted.expect("a mount was not noted"),
+        }
+        assert!(began.elapsed() >= Duration::from_secs(5));
     });
 }
 

@@ -152,6 +152,21 @@ fn teardowns_that_end_together_share_one_scan() {
 }
 
 #[test]
+fn teardowns_that_follow_each_other_share_one_scan_unless_it_means_a_long_wait() {
+    let has_three = |world: &World| all_move(world) && world.volumes.len() == 3;
+    for (search_ms, apart_ms, scans) in [(450, 300, 1), (450, 900, 3), (950, 700, 2)] {
+        let story = after(|world| {
+            with_slow_sandboxes(world, 60);
+            world.broken.search_takes = Duration::from_millis(search_ms);
+            world.broken.teardowns_apart = Duration::from_millis(apart_ms);
+        });
+        on_nodes(Trigger::Shutdown, has_three, story, |world, record| {
+            finished_within(8)(world, record) && calls(world, Call::Scan).len() == scans
+        });
+    }
+}
+
+#[test]
 fn it_can_be_turned_off() {
     for (setting, notes) in [
         (FastPath::Off, &["ordinary path (fastPath is false): v0"][..]),

@@ -50,6 +50,27 @@ fn the_host_is_read_seldom_while_the_kubelet_stops_a_pod() {
 }
 
 #[test]
+fn a_mount_table_that_never_rests_costs_no_round_for_each_change() {
+    let story = after(|world| {
+        stops(world, 0, 30, Some(20));
+        world.broken.mounts_churn = true;
+    });
+    // It changes 4,000 times.
+    on_nodes(Trigger::Shutdown, is_single, story, |world, record| {
+        finished_within(30)(world, record) && world.rounds < 400
+    });
+}
+
+#[test]
+fn an_attachment_is_watched_only_once_its_detach_is_requested() {
+    on_nodes(Trigger::KubeletDown, is_single, after(World::kill_kubelet), |world, record| {
+        let [watches, removals] =
+            [Call::WatchAttachment, Call::RemoveFromVolumesInUse].map(|call| calls(world, call));
+        finished_within(10)(world, record) && watches.len() == 1 && watches[0] > removals[0]
+    });
+}
+
+#[test]
 fn the_host_is_read_often_at_first_while_unmoor_stops_a_pod() {
     let story = after(|world| {
         world.kill_kubelet();

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 use unmoor::model::{
     Acknowledgement, Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
 };
@@ -115,6 +115,7 @@ impl Reporter for Sim {
 
 impl Cluster for Sim {
     fn snapshot(&self) -> Snapshot {
+        self.world.borrow_mut().rounds += 1;
         self.world.borrow().view.clone()
     }
 
@@ -128,7 +129,12 @@ impl Cluster for Sim {
     }
 
     fn attachment(&self, volume: &VolumeId) -> Attachment {
-        self.world.borrow().attachments[volume].clone()
+        let world = &mut *self.world.borrow_mut();
+        if !world.watched.contains(volume) {
+            world.watched.insert(volume.clone());
+            world.calls.push((Call::WatchAttachment, world.start.elapsed().as_millis()));
+        }
+        world.attachments[volume].clone()
     }
 
     fn sidecars(&self, pod: &Pod) -> Vec<String> {
@@ -248,7 +254,8 @@ impl Cluster for Sim {
 
 impl Host for Sim {
     async fn changed(&self) {
-        pending().await
+        let churns = self.world.borrow().broken.mounts_churn;
+        if churns { sleep(Duration::from_millis(5)).await } else { pending().await }
     }
 
     async fn glance(&self, pods: &[PodUid], volumes: &[Volume]) -> Answer<HostSnapshot> {
@@ -283,6 +290,10 @@ impl Host for Sim {
         of: &[UsedVolume],
     ) -> Answer<BTreeMap<VolumeId, Vec<(Holder, Option<PodUid>)>>> {
         self.begin(Call::FindHolders).await?;
+        let takes = self.world.borrow().broken.search_takes;
+        if !takes.is_zero() {
+            sleep(takes).await;
+        }
         let ids: Vec<VolumeId> = of.iter().map(|subject| subject.volume.id.clone()).collect();
         self.call(|world| {
             let with_pods = |id: VolumeId| {
@@ -428,9 +439,14 @@ impl Host for Sim {
     }
 
     async fn tear_down_ahead(&self, of: &UsedVolume) -> Answer<()> {
+        let volume = self.world.borrow().volume(&of.volume.id);
+        let (start, apart) =
+            (self.world.borrow().start, self.world.borrow().broken.teardowns_apart);
+        if !apart.is_zero() {
+            sleep_until(start + seconds(4) + apart * volume as u32).await;
+        }
         self.tear_down(of, Teardown::Driver).await?;
         let world = &mut *self.world.borrow_mut();
-        let volume = world.volume(&of.volume.id);
         world.say(format!("v{volume} went ahead"));
         world.volumes[volume].is_mapped |= self.has(Flaw::BypassesDriver);
         Ok(())

@@ -41,6 +41,10 @@ pub struct World {
     pub holder: &'static str,
     /// Each call that unmoor has made, in milliseconds from the start.
     pub calls: Vec<(Call, u128)>,
+    /// How often the engine has planned.
+    pub rounds: usize,
+    /// The volumes whose attachments it has asked after.
+    pub watched: BTreeSet<VolumeId>,
     pub violations: Vec<String>,
     pub log: Vec<String>,
 }
@@ -56,6 +60,11 @@ pub struct Broken {
     /// It ran on this node and has stopped, so that no detach ends.
     pub attacher: bool,
     pub unstage_takes: Duration,
+    /// The teardowns ahead of the kubelet end this far apart, once every pod has stopped.
+    pub teardowns_apart: Duration,
+    /// Other mounts come and go without a pause.
+    pub mounts_churn: bool,
+    pub search_takes: Duration,
     /// A scan reads the host at its start, and answers this much later.
     pub scan_takes: Duration,
     /// How long a device still writes after its last unmount.
@@ -77,6 +86,7 @@ pub enum Call {
     Delete,
     ForceDelete,
     RemoveFromVolumesInUse,
+    WatchAttachment,
     ReadHost,
     FindHolders,
     Scan,
@@ -244,6 +254,8 @@ impl World {
             has_had_mishap: false,
             holder: "backup",
             calls: Vec::new(),
+            rounds: 0,
+            watched: BTreeSet::new(),
             violations: Vec::new(),
             log: Vec::new(),
         };

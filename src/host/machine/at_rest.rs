@@ -18,6 +18,8 @@ use crate::safety::Kubelet;
 
 /// Starting one pod changes the mount table a dozen times.
 const SETTLE: Duration = Duration::from_millis(500);
+/// For a process that shares the journal with another, which takes the changes in sooner.
+const SETTLE_AS_SECOND: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(10);
 const RESPONSE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -46,9 +48,14 @@ impl Machine {
 
     /// Remembers now, and after each change to the mount table.
     pub async fn keep_journal(&self) -> Infallible {
+        self.share_journal(|| false).await
+    }
+
+    /// The same, but seldom while another process does it too.
+    pub async fn share_journal(&self, is_second: impl Fn() -> bool) -> Infallible {
         let mut last_failure = None;
         loop {
-            let Err(failure) = self.follow_mounts().await;
+            let Err(failure) = self.follow_mounts(&is_second).await;
             if last_failure.replace(failure.clone()).as_ref() != Some(&failure) {
                 tracing::warn!("cannot keep the journal of volumes: {failure}");
             }
@@ -56,11 +63,12 @@ impl Machine {
         }
     }
 
-    async fn follow_mounts(&self) -> Result<Infallible, Failure> {
+    async fn follow_mounts(&self, is_second: impl Fn() -> bool) -> Result<Infallible, Failure> {
         let watch = MountWatch::new().map_err(Failure::new)?;
         loop {
             self.remember().await?;
-            tokio::join!(watch.changed(), tokio::time::sleep(SETTLE));
+            let pause = if is_second() { SETTLE_AS_SECOND } else { SETTLE };
+            tokio::join!(watch.changed(), tokio::time::sleep(pause));
         }
     }
 
