@@ -20,7 +20,7 @@ mod world;
 use schedule::run_schedule;
 use seams::Flaw;
 
-/// A schedule spends a third of its time in the system's allocator.
+/// A schedule would spend a quarter of its time in the system's allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
