@@ -34,6 +34,9 @@ pub trait Systemd {
     fn uptime(&self) -> Duration;
     async fn logind(&self) -> Result<Self::Logind>;
     async fn is_stopping(&self) -> Result<bool>;
+    async fn stops_services(&self) -> Result<bool> {
+        Ok(false)
+    }
     async fn start_stopped_units(&self, run: &RunDir) -> Result<()>;
 }
 
@@ -74,6 +77,10 @@ impl Systemd for HostSystemd {
 
     async fn is_stopping(&self) -> Result<bool> {
         system::is_stopping().await
+    }
+
+    async fn stops_services(&self) -> Result<bool> {
+        system::systemd::stops_services().await
     }
 
     async fn start_stopped_units(&self, run: &RunDir) -> Result<()> {

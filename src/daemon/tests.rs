@@ -37,6 +37,7 @@ struct Host {
     bus_is_down: Cell<bool>,
     preparing: Cell<bool>,
     stopping: Cell<bool>,
+    stops_services: Cell<bool>,
     cap: Cell<Duration>,
     listeners: RefCell<Vec<mpsc::UnboundedSender<Item>>>,
     /// logind's end of each delay lock.
@@ -89,6 +90,10 @@ impl Systemd for Rc<Host> {
 
     async fn is_stopping(&self) -> Result<bool> {
         Ok(self.stopping.get())
+    }
+
+    async fn stops_services(&self) -> Result<bool> {
+        Ok(self.stops_services.get())
     }
 
     async fn start_stopped_units(&self, run: &RunDir) -> Result<()> {
@@ -237,6 +242,7 @@ fn on_a_host(story: impl AsyncFnOnce(&Rc<Host>)) -> Vec<String> {
             bus_is_down,
             preparing,
             stopping,
+            stops_services: Cell::default(),
             cap,
             listeners,
             locks,
@@ -353,6 +359,24 @@ fn the_guard_waits_only_for_an_agent_that_lives_and_can_have_heard() {
             assert_eq!(task.is_finished(), bypasses_logind, "systemd waits for a stop job");
         });
         assert_eq!(log, [format!("guard has {left} s"), "released".into()]);
+    }
+}
+
+#[test]
+fn a_shutdown_that_bypassed_logind_is_on_for_as_long_as_the_services_are_to_stop() {
+    for (stops_services, end) in [(true, "released"), (false, "cancelled")] {
+        let log = on_a_host(async |host| {
+            let (guard, _task) = Process::start(host, Role::Guard).await;
+            host.stops_services.set(true);
+            assert_eq!(guard.watch.look().await.pending(), None, "that alone is no shutdown");
+            host.stopping.set(true);
+            guard.watch.look().await;
+            wait(2).await;
+            host.stopping.set(false);
+            host.stops_services.set(stops_services);
+            wait(14).await;
+        });
+        assert_eq!(log, ["guard has 60 s", end]);
     }
 }
 

@@ -123,13 +123,21 @@ impl<S: Systemd> ShutdownWatch<S> {
         let preparing = ask.await;
         let stopping = match preparing {
             Some(true) => None,
-            _ => self.systemd.is_stopping().await.ok(),
+            _ => self.is_stopping().await.ok(),
         };
         self.enter(self.phase().after(Answers { asked, preparing, stopping }, self.cap.get()));
         if (preparing, stopping) == (Some(false), Some(false)) {
             Marker::clear_before(&self.run, asked);
         }
         self.phase()
+    }
+
+    /// Starting any service revokes the last step of `systemctl start poweroff.target`, but not the
+    /// others: the node stays on, and loses its runtime and its network once the guard has ended.
+    async fn is_stopping(&self) -> anyhow::Result<bool> {
+        let has_bypassed_logind = self.phase().pending().is_some_and(|it| it.cap.is_none());
+        Ok(self.systemd.is_stopping().await?
+            || (has_bypassed_logind && self.systemd.stops_services().await?))
     }
 
     /// Keeps the lock and the phase current, for as long as it is polled.

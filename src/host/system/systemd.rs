@@ -34,6 +34,15 @@ pub async fn is_stopping() -> anyhow::Result<bool> {
     Ok(property::<String>(PATH, MANAGER, "SystemState").await? == "stopping")
 }
 
+/// Whether systemd is going to stop every ordinary service.
+pub(crate) async fn stops_services() -> anyhow::Result<bool> {
+    // Number, unit, type, state, and the paths of job and unit.
+    type Job = (u32, String, String, String, OwnedObjectPath, OwnedObjectPath);
+    let jobs: Vec<Job> =
+        call(PATH, MANAGER, "ListJobs", &()).await.context("cannot ask systemd for its jobs")?;
+    Ok(jobs.iter().any(|(_, unit, kind, ..)| unit == "basic.target" && kind == "stop"))
+}
+
 /// As in 252, however the distribution spells it.
 pub(crate) async fn version() -> anyhow::Result<Option<u32>> {
     let text: String = property(PATH, MANAGER, "Version").await?;

@@ -171,7 +171,7 @@ fn poweroff(stage: &mut Stage) -> Result<()> {
     stage.delay_shutdown()?;
     let meter = Meter::start(stage.node)?;
     stage.go_down(POWEROFF)?;
-    await_detach(stage)?;
+    stage.await_detach()?;
     note(Fact::ProcessorTime(meter.seconds()?));
     stage.let_go_down()
 }
@@ -194,17 +194,10 @@ fn note_unmount(volumes: &[String]) {
     }
 }
 
-fn await_detach(stage: &mut Stage) -> Result<()> {
-    stage.wait("the detach", |stage| {
-        ensure!(stage.figures()?.detached.is_some(), "an attachment remains");
-        Ok(())
-    })
-}
-
 fn drain(stage: &mut Stage) -> Result<()> {
     stage.mark("kubectl drain")?;
     stage.lab.kubectl(&["drain", stage.node.name(), "--ignore-daemonsets"])?;
-    await_detach(stage)?;
+    stage.await_detach()?;
     stage.go_down(POWEROFF)
 }
 
@@ -239,7 +232,7 @@ fn taint_when_not_ready(stage: &mut Stage) -> Result<()> {
 fn read_only(stage: &mut Stage) -> Result<()> {
     prepare(stage)?;
     stage.act(BREAK_ROOT)?;
-    await_detach(stage)?;
+    stage.await_detach()?;
     Order::CutPower(stage.node).send()?;
     stage.boot_for_the_next()?;
     finish(stage)
@@ -291,7 +284,7 @@ fn floor(stage: &mut Stage) -> Result<()> {
          umount --no-canonicalize {mounts}"
     ))?;
     delete_attachments(stage)?;
-    await_detach(stage)
+    stage.await_detach()
 }
 
 fn growth(stage: &mut Stage, count: usize) -> Result<()> {
@@ -301,6 +294,6 @@ fn growth(stage: &mut Stage, count: usize) -> Result<()> {
     Order::SetBackend(Backend::Working(SLOW_DETACH)).send()?;
     offset();
     stage.go_down(POWEROFF)?;
-    await_detach(stage)?;
+    stage.await_detach()?;
     stage.await_power_off().map(drop)
 }

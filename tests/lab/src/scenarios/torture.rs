@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use fastrand::Rng;
 
-use super::ways_down::KILL_AGENT;
+use super::ways_down::{BYPASS_LOGIND, KILL_AGENT, RESTART_KUBELET};
 use super::{BREAK_ROOT, CRASH_KUBELET, POWEROFF, STOP_KUBELET, stacks};
 use crate::cluster::Order;
 use crate::stacks::Storage;
@@ -17,15 +17,14 @@ pub const ROUNDS_IN_A_BOUT: usize = 5;
 const KILL_PLUGIN: &str = "kill -KILL $(pgrep -f '^/pause csi')";
 const FAULTS: [&str; 5] =
     ["true", "true", BREAK_ROOT, STOP_KUBELET, "kill -STOP $(pidof containerd)"];
-const WAYS_DOWN: [&str; 4] =
-    [POWEROFF, POWEROFF, "systemctl reboot", "systemctl start poweroff.target"];
+const WAYS_DOWN: [&str; 4] = [POWEROFF, POWEROFF, "systemctl reboot", BYPASS_LOGIND];
 const BLOWS: [&str; 7] = [
     KILL_AGENT,
     KILL_AGENT,
     KILL_PLUGIN,
     BREAK_ROOT,
     CRASH_KUBELET,
-    "systemctl restart kubelet",
+    RESTART_KUBELET,
     "systemctl kill --signal=KILL containerd --kill-who=main",
 ];
 
@@ -71,10 +70,17 @@ fn round(stage: &mut Stage, random: &mut Rng) -> Result<()> {
     }
     stage.act(fault)?;
     stage.hold(random.f64() * 12.0, |_| Ok(()))?;
-    stage.go_down(WAYS_DOWN[random.usize(..WAYS_DOWN.len())])?;
+    let way_down = WAYS_DOWN[random.usize(..WAYS_DOWN.len())];
+    stage.go_down(way_down)?;
     stage.hold(random.f64() * 6.0, |_| Ok(()))?;
+    let blow = BLOWS[random.usize(..BLOWS.len())];
     // Its target, or the whole machine, may be gone by now.
-    let _ = stage.act(BLOWS[random.usize(..BLOWS.len())]);
+    let _ = stage.act(blow);
+    if (way_down, blow) == (BYPASS_LOGIND, RESTART_KUBELET) {
+        // That revokes the power-off, but not the stop of everything else.
+        stage.await_detach()?;
+        Order::CutPower(stage.node).send()?;
+    }
     stage.await_power_off()?;
     Order::PowerOn(stage.node).send()?;
     stage.await_handover()?;

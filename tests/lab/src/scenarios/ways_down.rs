@@ -14,6 +14,7 @@ use crate::worker::Worker;
 
 pub const ALL: &[Scenario] = &[
     scenario("bypass-logind", bypass_logind, "systemctl start poweroff.target"),
+    scenario("half-revoked", half_revoked, "the same, and then a restart of the kubelet"),
     scenario("kubelet-graceful", kubelet_graceful, "the kubelet's graceful shutdown is on"),
     scenario("agent-killed", agent_killed, "the agent gets SIGKILL during a release"),
     scenario("logind-restart", logind_restart, "logind and the bus restart; later, a shutdown"),
@@ -30,14 +31,32 @@ pub const ALL: &[Scenario] = &[
     scenario("host-unit", host_unit, "poweroff, with the host unit in place of the DaemonSet"),
 ];
 
+pub const BYPASS_LOGIND: &str = "systemctl start poweroff.target";
+/// Behind the guard's stop, the restart would end only once the network has gone.
+pub const RESTART_KUBELET: &str = "systemctl restart --no-block kubelet";
 pub const KILL_AGENT: &str = "kill -KILL $(pgrep -f '^/unmoor agent')";
 
 fn bypass_logind(stage: &mut Stage) -> Result<()> {
     stage.four_volumes()?;
     stage.ready(&[])?;
-    stage.go_down("systemctl start poweroff.target")?;
+    stage.go_down(BYPASS_LOGIND)?;
     await_release(stage)?;
     stage.await_record(&[("by", "guard")]).map(drop)
+}
+
+/// systemd drops the power-off, and goes on to stop the runtime and the network.
+fn half_revoked(stage: &mut Stage) -> Result<()> {
+    slow_pod(stage, 15)?;
+    stage.ready(&[])?;
+    stage.discard_node();
+    stage.go_down(BYPASS_LOGIND)?;
+    await_deletion(stage)?;
+    stage.act(RESTART_KUBELET)?;
+    let jobs = stage.node.sh("systemctl list-jobs")?;
+    ensure!(jobs.contains("basic.target") && !jobs.contains("poweroff.target"), "{jobs}");
+    stage.await_event("ReleaseFinished")?;
+    stage.await_record(&[("by", "guard"), ("outcome", "released")])?;
+    stage.await_move()
 }
 
 fn kubelet_graceful(stage: &mut Stage) -> Result<()> {

@@ -51,6 +51,14 @@ impl Stage<'_> {
         self.await_writes(other, volumes)
     }
 
+    /// The node has none of the volumes attached.
+    pub fn await_detach(&mut self) -> Result<()> {
+        self.wait("the detach", |stage| {
+            ensure!(stage.figures()?.detached.is_some(), "an attachment remains");
+            Ok(())
+        })
+    }
+
     /// Every volume takes writes on the other worker.
     pub fn await_move(&mut self) -> Result<()> {
         self.await_writes(self.other, &self.volumes())
