@@ -24,7 +24,7 @@ jobs:
     env:
       ARCH: ${{ matrix.arch }}
       TARGET: ${{ matrix.target }}
-      RUSTFLAGS: -C target-feature=+crt-static
+      RUSTFLAGS: -C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs
       RUSTUP_TOOLCHAIN: "1.95"
     steps:
       - uses: actions/checkout@v4

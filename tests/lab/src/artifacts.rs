@@ -15,6 +15,8 @@ use crate::progress::step;
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const STATIC: &str = "-Ctarget-feature=+crt-static";
+/// The Dockerfile's.
+const RELEASE_FLAGS: &str = "-C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs";
 
 /// A static binary, and the image that holds it.
 pub struct Image {
@@ -98,7 +100,7 @@ pub fn postgres() -> Result<Image> {
 pub fn unmoor(release: bool) -> Result<Image> {
     let built = if release {
         let build = ["build", "--release", "--locked", "--bin=unmoor", "--target", TARGET];
-        step("Compiling unmoor", || show(cargo().args(build).env("RUSTFLAGS", STATIC)))?;
+        step("Compiling unmoor", || show(cargo().args(build).env("RUSTFLAGS", RELEASE_FLAGS)))?;
         target_dir().join(TARGET).join("release/unmoor")
     } else {
         link_statically("unmoor")?
@@ -191,4 +193,17 @@ fn fingerprint(file: &Path) -> Result<String> {
     let mut hasher = DefaultHasher::new();
     std::fs::read(file)?.hash(&mut hasher);
     Ok(format!("{:08x}", hasher.finish() as u32))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lab_measures_the_build_that_ships() {
+        for recipe in ["Dockerfile", ".github/workflows/release.yaml"] {
+            let text = std::fs::read_to_string(source(recipe)).unwrap();
+            assert!(text.contains(RELEASE_FLAGS), "{recipe} builds with other flags");
+        }
+    }
 }

@@ -4,6 +4,8 @@ use super::profile::Profile;
 use super::times::Times;
 use super::{DETACHED, Results, WRITTEN, rows, targets};
 
+const OURS: [&str; 2] = ["agent", "guard"];
+
 pub fn tables(results: &Results) -> String {
     let tables = [
         times(results),
@@ -24,11 +26,15 @@ fn table<const N: usize>(
         .then(|| format!("| {} |\n{}|\n{rows}", heading.join(" | "), "|---".repeat(N)))
 }
 
+fn verdict(is_met: bool) -> String {
+    if is_met { "met" } else { "missed" }.to_owned()
+}
+
 fn times(results: &Results) -> Option<String> {
     let line = |row: &rows::Row| {
         let samples = || results.samples_of(row.name);
         let written = results.times(row.name, WRITTEN).filter(|_| row.awaits_writes());
-        let verdict = match samples().filter(|sample| !sample.objections.is_empty()).count() {
+        let referee = match samples().filter(|sample| !sample.objections.is_empty()).count() {
             0 => "no objection".to_owned(),
             count => format!("objects to {count}"),
         };
@@ -37,7 +43,7 @@ fn times(results: &Results) -> Option<String> {
             samples().count().to_string(),
             results.times(row.name, DETACHED)?.to_string(),
             written.map(|times| times.to_string()).unwrap_or_default(),
-            verdict,
+            referee,
         ])
     };
     let heading = ["Row", "Runs", "Last attachment gone", "First write elsewhere", "Referee"];
@@ -52,7 +58,7 @@ fn targets(results: &Results) -> Option<String> {
             target.figure.0.to_owned(),
             format!("{share:.3}"),
             format!("{:.3}", target.share),
-            if share <= target.share { "met" } else { "missed" }.to_owned(),
+            verdict(share <= target.share),
         ])
     };
     table(
@@ -98,13 +104,13 @@ fn processor(results: &Results) -> Option<String> {
             Some(Times::of(shares.map(Some))?.median())
         };
         let percent = |processes: &[&str]| Some(format!("{:.1}%", share(processes)? * 100.0));
-        let is_met = share(&["agent", "guard"])? <= targets::PROCESSOR_SHARE;
+        let is_met = share(&OURS)? <= targets::PROCESSOR_SHARE;
         Some([
             format!("`{}`", row.name),
             percent(&["kubelet", "containerd"])?,
             percent(&["agent"])?,
             percent(&["guard"])?,
-            if is_met { "met" } else { "missed" }.to_owned(),
+            verdict(is_met),
         ])
     };
     let target = format!("At most {:.0}% together", targets::PROCESSOR_SHARE * 100.0);
@@ -114,16 +120,58 @@ fn processor(results: &Results) -> Option<String> {
 
 fn footprint(results: &Results) -> Option<String> {
     let footprint = results.footprint.as_ref()?;
+    let cpu_limit = footprint.processes.get("kubelet")?.cpu_percent * targets::SHARE_OF_KUBELET_CPU;
     let processes = footprint.processes.iter().map(|(name, process)| {
-        let resident = process.resident_kib as f64 / 1024.0;
-        [name.clone(), format!("{resident:.1} MiB"), format!("{:.2}%", process.cpu_percent)]
+        let (resident, cpu) = (process.resident_kib as f64 / 1024.0, process.cpu_percent);
+        let is_ours = OURS.contains(&name.as_str());
+        let target =
+            is_ours.then(|| verdict(resident <= targets::RESIDENT_MIB && cpu <= cpu_limit));
+        [
+            name.clone(),
+            format!("{resident:.1} MiB"),
+            format!("{cpu:.2}%"),
+            target.unwrap_or_default(),
+        ]
     });
-    let requests = footprint.requests_per_minute.iter();
-    let requests = requests.map(|(nodes, rate)| [nodes.to_string(), format!("{rate:.1}")]);
+    let requests = footprint.requests_per_minute.iter().map(|(nodes, rate)| {
+        [nodes.to_string(), format!("{rate:.1}"), verdict(*rate <= targets::REQUESTS_PER_MINUTE)]
+    });
+    let process_limits = format!("At most {} MiB and {cpu_limit:.2}%", targets::RESIDENT_MIB);
+    let request_limit = format!("At most {}", targets::REQUESTS_PER_MINUTE);
+    let image = footprint.image_bytes as f64 / 1e6;
     Some(format!(
-        "{}\n{}\nThe image is {:.1} MB.\n",
-        table(["At rest", "Resident", "CPU"], processes)?,
-        table(["Node objects", "One node's requests a minute"], requests)?,
-        footprint.image_bytes as f64 / 1e6
+        "{}\n{}\nThe image is {image:.1} MB, against a target of {} MB: {}.\n",
+        table(["At rest", "Resident", "CPU", &process_limits], processes)?,
+        table(["Node objects", "One node's requests a minute", &request_limit], requests)?,
+        targets::IMAGE_MB,
+        verdict(image <= targets::IMAGE_MB),
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn each_limit_of_the_footprint_is_missed_by_itself() {
+        let missed = |kib: u64, cpu: f64, requests: f64, bytes: u64| {
+            let footprint = json!({
+                "processes": {
+                    "agent": {"residentKib": kib, "cpuPercent": cpu},
+                    "kubelet": {"residentKib": 90_000, "cpuPercent": 14.0},
+                },
+                "requestsPerMinute": {"10": requests},
+                "imageBytes": bytes,
+            });
+            let results = json!({"samples": [], "footprint": footprint});
+            tables(&serde_json::from_value(results).unwrap()).matches("missed").count()
+        };
+        assert_eq!(missed(20_480, 0.69, 3.0, 15_000_000), 0);
+        assert_eq!(missed(20_481, 0.69, 3.0, 15_000_000), 1);
+        assert_eq!(missed(20_480, 0.71, 3.0, 15_000_000), 1);
+        assert_eq!(missed(20_480, 0.69, 3.3, 15_000_000), 1);
+        assert_eq!(missed(20_480, 0.69, 3.0, 15_337_472), 1);
+    }
 }

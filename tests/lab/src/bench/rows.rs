@@ -74,7 +74,7 @@ pub const ALL: &[Row] = &[
     peer("readonly/force", Fault { command: BREAK_ROOT, forced: true }),
     peer("readonly/stock", Fault { command: BREAK_ROOT, forced: false }),
     ours("kubelet/unmoor", Once(kubelet_down)),
-    ours("kubelet/failed", Once(kubelet_failed)),
+    ours("kubelet/failed", Repeated(kubelet_failed)),
     peer("kubelet/force", Fault { command: STOP_KUBELET, forced: true }),
     peer("kubelet/stock", Fault { command: STOP_KUBELET, forced: false }),
     ours("growth/1", Repeated(|stage| growth(stage, 1))),
@@ -230,8 +230,13 @@ fn taint_when_not_ready(stage: &mut Stage) -> Result<()> {
 }
 
 fn read_only(stage: &mut Stage) -> Result<()> {
+    break_node(stage, BREAK_ROOT)
+}
+
+/// The node is reset once its volumes are gone.
+fn break_node(stage: &mut Stage, command: &str) -> Result<()> {
     prepare(stage)?;
-    stage.act(BREAK_ROOT)?;
+    stage.act(command)?;
     stage.await_detach()?;
     Order::CutPower(stage.node).send()?;
     stage.boot_for_the_next()?;
@@ -246,9 +251,7 @@ fn kubelet_down(stage: &mut Stage) -> Result<()> {
 
 fn kubelet_failed(stage: &mut Stage) -> Result<()> {
     stage.configure_kubelet_unit("Restart=no")?;
-    prepare(stage)?;
-    stage.act(CRASH_KUBELET)?;
-    finish(stage)
+    break_node(stage, CRASH_KUBELET)
 }
 
 /// What an operator does in the end.

@@ -1,4 +1,4 @@
-//! The comparisons that unmoor is held to, each as a ratio of two rows' medians.
+//! What unmoor is held to: ratios of two rows' medians, and limits to what it uses.
 
 use super::rows::CAP;
 use super::{DETACHED, Figure, Results, WRITTEN};
@@ -38,6 +38,12 @@ pub const ALL: &[Target] = &[
 
 /// Of the node's processor, for agent and guard together during a release.
 pub const PROCESSOR_SHARE: f64 = 0.08;
+
+// At rest. The first two are for agent and guard each.
+pub const RESIDENT_MIB: f64 = 20.0;
+pub const SHARE_OF_KUBELET_CPU: f64 = 1.0 / 20.0;
+pub const REQUESTS_PER_MINUTE: f64 = 3.0;
+pub const IMAGE_MB: f64 = 15.0;
 
 impl Target {
     /// A peer that is stuck counts as having taken just the time that it was given.
