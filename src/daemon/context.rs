@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::cgroups::Cgroups;
+use super::cleanup::{self, CleanupWait};
 use super::faults::FaultStates;
 use super::handover::RELEASE_LOCK;
 use super::pass::{self, RECORD_WAIT, ReleasePass};
@@ -63,6 +64,9 @@ pub struct Context {
     pub faults: RefCell<FaultStates>,
     pub holders: RefCell<Holders>,
     pub kubelet: RefCell<KubeletSettings>,
+    pub cleanup_wait: RefCell<CleanupWait>,
+    /// As of the last look: nothing that the kubelet has yet to remove keeps the node closed.
+    pub is_cleaned_up: RefCell<bool>,
     pub terminating: Cell<bool>,
     pub hung_up: Cell<bool>,
     /// The task that is still trying to store the last record.
@@ -88,6 +92,8 @@ impl Context {
             faults: RefCell::default(),
             holders: RefCell::default(),
             kubelet: RefCell::default(),
+            cleanup_wait: RefCell::default(),
+            is_cleaned_up: RefCell::default(),
             terminating: Cell::default(),
             hung_up: Cell::default(),
             recording: RefCell::default(),
@@ -207,6 +213,10 @@ impl Daemon for Context {
 
     fn own_node(&self) -> Option<Rc<Node>> {
         self.live.node().filter(|_| self.wrong_node().is_none())
+    }
+
+    async fn is_cleaned_up(&self) -> bool {
+        cleanup::look(self).await
     }
 
     fn observed(&self, node: &Node) -> RestoreInputs {

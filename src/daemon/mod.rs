@@ -3,6 +3,7 @@
 
 pub mod brakes;
 mod cgroups;
+mod cleanup;
 pub mod context;
 pub mod credential;
 pub mod faults;

@@ -57,6 +57,8 @@ pub(crate) trait Daemon: Reporter {
     async fn terminated(&self);
     /// The cached Node, unless it is another machine's.
     fn own_node(&self) -> Option<std::rc::Rc<Node>>;
+    /// Whether the kubelet has removed its files of the volumes that have left, or had its time.
+    async fn is_cleaned_up(&self) -> bool;
     fn observed(&self, node: &Node) -> RestoreInputs;
     async fn edit_node(&self, change: impl FnMut(&Node, &mut Marks)) -> Result<Node>;
 }

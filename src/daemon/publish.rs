@@ -17,7 +17,7 @@ use crate::cluster::node::{self, Condition};
 use crate::host::system;
 use crate::model::Role;
 use crate::model::backoff::Backoff;
-use crate::model::marks::{self, ArmedBoot, Holders, KubeletSettings};
+use crate::model::marks::{self, ArmedBoot, Cleanup, Holders, KubeletSettings, LastCleanup};
 use crate::telemetry::Health;
 use crate::trigger::FaultState;
 
@@ -41,6 +41,8 @@ struct Annotation {
     kubelet: KubeletSettings,
     #[serde(flatten)]
     boot: ArmedBoot,
+    #[serde(flatten)]
+    cleanup: LastCleanup,
 }
 
 pub fn facts(context: &Context, host: Check, guard_status: GuardStatus) -> Readiness<'_> {
@@ -143,7 +145,10 @@ async fn write(context: &Context, node: &Node, facts: &Readiness<'_>) -> Result<
         true => ArmedBoot { armed_in_boot: context.boot_id.clone() },
         false => node::annotation(node, marks::STATUS).unwrap_or_default(),
     };
-    let status = Annotation { status: facts.status(), holders, kubelet, boot };
+    let done = *context.is_cleaned_up.borrow();
+    let cleanup =
+        LastCleanup { cleanup: context.boot_id.clone().map(|boot| Cleanup { boot, done }) };
+    let status = Annotation { status: facts.status(), holders, kubelet, boot, cleanup };
     if node::annotation(node, marks::STATUS).as_ref() != Some(&status) {
         let json = serde_json::to_string(&status).unwrap_or_default();
         node::annotate(client, name, marks::STATUS, Some(&json)).await?;
@@ -224,7 +229,8 @@ mod tests {
         let holders = Holders { holders: vec![holder], holders_unknown: None };
         let kubelet = KubeletSettings { kubelet_status_seconds: Some(10) };
         let boot = ArmedBoot { armed_in_boot: Some("1".into()) };
-        let annotation = Annotation { status, holders, kubelet, boot };
+        let cleanup = LastCleanup { cleanup: Some(Cleanup { boot: "1".into(), done: true }) };
+        let annotation = Annotation { status, holders, kubelet, boot, cleanup };
         let json = serde_json::to_string(&annotation).unwrap();
         assert!(serde_json::from_str::<Annotation>(&json).unwrap() == annotation);
         assert_eq!(serde_json::from_str::<marks::Status>(&json).unwrap(), annotation.status);

@@ -18,21 +18,25 @@ use crate::trigger::shutdown::Phase;
 pub struct RestoreInputs {
     pub boot_id: Option<String>,
     pub faults: FaultStates,
-    /// The kubelet has cleaned up after every pod that has left.
+    /// The API server lists nothing of the pods that have left.
     pub clean: bool,
 }
 
 /// Says whether it is done. It makes no request when the cached Node needs no change.
 pub async fn restore(daemon: &impl Daemon) -> anyhow::Result<bool> {
     let watch = daemon.watch();
-    let cached = daemon.own_node().filter(|node| {
+    // Both from one Node: no look is taken at an open one, and the cache may lag behind a release.
+    let (own, is_cleaned_up) = (daemon.own_node(), daemon.is_cleaned_up().await);
+    let is_done = is_cleaned_up || own.is_none();
+    let is_cleaned_up = is_cleaned_up && own.as_deref().is_some_and(node::is_closed);
+    let cached = own.filter(|node| {
         let before = Marks::of(node);
         let mut after = before.clone();
-        decide(&mut after, &daemon.observed(node));
+        decide(&mut after, &daemon.observed(node), is_cleaned_up);
         after != before
     });
     if cached.is_none() && !system::has_stopped_units(&watch.run) {
-        return Ok(true);
+        return Ok(is_done);
     }
     let _lock @ (Ok(Some(_)) | Err(_)) = watch.run.try_lock(RELEASE_LOCK) else {
         return Ok(false);
@@ -46,7 +50,7 @@ pub async fn restore(daemon: &impl Daemon) -> anyhow::Result<bool> {
         let mut before = Node::default();
         let change = |node: &Node, marks: &mut Marks| {
             before.spec.clone_from(&node.spec);
-            decide(marks, &daemon.observed(node));
+            decide(marks, &daemon.observed(node), is_cleaned_up);
         };
         let after = daemon.edit_node(change).await?;
         let removed = |it| daemon.report(Event::NodeReopened, format!("removed the taint {it}"));
@@ -57,11 +61,11 @@ pub async fn restore(daemon: &impl Daemon) -> anyhow::Result<bool> {
             removed(marks::OUT_OF_SERVICE_TAINT.to_owned());
         }
     }
-    started.map(|()| true)
+    started.map(|()| is_done)
 }
 
-fn decide(marks: &mut Marks, observed: &RestoreInputs) {
-    if observed.clean {
+fn decide(marks: &mut Marks, observed: &RestoreInputs, is_cleaned_up: bool) {
+    if observed.clean && is_cleaned_up {
         marks.return_to_service();
     }
     let standing = request::standing(&marks.annotations, observed.boot_id.as_deref());
@@ -77,7 +81,8 @@ fn decide(marks: &mut Marks, observed: &RestoreInputs) {
     }
     match standing {
         Standing::Active => marks.close(Trigger::Request),
-        Standing::None | Standing::Lapsed => marks.reopen(),
+        Standing::None | Standing::Lapsed if is_cleaned_up => marks.reopen(),
+        Standing::None | Standing::Lapsed => {}
     }
 }
 
@@ -106,6 +111,7 @@ mod tests {
         decide(
             &mut marks,
             &RestoreInputs { boot_id: Some("now".into()), faults: faults.clone(), clean },
+            true,
         );
         marks
     }
@@ -126,6 +132,21 @@ mod tests {
             assert_eq!(restored(marks.clone(), &faults, false), marks);
         }
         assert_eq!(restored(marks, &HEALTHY, false), open());
+    }
+
+    #[test]
+    fn no_taint_goes_before_the_kubelet_has_cleaned_up() {
+        for trigger in [Trigger::Shutdown, Trigger::KubeletDown, Trigger::Request] {
+            let mut before = closed(trigger, None);
+            before.set_taint(marks::OUT_OF_SERVICE_TAINT, marks::OUT_OF_SERVICE_VALUE, "NoExecute");
+            let mut after = before.clone();
+            decide(
+                &mut after,
+                &RestoreInputs { boot_id: None, faults: HEALTHY, clean: true },
+                false,
+            );
+            assert_eq!(after, before);
+        }
     }
 
     #[test]

@@ -38,6 +38,7 @@ struct Host {
     preparing: Cell<bool>,
     stopping: Cell<bool>,
     stops_services: Cell<bool>,
+    has_leftovers: Cell<bool>,
     cap: Cell<Duration>,
     listeners: RefCell<Vec<mpsc::UnboundedSender<Item>>>,
     /// logind's end of each delay lock.
@@ -211,6 +212,10 @@ impl Daemon for Process {
         Some(Rc::new(self.host.node.borrow().clone()))
     }
 
+    async fn is_cleaned_up(&self) -> bool {
+        !self.host.has_leftovers.get()
+    }
+
     fn observed(&self, _: &Node) -> RestoreInputs {
         RestoreInputs { boot_id: None, faults: FaultStates::default(), clean: false }
     }
@@ -243,6 +248,7 @@ fn on_a_host(story: impl AsyncFnOnce(&Rc<Host>)) -> Vec<String> {
             preparing,
             stopping,
             stops_services: Cell::default(),
+            has_leftovers: Cell::default(),
             cap,
             listeners,
             locks,
@@ -408,6 +414,11 @@ fn after_a_boot_the_node_is_restored_but_never_beside_a_release_or_a_shutdown() 
         assert!(!restore(&*agent).await.unwrap() && is_tainted());
         host.stopping.set(false);
         wait(1).await;
+        // The kubelet is started first, or it could never clean up.
+        host.has_leftovers.set(true);
+        assert!(!restore(&*agent).await.unwrap() && is_tainted());
+        assert_eq!(*host.log.borrow(), ["started kubelet"]);
+        host.has_leftovers.set(false);
         assert!(restore(&*agent).await.unwrap() && !is_tainted());
         assert!(restore(&*agent).await.unwrap());
     });

@@ -1,5 +1,7 @@
 //! Everything that unmoor writes on a Node or reads from users' objects, by name.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Role;
@@ -109,6 +111,28 @@ pub(crate) struct ArmedBoot {
     /// The latest boot id under which the node was armed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub armed_in_boot: Option<String>,
+}
+
+/// Part of the status annotation.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct LastCleanup {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cleanup: Option<Cleanup>,
+}
+
+/// The kubelet's removal of its files for the volumes that have left.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Cleanup {
+    pub boot: String,
+    /// It keeps the node closed no longer.
+    pub done: bool,
+}
+
+impl Cleanup {
+    /// The driver has to start, and the kubelet then pauses for up to 122 s before it tries again.
+    pub const LIMIT: Duration = Duration::from_secs(300);
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -94,6 +94,8 @@ pub struct NodeView {
     pub is_excluded: bool,
     /// By an agent that answers questions.
     pub was_armed_in_this_boot: bool,
+    /// Its agent has yet to see the kubelet clean up after the volumes that have left.
+    pub awaits_cleanup: bool,
     pub question: Option<String>,
     pub answer: Option<String>,
     /// `status.volumesInUse`, as written.

@@ -110,6 +110,17 @@ pub(crate) fn is_fenced(node: &Node) -> bool {
     taints(node).iter().any(|taint| taint.key == marks::FENCED_TAINT)
 }
 
+/// Whether it has any of unmoor's taints.
+pub(crate) fn is_closed(node: &Node) -> bool {
+    closed_for(node).is_some() || is_fenced(node) || is_powered_off(node)
+}
+
+/// Whether it has an agent that follows the kubelet's cleanup, and has not seen it end in this boot.
+pub(crate) fn awaits_cleanup(node: &Node) -> bool {
+    let said: marks::LastCleanup = annotation(node, marks::STATUS).unwrap_or_default();
+    said.cleanup.is_some_and(|it| !it.done || boot_id(node) != Some(&it.boot))
+}
+
 /// The controller acts before Kubernetes has noticed, so for a while a dead node still looks Ready.
 pub(crate) fn is_newly_fenced(node: &Node, now: Timestamp) -> bool {
     let fenced = taints(node).iter().filter(|taint| taint.key == marks::FENCED_TAINT);
@@ -152,6 +163,7 @@ pub(crate) fn view(node: &Node) -> NodeView {
         was_armed_in_this_boot: boot_id.is_some()
             && armed.armed_in_boot == boot_id
             && !was_rolled_back,
+        awaits_cleanup: awaits_cleanup(node),
         boot_id,
         question: text(marks::QUESTION),
         answer: text(marks::ANSWER),
@@ -202,6 +214,21 @@ pub(crate) fn names_attached(node: &Node) -> impl Iterator<Item = &String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cleanup_counts_for_its_own_boot_and_a_released_agent_reports_none() {
+        let awaits = |status: &str| {
+            let node = serde_json::json!({
+                "metadata": {"annotations": {marks::STATUS: status}},
+                "status": {"nodeInfo": {"bootID": "2"}},
+            });
+            awaits_cleanup(&serde_json::from_value(node).unwrap())
+        };
+        assert!(awaits(r#"{"cleanup": {"boot": "1", "done": true}}"#));
+        assert!(awaits(r#"{"cleanup": {"boot": "2", "done": false}}"#));
+        assert!(!awaits(r#"{"cleanup": {"boot": "2", "done": true}}"#));
+        assert!(!awaits(r#"{"version": 1}"#));
+    }
 
     #[test]
     fn a_released_agent_after_a_rollback_is_not_taken_to_answer() {

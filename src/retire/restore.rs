@@ -28,7 +28,8 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
         edit.annotations.remove(marks::REQUEST);
         // An agent reopens the node itself once its own reason for closing it has passed.
         let has_agent = node.annotations().contains_key(marks::STATUS);
-        if node::closed_for(node) == Some(Trigger::Request.as_str()) || !has_agent {
+        let is_request = node::closed_for(node) == Some(Trigger::Request.as_str());
+        if (is_request && !node::awaits_cleanup(node)) || !has_agent {
             edit.reopen();
         }
         if may_serve {
@@ -53,6 +54,10 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
     ];
     let undone = undone.into_iter().filter(|(did, _)| *did).map(|(_, what)| what.into()).collect();
     let by_agent = closed_for.map(|trigger| {
+        if trigger == Trigger::Request.as_str() {
+            return "unmoor's taint stays: the agent removes it once the kubelet has cleaned up"
+                .into();
+        }
         format!(
             "unmoor's taint stays: the agent set it ({trigger}), and removes it when that is over"
         )
@@ -69,6 +74,9 @@ async fn why_not_clean(client: &Client, node: &Node) -> Result<Option<String>, A
         return Ok(Some("the node is not Ready; boot it, then try again".into()));
     } else if node::is_newly_fenced(node, Timestamp::now()) {
         return Ok(Some("its machine was off a moment ago; try again in two minutes".into()));
+    } else if node::awaits_cleanup(node) {
+        let why = "its agent has yet to see the kubelet clean up; see that it runs, then try again";
+        return Ok(Some(why.into()));
     }
     let snapshot = snapshot::read_for(client, node).await?;
     if let Some(pod) = snapshot.pods.iter().find(|pod| pod.deleting.is_some()) {

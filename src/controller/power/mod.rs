@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 
 use self::ports::{Cluster, FenceAgent, PowerEvent, Reporter};
 use crate::model::Snapshot;
-use crate::model::marks::EXCLUDE;
+use crate::model::marks::{Cleanup, EXCLUDE};
 use crate::model::power::{Mapping, NodeState, NodeView, PowerRules, Stored};
 use crate::model::record::StepTime;
 use crate::plan::{self, Holds, Plan};
@@ -72,6 +72,8 @@ struct Care<'a, W> {
     steps: Vec<StepTime>,
     /// What last kept the move from going on.
     obstacle: Option<String>,
+    /// Since when only the word of its agent keeps the node closed.
+    awaits_cleanup: Option<Instant>,
 }
 
 enum Next {
@@ -93,6 +95,7 @@ impl<'a, W: World> Charge<'a, W> {
             rehearsed: None,
             steps: Vec::new(),
             obstacle: None,
+            awaits_cleanup: None,
         };
         let (mut held_since, mut told, mut in_a_row) = (None, None::<(String, Instant)>, 0);
         loop {
@@ -200,23 +203,6 @@ impl<'a, W: World> Charge<'a, W> {
         stored.version = Some(self.world.store(stored).await?);
         Ok(())
     }
-
-    async fn reopen(&self, mut stored: Stored) -> Step {
-        let wait = |what: &str| Ok(Next::After(MIN_REST, format!("it stays closed until {what}")));
-        if !self.is_renewing() || self.world.lease().await? == stored.state.closed_at_lease {
-            return wait("its kubelet is back");
-        }
-        let (node, snapshot) = self.world.node_and_pods().await?;
-        if !node.is_ready || !request::leftovers(&snapshot).is_empty() {
-            return wait("it is Ready, and its kubelet has cleaned up");
-        }
-        self.world.reopen().await?;
-        if node.is_closed {
-            self.world.report(PowerEvent::NodeReopened, "it is Ready and clean".into());
-        }
-        stored.state.closed_at_lease = None;
-        self.save(&mut stored).await.map(|()| Next::Now)
-    }
 }
 
 impl<W: World> Care<'_, W> {
@@ -243,6 +229,28 @@ impl<W: World> Care<'_, W> {
         } else {
             Ok(Next::Done)
         }
+    }
+
+    async fn reopen(&mut self, mut stored: Stored) -> Step {
+        let since = self.awaits_cleanup.take().unwrap_or_else(Instant::now);
+        let wait = |what: &str| Ok(Next::After(MIN_REST, format!("it stays closed until {what}")));
+        if !self.is_renewing() || self.world.lease().await? == stored.state.closed_at_lease {
+            return wait("its kubelet is back");
+        }
+        let (node, snapshot) = self.world.node_and_pods().await?;
+        if !node.is_ready || !request::leftovers(&snapshot).is_empty() {
+            return wait("it is Ready, and its kubelet has cleaned up");
+        }
+        if node.is_closed && node.awaits_cleanup && since.elapsed() < Cleanup::LIMIT {
+            self.awaits_cleanup = Some(since);
+            return wait("its agent has seen the kubelet remove the moved volumes' files");
+        }
+        self.world.reopen().await?;
+        if node.is_closed {
+            self.world.report(PowerEvent::NodeReopened, "it is Ready and clean".into());
+        }
+        stored.state.closed_at_lease = None;
+        self.save(&mut stored).await.map(|()| Next::Now)
     }
 }
 

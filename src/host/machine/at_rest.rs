@@ -1,5 +1,6 @@
 //! What the agent asks of the machine between releases. Nothing here polls.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,8 +14,9 @@ use crate::host::files::about;
 use crate::host::inventory::LocalVolume;
 use crate::host::mountinfo::{self, Mount, MountWatch};
 use crate::host::source::Source;
+use crate::model::VolumeId;
 use crate::release::Failure;
-use crate::safety::Kubelet;
+use crate::safety::{Footprint, Kubelet};
 
 /// Starting one pod changes the mount table a dozen times.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -81,6 +83,12 @@ impl Machine {
     /// The kubelet's `nodeStatusUpdateFrequency`, where it can be known.
     pub(crate) async fn status_period(&self) -> Option<Duration> {
         self.kubelet.status_period().await
+    }
+
+    /// What the kubelet has set up for each volume, if its directory can be read.
+    pub(crate) async fn footprints(&self) -> Option<BTreeMap<VolumeId, Footprint>> {
+        let inventory = self.inventory(Vec::new()).await.ok().filter(|it| it.listed)?;
+        Some(inventory.present().map(|(id, local)| (id.clone(), local.footprint(id))).collect())
     }
 
     /// Reads from each mounted volume. The failure names one that does not answer.

@@ -78,6 +78,25 @@ async fn a_faults_taint_is_the_agents_to_remove_while_there_is_one() {
 }
 
 #[tokio::test]
+async fn a_node_stays_closed_while_its_agent_waits_for_the_kubelets_cleanup() {
+    let says = |done| {
+        let status = json!({"version": 1, "cleanup": {"boot": "1", "done": done}}).to_string();
+        json!({"metadata": {"annotations": {"unmoor.io/status": status}}})
+    };
+    let booted = json!({"status": {"nodeInfo": {"bootID": "1"}}});
+    let taints = tainted(&[
+        ("unmoor.io/releasing", "request", "NoSchedule"),
+        ("node.kubernetes.io/out-of-service", "unmoor", "NoExecute"),
+    ]);
+    let world = World::of(&[node("a").with(taints).with(booted).with(says(false))]).await;
+    let refused = world.unmoor("restore a").await.exits(1);
+    refused.prints("once the kubelet has cleaned up").prints("the out-of-service taint stays");
+    world.api.patch("/api/v1/nodes/a", says(true)).await;
+    let restored = world.unmoor("restore a").await.exits(0);
+    restored.prints("removed unmoor's taint").prints("removed the out-of-service taint");
+}
+
+#[tokio::test]
 async fn a_node_with_an_attachment_left_over_stays_out_of_service() {
     let ours = tainted(&[("node.kubernetes.io/out-of-service", "unmoor", "NoExecute")]);
     let world = World::of(&[node("a").with(ours), attachment("db", "a")]).await;

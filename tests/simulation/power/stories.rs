@@ -79,6 +79,25 @@ fn power_cut() {
 }
 
 #[test]
+fn a_node_reopens_on_its_agents_word_or_after_five_minutes_without() {
+    for (says_so, then) in [(true, 10.0), (false, 200.0)] {
+        let story = async |stage: &mut Stage, _| {
+            stage.change(|world| world.cut_power(0));
+            stage.pass(25.0).await;
+            stage.change(|world| {
+                world.api[0].node.awaits_cleanup = true;
+                world.power_on(0);
+            });
+            stage.pass(240.0).await;
+            stage.change(|world| assert!(world.api[0].node.is_closed));
+            stage.change(|world| world.api[0].node.awaits_cleanup = !says_so);
+            stage.pass(then).await;
+        };
+        each_seed(EXACT, may_power_off, story, |world| assert!(!world.api[0].node.is_closed));
+    }
+}
+
+#[test]
 fn kernel_panic() {
     each_seed(INEXACT, may_power_off, strike(panic, 240.0), |world| {
         assert_eq!((outcomes(world), &*world.switches), (vec![Outcome::Released], &OFF_AND_ON[..]));

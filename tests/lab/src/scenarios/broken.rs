@@ -29,6 +29,7 @@ pub const ALL: &[Scenario] = &[
 pub const BREAK_ROOT: &str = "echo lab > /sys/fs/ext4/nvme0n1/trigger_fs_error";
 pub const STOP_KUBELET: &str = "systemctl stop kubelet";
 pub const CRASH_KUBELET: &str = "systemctl kill --signal=KILL kubelet";
+pub const KILL_DRIVER: &str = "kill -KILL $(pgrep -f '^/pause csi')";
 pub const IMPATIENT: &[&str] = &["config.faults.kubeletDownAfter=10s"];
 const FAULT: &str = "UnmoorFilesystemFault";
 

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+use super::broken::KILL_DRIVER;
 use super::broken::{BREAK_ROOT, STOP_KUBELET};
 use super::shutdown::{POWEROFF, await_release};
 use super::{Scenario, scenario};
@@ -25,7 +26,6 @@ pub const ALL: &[Scenario] = &[
 ];
 
 const BYPASS_LOGIND: &str = "systemctl start poweroff.target";
-const KILL_DRIVER: &str = "kill -KILL $(pgrep -f '^/pause csi')";
 
 /// The volume is dead for the guard alone, so that each second of delay is the guard's doing.
 fn guard_stuck(stage: &mut Stage) -> Result<()> {

@@ -1,10 +1,10 @@
 //! An orderly shutdown, with a live kubelet.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::{Scenario, scenario};
-use crate::api::{condition, is_deleting, items, text};
+use super::{STOP_KUBELET, Scenario, scenario};
+use crate::api::{condition, is, is_deleting, items, name, text};
 use crate::cluster::{Backend, Order};
 use crate::stage::Stage;
 use crate::stage::workload::{stubborn, writer};
@@ -12,6 +12,7 @@ use crate::stage::workload::{stubborn, writer};
 pub const ALL: &[Scenario] = &[
     scenario("poweroff", poweroff, "systemctl poweroff, with 4 volumes in use"),
     scenario("reboot", reboot, "a reboot, with and without an administrator's cordon"),
+    scenario("quick-return", quick_return, "a volume can go nowhere but back to its rebooted node"),
     scenario("power-button", power_button, "the ACPI power button"),
     scenario("empty-node", empty_node, "a node with no volumes is not delayed"),
     scenario("agent-rollout", agent_rollout, "the agent gets SIGTERM with no shutdown"),
@@ -24,6 +25,7 @@ pub const ALL: &[Scenario] = &[
 pub const POWEROFF: &str = "systemctl poweroff";
 /// The default deadline. A shutdown that takes this long has waited for something in vain.
 pub const DEADLINE: f64 = 180.0;
+const PLUGIN: &str = "$(pgrep -f '^/pause csi')";
 const RELEASED: [(&str, &str); 2] = [("trigger", "shutdown"), ("outcome", "released")];
 
 fn poweroff(stage: &mut Stage) -> Result<()> {
@@ -76,6 +78,37 @@ fn reboot(stage: &mut Stage) -> Result<()> {
     stage.await_armed(node)?;
     ensure!(is_cordoned(stage)?, "the administrator's cordon was undone");
     Ok(())
+}
+
+/// A kubelet that still has its files of the volume would give it up before the next unmount.
+fn quick_return(stage: &mut Stage) -> Result<()> {
+    let (node, other) = (stage.node, stage.other);
+    stage.one_volume()?;
+    stage.ready(&[])?;
+    stage.cordon(other, true)?;
+    stage.act(STOP_KUBELET)?;
+    stage.go_down("systemctl reboot")?;
+    stage.await_power_off()?;
+    stage.boot(node)?;
+    stage.wait("the pod to return", |stage| {
+        ensure!(stage.pods_on(node)?.iter().any(|pod| is(pod, "Ready")), "none is Ready");
+        Ok(())
+    })?;
+    stage.await_armed(node)?;
+    stage.cordon(other, false)?;
+
+    stage.begin_again()?;
+    // Without its driver, the volume stays mounted past the kubelet's next status report.
+    stage.act(&format!("kill -STOP {PLUGIN}"))?;
+    let pod = stage.pods_on(node)?.pop().context("the pod has gone")?;
+    stage.cordon(node, true)?;
+    stage.api.delete(&stage.pod_path(name(&pod)))?;
+    stage.hold(25.0, |stage| {
+        ensure!(stage.figures()?.detached.is_none(), "it was detached while mounted");
+        Ok(())
+    })?;
+    stage.act(&format!("kill -CONT {PLUGIN}"))?;
+    stage.await_move()
 }
 
 fn power_button(stage: &mut Stage) -> Result<()> {

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use unmoor_lab_control::process::run;
 
+use super::broken::KILL_DRIVER;
 use super::broken::{BREAK_ROOT, IMPATIENT, STOP_KUBELET};
 use super::shutdown::{POWEROFF, await_release};
 use super::{Scenario, scenario};
@@ -21,8 +22,6 @@ pub const ALL: &[Scenario] = &[
     scenario("iscsi-stack", iscsi_stack, "LUKS on multipath on iSCSI; then no driver and one path"),
     scenario("slow-unstage", slow_unstage, "a live driver takes 20 s for NodeUnstage"),
 ];
-
-const KILL_DRIVER: &str = "kill -KILL $(pgrep -f '^/pause csi')";
 
 /// The machine that went down is back and at rest, and the other one is the next to go.
 pub fn turn_around(stage: &mut Stage) -> Result<()> {

@@ -6,6 +6,7 @@
 use anyhow::{Context, Result};
 use fastrand::Rng;
 
+use super::broken::KILL_DRIVER;
 use super::ways_down::{BYPASS_LOGIND, KILL_AGENT, RESTART_KUBELET};
 use super::{BREAK_ROOT, CRASH_KUBELET, POWEROFF, STOP_KUBELET, stacks};
 use crate::cluster::Order;
@@ -14,14 +15,13 @@ use crate::stage::workload::{stubborn, writer};
 use crate::stage::{Stage, uphold};
 
 pub const ROUNDS_IN_A_BOUT: usize = 5;
-const KILL_PLUGIN: &str = "kill -KILL $(pgrep -f '^/pause csi')";
 const FAULTS: [&str; 5] =
     ["true", "true", BREAK_ROOT, STOP_KUBELET, "kill -STOP $(pidof containerd)"];
 const WAYS_DOWN: [&str; 4] = [POWEROFF, POWEROFF, "systemctl reboot", BYPASS_LOGIND];
 const BLOWS: [&str; 7] = [
     KILL_AGENT,
     KILL_AGENT,
-    KILL_PLUGIN,
+    KILL_DRIVER,
     BREAK_ROOT,
     CRASH_KUBELET,
     RESTART_KUBELET,
