@@ -18,6 +18,9 @@ use crate::objects::node;
 use crate::release::Cluster;
 use crate::safety::Footprint;
 
+/// The kubelet forgets a volume a moment after it has removed the last of its files.
+const SETTLE: Duration = Duration::from_secs(2);
+
 type Footprints = BTreeMap<VolumeId, Footprint>;
 
 /// Since when it has waited, as uptimes.
@@ -25,6 +28,8 @@ type Footprints = BTreeMap<VolumeId, Footprint>;
 pub struct CleanupWait {
     volumes: BTreeMap<VolumeId, Duration>,
     without_reading: Option<Duration>,
+    /// When it last saw any, or began to look.
+    last_seen: Option<Duration>,
     was_overdue: bool,
 }
 
@@ -42,7 +47,8 @@ pub async fn look(context: &Context) -> bool {
         let pods = context.live.snapshot().pods;
         context.cleanup_wait.borrow_mut().is_over(footprints.as_ref(), &pods, uptime())
     } else {
-        context.cleanup_wait.take();
+        let last_seen = (!is_closed).then_some(Duration::ZERO);
+        context.cleanup_wait.replace(CleanupWait { last_seen, ..CleanupWait::default() });
         !is_closed
     };
     context.set(&context.is_cleaned_up, is_done);
@@ -68,7 +74,9 @@ impl CleanupWait {
             );
         }
         self.was_overdue = is_overdue;
-        is_overdue || latest.is_none()
+        let last_seen = self.last_seen.filter(|_| latest.is_none()).unwrap_or(now);
+        self.last_seen = Some(last_seen);
+        is_overdue || now >= last_seen + SETTLE
     }
 
     fn see(&mut self, footprints: &Footprints, pods: &[Pod], now: Duration) {
@@ -109,14 +117,20 @@ mod tests {
     #[test]
     fn it_waits_for_the_pods_directory_and_then_for_the_staging_record() {
         let mut wait = CleanupWait::default();
-        let readings = [files(Some("old"), true, 0), files(None, true, 0), Footprints::new()];
-        assert_eq!(readings.map(|it| wait.is_over(Some(&it), &[], SECOND)), [false, false, true]);
+        let (both, record) = (files(Some("old"), true, 0), files(None, true, 0));
+        let none = Footprints::new();
+        let readings = [(0, &both), (10, &both), (20, &record), (21, &none), (22, &none)];
+        let answers = readings.map(|(at, files)| wait.is_over(Some(files), &[], SECOND * at));
+        assert_eq!(answers, [false, false, false, false, true]);
     }
 
     #[test]
     fn only_a_volume_that_has_left_is_waited_for() {
-        let is_over =
-            |files, pods: &[Pod]| CleanupWait::default().is_over(Some(&files), pods, SECOND);
+        let is_over = |files, pods: &[Pod]| {
+            let mut wait = CleanupWait::default();
+            assert!(!wait.is_over(Some(&files), pods, SECOND), "they may have gone just now");
+            wait.is_over(Some(&files), pods, SECOND + SETTLE)
+        };
         let pod = |finished| [Pod { uid: PodUid("p".into()), finished, ..Pod::default() }];
         assert!(is_over(files(None, true, 0), &[]), "a record from long ago");
         assert!(is_over(files(Some("p"), true, 2), &[]), "still mounted");
