@@ -55,13 +55,13 @@ impl Stage<'_> {
         if Storage::of(&volume.handle) == Storage::Rbd {
             match Upstream::find()? {
                 Some(upstream) => {
-                    println!(
+                    eprintln!(
                         "driver  upstream's cephcsi, csi-attacher and csi-node-driver-registrar"
                     );
                     upstream.install(self.api, &ceph::start()?)?;
                     csi = Upstream::source(&volume.handle);
                 }
-                None => println!("driver  the lab's own, since PATH has no cephcsi"),
+                None => eprintln!("driver  the lab's own, since PATH has no cephcsi"),
             }
         }
         self.offer(&volume.handle, false, csi)?;
