@@ -16,6 +16,8 @@ use crate::stage::Stage;
 use crate::worker::Worker;
 
 const SETTLE: f64 = 10.0;
+/// A new pod costs one scan for holders, within 50 s. That is not rest.
+const AFTER_NEW_PODS: f64 = 50.0;
 /// As long as one of unmoor's watches lasts, so that each is renewed just once.
 const WINDOW: f64 = 180.0;
 const FEW_NODES: usize = 10;
@@ -40,6 +42,7 @@ pub struct Process {
 pub fn measure(stage: &mut Stage) -> Result<Footprint> {
     stage.four_volumes()?;
     stage.ready(&[])?;
+    stage.hold(AFTER_NEW_PODS, |_| Ok(()))?;
     let measured = beside_other_nodes(stage);
     stage.api.delete(&format!("{NODES}?labelSelector=lab=bystander"))?;
     measured
