@@ -36,7 +36,7 @@ pub struct CleanupWait {
 /// Says whether the wait is over, and has that published. It reads the host only on a closed node.
 pub async fn look(context: &Context) -> bool {
     let Some(own) = context.own_node() else { return false };
-    let is_closed = node::is_closed(&own);
+    let is_closed = node::has_our_taint(&own);
     // A kubelet cleans nothing up during a fault, and its disk may hang.
     let is_faulty = context.faults.borrow().first().is_some();
     let is_done = if is_closed && !is_faulty {

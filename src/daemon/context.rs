@@ -220,11 +220,15 @@ impl Daemon for Context {
     }
 
     fn observed(&self, node: &Node) -> RestoreInputs {
-        let clean = node::is_powered_off(node)
+        let has_no_leftovers = node::is_powered_off(node)
             && node::is_ready(node)
             && self.live.is_synced()
             && request::leftovers(&self.live.snapshot()).is_empty();
-        RestoreInputs { boot_id: self.boot_id.clone(), faults: self.faults.borrow().clone(), clean }
+        RestoreInputs {
+            boot_id: self.boot_id.clone(),
+            faults: self.faults.borrow().clone(),
+            has_no_leftovers,
+        }
     }
 
     async fn edit_node(&self, change: impl FnMut(&Node, &mut Marks)) -> anyhow::Result<Node> {

@@ -77,7 +77,11 @@ async fn read_only(context: &Context, machine: &Machine) -> ! {
         note(context, Trigger::ReadOnly, FaultState::Clear);
         pending::<()>().await;
     }
-    let probe = Probe::start(machine.write_targets().await, settings.hung_after);
+    let metrics = context.metrics.clone();
+    let timed = move |latency| metrics.observe_probe(latency);
+    let probe = Probe::start_timed(machine.write_targets().await, settings.hung_after, timed);
+    let is_reported =
+        || context.own_node().is_some_and(|node| node::has_condition(&node, DETECTOR_CONDITION));
     let (mut states, started, mut warning) =
         (probe.subscribe(), Instant::now(), LogOnce::default());
     loop {
@@ -85,15 +89,20 @@ async fn read_only(context: &Context, machine: &Machine) -> ! {
             pending::<()>().await;
         }
         let state = states.borrow_and_update().clone();
-        context.metrics.observe_probe(state.latency);
-        warning.note(state.warning.map_or(Ok(()), Err));
+        let has_warning = warning.note(state.warning.map_or(Ok(()), Err));
         match state.fault {
             Some(fault) => note(context, Trigger::ReadOnly, FaultState::Fault(fault)),
             None if started.elapsed() < FIRST_ROUND => {}
             None => note(context, Trigger::ReadOnly, FaultState::Clear),
         }
-        let node = context.own_node();
-        probe.check_logs(node.is_some_and(|node| node::has_condition(&node, DETECTOR_CONDITION)));
+        probe.check_logs(is_reported());
+        // Waking polls all of the daemon's loops, which costs as much as the write.
+        if !has_warning && context.faults.borrow().read_only == FaultState::Clear {
+            tokio::select! {
+                () = probe.troubled() => {}
+                () = context.until(Changes::NO_LIMIT, is_reported) => {}
+            }
+        }
     }
 }
 

@@ -165,7 +165,7 @@ impl<'a> Reconciler<'a> {
             Answer::Wait(mut reason) => {
                 let is_doubtful = question.unresponsive.is_some();
                 // Kubernetes taints a node whose kubelet is down. A read-only one stays Ready.
-                if trigger != Trigger::ReadOnly || is_doubtful || is_closed(context) {
+                if trigger != Trigger::ReadOnly || is_doubtful || is_closed_by_agent(context) {
                     ongoing.left_open = None;
                 } else if let Some(permit) = self.brakes.ask_to_close().await {
                     ongoing.left_open = match permit {
@@ -234,7 +234,7 @@ async fn close(context: &Context, brakes: &mut Brakes) -> Result<(), String> {
     Ok(())
 }
 
-fn is_closed(context: &Context) -> bool {
+fn is_closed_by_agent(context: &Context) -> bool {
     context.own_node().is_some_and(|node| node::closed_for(&node).is_some())
 }
 

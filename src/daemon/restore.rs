@@ -19,7 +19,7 @@ pub struct RestoreInputs {
     pub boot_id: Option<String>,
     pub faults: FaultStates,
     /// The API server lists nothing of the pods that have left.
-    pub clean: bool,
+    pub has_no_leftovers: bool,
 }
 
 /// Says whether it is done. It makes no request when the cached Node needs no change.
@@ -28,7 +28,7 @@ pub async fn restore(daemon: &impl Daemon) -> anyhow::Result<bool> {
     // Both from one Node: no look is taken at an open one, and the cache may lag behind a release.
     let (own, is_cleaned_up) = (daemon.own_node(), daemon.is_cleaned_up().await);
     let is_done = is_cleaned_up || own.is_none();
-    let is_cleaned_up = is_cleaned_up && own.as_deref().is_some_and(node::is_closed);
+    let is_cleaned_up = is_cleaned_up && own.as_deref().is_some_and(node::has_our_taint);
     let cached = own.filter(|node| {
         let before = Marks::of(node);
         let mut after = before.clone();
@@ -65,7 +65,7 @@ pub async fn restore(daemon: &impl Daemon) -> anyhow::Result<bool> {
 }
 
 fn decide(marks: &mut Marks, observed: &RestoreInputs, is_cleaned_up: bool) {
-    if observed.clean && is_cleaned_up {
+    if observed.has_no_leftovers && is_cleaned_up {
         marks.return_to_service();
     }
     let standing = request::standing(&marks.annotations, observed.boot_id.as_deref());
@@ -107,10 +107,14 @@ mod tests {
         marks
     }
 
-    fn restored(mut marks: Marks, faults: &FaultStates, clean: bool) -> Marks {
+    fn restored(mut marks: Marks, faults: &FaultStates, has_no_leftovers: bool) -> Marks {
         decide(
             &mut marks,
-            &RestoreInputs { boot_id: Some("now".into()), faults: faults.clone(), clean },
+            &RestoreInputs {
+                boot_id: Some("now".into()),
+                faults: faults.clone(),
+                has_no_leftovers,
+            },
             true,
         );
         marks
@@ -142,7 +146,7 @@ mod tests {
             let mut after = before.clone();
             decide(
                 &mut after,
-                &RestoreInputs { boot_id: None, faults: HEALTHY, clean: true },
+                &RestoreInputs { boot_id: None, faults: HEALTHY, has_no_leftovers: true },
                 false,
             );
             assert_eq!(after, before);

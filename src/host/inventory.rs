@@ -136,6 +136,11 @@ impl Inventory {
         self.volumes.iter().filter(|(_, local)| local.is_present() && !local.inline)
     }
 
+    /// What the kubelet has set up for each of them.
+    pub(crate) fn footprints(&self) -> BTreeMap<VolumeId, Footprint> {
+        self.present().map(|(id, local)| (id.clone(), local.footprint(id))).collect()
+    }
+
     /// The directories that the kubelet empties once it has unmounted. None is a mount point.
     pub fn slot_directories(&self) -> impl Iterator<Item = PathBuf> {
         let slots = self.present().flat_map(|(_, local)| &local.slots);

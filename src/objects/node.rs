@@ -110,8 +110,8 @@ pub(crate) fn is_fenced(node: &Node) -> bool {
     taints(node).iter().any(|taint| taint.key == marks::FENCED_TAINT)
 }
 
-/// Whether it has any of unmoor's taints.
-pub(crate) fn is_closed(node: &Node) -> bool {
+/// Whether the agent, the controller or a command has tainted it.
+pub(crate) fn has_our_taint(node: &Node) -> bool {
     closed_for(node).is_some() || is_fenced(node) || is_powered_off(node)
 }
 

@@ -55,8 +55,8 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
     let undone = undone.into_iter().filter(|(did, _)| *did).map(|(_, what)| what.into()).collect();
     let by_agent = closed_for.map(|trigger| {
         if trigger == Trigger::Request.as_str() {
-            return "unmoor's taint stays: the agent removes it once the kubelet has cleaned up"
-                .into();
+            let when = "the agent removes it once the kubelet has cleaned up";
+            return format!("unmoor's taint stays: {when}. {}", without_agent(name));
         }
         format!(
             "unmoor's taint stays: the agent set it ({trigger}), and removes it when that is over"
@@ -68,6 +68,15 @@ pub async fn restore(client: &Client, name: &str) -> Result<Restored, ApiError> 
     Ok(Restored { node: name.to_owned(), undone, remaining })
 }
 
+/// Nothing in the cluster tells an agent that is gone from one that has yet to start.
+fn without_agent(node: &str) -> String {
+    format!(
+        "If the node has no agent any more, let its kubelet run for five minutes, \
+         run `kubectl annotate node {node} {}-`, and try again",
+        marks::STATUS
+    )
+}
+
 /// Without the taint, Kubernetes would leave off cleaning up after the machine that died.
 async fn why_not_clean(client: &Client, node: &Node) -> Result<Option<String>, ApiError> {
     if !node::is_ready(node) {
@@ -76,7 +85,7 @@ async fn why_not_clean(client: &Client, node: &Node) -> Result<Option<String>, A
         return Ok(Some("its machine was off a moment ago; try again in two minutes".into()));
     } else if node::awaits_cleanup(node) {
         let why = "its agent has yet to see the kubelet clean up; see that it runs, then try again";
-        return Ok(Some(why.into()));
+        return Ok(Some(format!("{why}. {}", without_agent(&node.name_any()))));
     }
     let snapshot = snapshot::read_for(client, node).await?;
     if let Some(pod) = snapshot.pods.iter().find(|pod| pod.deleting.is_some()) {

@@ -223,6 +223,7 @@ impl<W: World> Care<'_, W> {
         } else if let Some(request) = stored.open_request().cloned() {
             self.begin_drill(stored, request).await
         } else if let Some(silence) = self.silence() {
+            self.awaits_cleanup = None;
             self.examine(stored, silence).await
         } else if stored.state.closed_at_lease.is_some() {
             self.reopen(stored).await
@@ -232,20 +233,22 @@ impl<W: World> Care<'_, W> {
     }
 
     async fn reopen(&mut self, mut stored: Stored) -> Step {
-        let since = self.awaits_cleanup.take().unwrap_or_else(Instant::now);
         let wait = |what: &str| Ok(Next::After(MIN_REST, format!("it stays closed until {what}")));
         if !self.is_renewing() || self.world.lease().await? == stored.state.closed_at_lease {
+            self.awaits_cleanup = None;
             return wait("its kubelet is back");
         }
         let (node, snapshot) = self.world.node_and_pods().await?;
+        let since = self.awaits_cleanup.take().unwrap_or_else(Instant::now);
         if !node.is_ready || !request::leftovers(&snapshot).is_empty() {
             return wait("it is Ready, and its kubelet has cleaned up");
         }
+        self.awaits_cleanup = Some(since);
         if node.is_closed && node.awaits_cleanup && since.elapsed() < Cleanup::LIMIT {
-            self.awaits_cleanup = Some(since);
             return wait("its agent has seen the kubelet remove the moved volumes' files");
         }
         self.world.reopen().await?;
+        self.awaits_cleanup = None;
         if node.is_closed {
             self.world.report(PowerEvent::NodeReopened, "it is Ready and clean".into());
         }

@@ -88,7 +88,7 @@ impl Machine {
     /// What the kubelet has set up for each volume, if its directory can be read.
     pub(crate) async fn footprints(&self) -> Option<BTreeMap<VolumeId, Footprint>> {
         let inventory = self.inventory(Vec::new()).await.ok().filter(|it| it.listed)?;
-        Some(inventory.present().map(|(id, local)| (id.clone(), local.footprint(id))).collect())
+        Some(inventory.footprints())
     }
 
     /// Reads from each mounted volume. The failure names one that does not answer.

@@ -177,8 +177,7 @@ impl Machine {
         // Read first: what a kubelet that is absent now has started shows in the readings below.
         let (kubelet, started) = self.kubelet.last_known().await?;
         let inventory = self.inventory(volumes.to_vec()).await?;
-        let volumes: BTreeMap<_, _> =
-            inventory.present().map(|(id, local)| (id.clone(), local.footprint(id))).collect();
+        let volumes = inventory.footprints();
         let users = volumes.values().flat_map(|footprint| &footprint.pods);
         let wanted: BTreeSet<PodUid> = pods.iter().chain(users).cloned().collect();
         let count = move || {
