@@ -88,11 +88,18 @@ async fn a_node_stays_closed_while_its_agent_waits_for_the_kubelets_cleanup() {
         ("unmoor.io/releasing", "request", "NoSchedule"),
         ("node.kubernetes.io/out-of-service", "unmoor", "NoExecute"),
     ]);
-    let world = World::of(&[node("a").with(taints).with(booted).with(says(false))]).await;
+    let waiting = |name| node(name).with(taints.clone()).with(booted.clone()).with(says(false));
+    let world = World::of(&[waiting("a"), waiting("b")]).await;
     let refused = world.unmoor("restore a").await.exits(1);
     refused.prints("once the kubelet has cleaned up").prints("the out-of-service taint stays");
     world.api.patch("/api/v1/nodes/a", says(true)).await;
     let restored = world.unmoor("restore a").await.exits(0);
+    restored.prints("removed unmoor's taint").prints("removed the out-of-service taint");
+
+    world.unmoor("restore b").await.exits(1).prints("kubectl annotate node b unmoor.io/status-");
+    let without_agent = json!({"metadata": {"annotations": {"unmoor.io/status": null}}});
+    world.api.patch("/api/v1/nodes/b", without_agent).await;
+    let restored = world.unmoor("restore b").await.exits(0);
     restored.prints("removed unmoor's taint").prints("removed the out-of-service taint");
 }
 

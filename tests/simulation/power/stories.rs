@@ -98,6 +98,24 @@ fn a_node_reopens_on_its_agents_word_or_after_five_minutes_without() {
 }
 
 #[test]
+fn a_failed_request_does_not_restart_those_five_minutes() {
+    let story = async |stage: &mut Stage, _| {
+        stage.change(|world| world.cut_power(0));
+        stage.pass(25.0).await;
+        stage.change(|world| {
+            world.api[0].node.awaits_cleanup = true;
+            world.power_on(0);
+        });
+        stage.pass(200.0).await;
+        stage.change(|world| world.flakiness = 0.3);
+        stage.pass(60.0).await;
+        stage.change(|world| world.flakiness = 0.0);
+        stage.pass(180.0).await;
+    };
+    each_seed(EXACT, may_power_off, story, |world| assert!(!world.api[0].node.is_closed));
+}
+
+#[test]
 fn kernel_panic() {
     each_seed(INEXACT, may_power_off, strike(panic, 240.0), |world| {
         assert_eq!((outcomes(world), &*world.switches), (vec![Outcome::Released], &OFF_AND_ON[..]));

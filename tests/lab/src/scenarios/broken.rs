@@ -71,7 +71,7 @@ fn kubelet_stopped(stage: &mut Stage) -> Result<()> {
 fn runtime_hung(stage: &mut Stage) -> Result<()> {
     stage.four_volumes()?;
     stage.ready(&[])?;
-    stage.act("kill -STOP $(pidof containerd); kill -KILL $(pgrep -f '^/pause csi')")?;
+    stage.act(&format!("kill -STOP $(pidof containerd); {KILL_DRIVER}"))?;
     stage.go_down(POWEROFF)?;
     await_release(stage)
 }

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::broken::KILL_DRIVER;
-use super::broken::{BREAK_ROOT, STOP_KUBELET};
+use super::broken::{BREAK_ROOT, KILL_DRIVER, STOP_KUBELET};
 use super::shutdown::{POWEROFF, await_release};
+use super::ways_down::BYPASS_LOGIND;
 use super::{Scenario, scenario};
 use crate::api::items;
 use crate::journal::Fact;
@@ -23,9 +23,8 @@ pub const ALL: &[Scenario] = &[
     ),
     scenario("api-failover", api_failover, "a shutdown as the API connections go silent"),
     scenario("readonly-empty", readonly_empty, "a read-only root, and nothing to release"),
+    scenario("readonly-logs", readonly_logs, "node-problem-detector reports the logs' own disk"),
 ];
-
-const BYPASS_LOGIND: &str = "systemctl start poweroff.target";
 
 /// The volume is dead for the guard alone, so that each second of delay is the guard's doing.
 fn guard_stuck(stage: &mut Stage) -> Result<()> {
@@ -183,4 +182,49 @@ fn readonly_empty(stage: &mut Stage) -> Result<()> {
 
 const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
+}
+
+const BREAK_LOGS: &str = r#"
+truncate -s 16M /run/logs
+mkfs.ext4 -q /run/logs
+disk=$(losetup --find --show /run/logs)
+mount -o errors=remount-ro $disk /var/log/pods
+echo lab > /sys/fs/ext4/${disk#/dev/}/trigger_fs_error
+"#;
+
+/// A good write wakes no more than the probe, yet it is counted, and a report is still heard.
+fn readonly_logs(stage: &mut Stage) -> Result<()> {
+    let node = stage.node;
+    let probes = || -> Result<u64> {
+        let metrics = node.ask_agent("/metrics")?.1;
+        let (_, rest) = metrics
+            .split_once("unmoor_write_probe_duration_seconds_count")
+            .context("no probe is counted")?;
+        Ok(rest.split_whitespace().find_map(|it| it.parse().ok()).unwrap_or_default())
+    };
+    stage.ready(&[])?;
+    stage.discard_node();
+    node.sh(BREAK_LOGS)?;
+    let before = probes()?;
+    stage.hold(15.0, |stage| {
+        ensure!(stage.event("FaultDetected")?.is_none(), "the logs were probed with no report");
+        Ok(())
+    })?;
+    ensure!(probes()? >= before + 3, "the count of probes has stopped at {before}");
+
+    let report = |stage: &Stage, status: &str| {
+        let mut conditions = stage.api.get(&node.path())?["status"]["conditions"].take();
+        let all = conditions.as_array_mut().context("the node has no conditions")?;
+        all.retain(|it| it["type"] != "ReadonlyFilesystem");
+        all.push(json!({"type": "ReadonlyFilesystem", "status": status}));
+        let patch = json!({"status": {"conditions": conditions}});
+        stage.api.patch(&format!("{}/status", node.path()), &patch)
+    };
+    stage.mark("the detector reports a read-only filesystem")?;
+    report(stage, "True")?;
+    let fault = stage.await_event("FaultDetected");
+    report(stage, "False")?;
+    let fault = fault?;
+    ensure!(fault.contains("/var/log/pods"), "{fault}");
+    stage.await_event("FaultCleared").map(drop)
 }

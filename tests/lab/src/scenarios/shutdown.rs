@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+use super::broken::KILL_DRIVER;
 use super::{STOP_KUBELET, Scenario, scenario};
 use crate::api::{condition, is, is_deleting, items, name, text};
 use crate::cluster::{Backend, Order};
@@ -25,7 +26,6 @@ pub const ALL: &[Scenario] = &[
 pub const POWEROFF: &str = "systemctl poweroff";
 /// The default deadline. A shutdown that takes this long has waited for something in vain.
 pub const DEADLINE: f64 = 180.0;
-const PLUGIN: &str = "$(pgrep -f '^/pause csi')";
 const RELEASED: [(&str, &str); 2] = [("trigger", "shutdown"), ("outcome", "released")];
 
 fn poweroff(stage: &mut Stage) -> Result<()> {
@@ -99,7 +99,7 @@ fn quick_return(stage: &mut Stage) -> Result<()> {
 
     stage.begin_again()?;
     // Without its driver, the volume stays mounted past the kubelet's next status report.
-    stage.act(&format!("kill -STOP {PLUGIN}"))?;
+    stage.act(&KILL_DRIVER.replace("KILL", "STOP"))?;
     let pod = stage.pods_on(node)?.pop().context("the pod has gone")?;
     stage.cordon(node, true)?;
     stage.api.delete(&stage.pod_path(name(&pod)))?;
@@ -107,7 +107,7 @@ fn quick_return(stage: &mut Stage) -> Result<()> {
         ensure!(stage.figures()?.detached.is_none(), "it was detached while mounted");
         Ok(())
     })?;
-    stage.act(&format!("kill -CONT {PLUGIN}"))?;
+    stage.act(&KILL_DRIVER.replace("KILL", "CONT"))?;
     stage.await_move()
 }
 

@@ -4,8 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use unmoor_lab_control::process::run;
 
-use super::broken::KILL_DRIVER;
-use super::broken::{BREAK_ROOT, IMPATIENT, STOP_KUBELET};
+use super::broken::{BREAK_ROOT, IMPATIENT, KILL_DRIVER, STOP_KUBELET};
 use super::shutdown::{POWEROFF, await_release};
 use super::{Scenario, scenario};
 use crate::cluster::Order;
