@@ -96,7 +96,7 @@ async fn read_only(context: &Context, machine: &Machine) -> ! {
             None => note(context, Trigger::ReadOnly, FaultState::Clear),
         }
         probe.check_logs(is_reported());
-        // Waking polls all of the daemon's loops, which costs as much as the write.
+        // Each wake polls all of the daemon's loops, and a good write is no news.
         if !has_warning && context.faults.borrow().read_only == FaultState::Clear {
             tokio::select! {
                 () = probe.troubled() => {}
