@@ -74,8 +74,8 @@ fn round(stage: &mut Stage, random: &mut Rng) -> Result<()> {
     stage.go_down(way_down)?;
     stage.hold(random.f64() * 6.0, |_| Ok(()))?;
     let blow = BLOWS[random.usize(..BLOWS.len())];
-    // Its target, or the whole machine, may be gone by now.
-    let _ = stage.act(blow);
+    // The machine may be gone by now, or go before the blow could answer.
+    let _ = stage.go_down(blow);
     if (way_down, blow) == (BYPASS_LOGIND, RESTART_KUBELET) {
         // That revokes the power-off, but not the stop of everything else.
         stage.await_detach()?;
