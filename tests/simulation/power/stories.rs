@@ -78,16 +78,20 @@ fn power_cut() {
     });
 }
 
+async fn come_back_awaiting_cleanup(stage: &mut Stage) {
+    stage.change(|world| world.cut_power(0));
+    stage.pass(25.0).await;
+    stage.change(|world| {
+        world.api[0].node.awaits_cleanup = true;
+        world.power_on(0);
+    });
+}
+
 #[test]
 fn a_node_reopens_on_its_agents_word_or_after_five_minutes_without() {
     for (says_so, then) in [(true, 10.0), (false, 200.0)] {
         let story = async |stage: &mut Stage, _| {
-            stage.change(|world| world.cut_power(0));
-            stage.pass(25.0).await;
-            stage.change(|world| {
-                world.api[0].node.awaits_cleanup = true;
-                world.power_on(0);
-            });
+            come_back_awaiting_cleanup(stage).await;
             stage.pass(240.0).await;
             stage.change(|world| assert!(world.api[0].node.is_closed));
             stage.change(|world| world.api[0].node.awaits_cleanup = !says_so);
@@ -100,12 +104,7 @@ fn a_node_reopens_on_its_agents_word_or_after_five_minutes_without() {
 #[test]
 fn a_failed_request_does_not_restart_those_five_minutes() {
     let story = async |stage: &mut Stage, _| {
-        stage.change(|world| world.cut_power(0));
-        stage.pass(25.0).await;
-        stage.change(|world| {
-            world.api[0].node.awaits_cleanup = true;
-            world.power_on(0);
-        });
+        come_back_awaiting_cleanup(stage).await;
         stage.pass(200.0).await;
         stage.change(|world| world.flakiness = 0.3);
         stage.pass(60.0).await;
