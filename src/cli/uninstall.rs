@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{Verdict, block_on, output};
-use crate::cluster::uninstall::Uninstall;
 use crate::cluster::{Target, capi};
+use crate::ops::uninstall::Uninstall;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  unmoor uninstall && kubectl delete -k daemonset/manifests")]

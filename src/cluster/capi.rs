@@ -13,9 +13,8 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 use unmoor_core::objects::capi::{DRAIN_HOOK, GROUP, HOOK, Key, Machine, Reference};
 
-use super::node::ATTEMPTS;
 use super::watch::{Change, follow};
-use super::{ApiError, ErrorKind, call, collect, optional, permitted, read};
+use super::{ApiError, ErrorKind, again_on_conflict, call, collect, optional, permitted, read};
 
 const VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 const MAX_MESSAGE_BYTES: usize = 1024;
@@ -85,25 +84,19 @@ impl Management {
         change: impl Fn(&Machine) -> Option<Value>,
     ) -> Result<bool, ApiError> {
         let (api, name) = (self.machines_in(&machine.key.namespace), &machine.key.name);
-        let mut attempt = 1;
-        loop {
-            let object = read(&api, "Machine", name)
-                .await?
-                .filter(|it| it.uid().as_ref() == Some(&machine.uid));
-            let Some((object, annotations)) =
-                object.and_then(|it| change(&(&it).into()).map(|to| (it, to)))
-            else {
-                return Ok(false);
-            };
-            let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "annotations": annotations}});
+        again_on_conflict(async || {
+            let object = read(&api, "Machine", name).await?;
+            let object = object.filter(|it| it.uid().as_ref() == Some(&machine.uid));
+            let Some(object) = object else { return Ok(false) };
+            let Some(annotations) = change(&Machine::from(&object)) else { return Ok(false) };
+            let version = object.resource_version();
+            let metadata = json!({"resourceVersion": version, "annotations": annotations});
+            let patch = Patch::Merge(json!({"metadata": metadata}));
             let doing = format!("change Machine {}", machine.key);
-            match optional(
-                call(doing, api.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await,
-            ) {
-                Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
-                written => return Ok(written?.is_some()),
-            }
-        }
+            let written = call(doing, api.patch(name, &PatchParams::default(), &patch)).await;
+            Ok(optional(written)?.is_some())
+        })
+        .await
     }
 
     pub async fn record_event(

@@ -14,8 +14,8 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::timeout;
-use unmoor_core::engine::Event;
-use unmoor_core::model::Role;
+use unmoor_core::model::Event;
+use unmoor_core::model::record::Runner;
 
 use super::{ApiError, call};
 
@@ -35,7 +35,7 @@ pub struct Events(Rc<EventQueue>);
 struct EventQueue {
     api: Api<core::Event>,
     node: String,
-    by: &'static str,
+    by: Runner,
     waiting: RefCell<VecDeque<QueuedEvent>>,
     latest: Cell<Timestamp>,
     state: watch::Sender<Backlog>,
@@ -50,22 +50,17 @@ enum Backlog {
 }
 
 struct QueuedEvent {
-    reason: String,
-    is_warning: bool,
+    event: Event,
     message: String,
     at: Timestamp,
 }
 
 impl Events {
-    pub fn start(client: Client, node: impl Into<String>, by: Role) -> Self {
-        Self::start_as(client, node.into(), by.as_str())
-    }
-
-    pub(crate) fn start_as(client: Client, node: String, by: &'static str) -> Self {
+    pub fn start(client: Client, node: impl Into<String>, by: impl Into<Runner>) -> Self {
         Self(Rc::new(EventQueue {
             api: Api::namespaced(client, NAMESPACE),
-            node,
-            by,
+            node: node.into(),
+            by: by.into(),
             waiting: RefCell::default(),
             latest: Cell::new(Timestamp::UNIX_EPOCH),
             state: watch::Sender::new(Backlog::Idle),
@@ -74,11 +69,7 @@ impl Events {
 
     /// Stamps the event with the present time, and sends it from the current `LocalSet`.
     /// A full backlog loses its oldest entry.
-    pub fn send(&self, event: Event, message: impl Into<String>) {
-        self.send_as(event.to_string(), event.is_warning(), &message.into());
-    }
-
-    pub(crate) fn send_as(&self, reason: String, is_warning: bool, message: &str) {
+    pub fn send(&self, event: Event, message: &str) {
         let queue = &self.0;
         // Each event gets a distinct time, which orders the events and makes their names unique.
         let next = queue.latest.get().checked_add(SignedDuration::from_micros(1));
@@ -89,7 +80,7 @@ impl Events {
         if waiting.len() == BACKLOG {
             waiting.pop_front();
         }
-        waiting.push_back(QueuedEvent { reason, is_warning, message, at });
+        waiting.push_back(QueuedEvent { event, message, at });
         if *queue.state.borrow() == Backlog::Idle {
             queue.state.send_replace(Backlog::Sending);
             tokio::task::spawn_local(queue.clone().drain());
@@ -131,7 +122,7 @@ impl EventQueue {
         error.filter(|error| !error.is_conflict()).inspect(|error| tracing::warn!("{error}"));
     }
 
-    fn object(&self, QueuedEvent { reason, is_warning, message, at }: QueuedEvent) -> core::Event {
+    fn object(&self, QueuedEvent { event, message, at }: QueuedEvent) -> core::Event {
         let instance = cut(&self.node, MAX_INSTANCE_BYTES).trim_end_matches(['.', '-']);
         let name = Some(format!("{instance}.{:x}", at.as_nanosecond()));
         let (host, component) = (Some(self.node.clone()), Some(format!("unmoor-{}", self.by)));
@@ -145,8 +136,8 @@ impl EventQueue {
                 uid: Some(self.node.clone()),
                 ..core::ObjectReference::default()
             },
-            type_: Some(if is_warning { "Warning" } else { "Normal" }.into()),
-            reason: Some(reason),
+            type_: Some(if event.is_warning() { "Warning" } else { "Normal" }.into()),
+            reason: Some(event.to_string()),
             action: Some("Release".into()),
             message: Some(message),
             event_time: Some(MicroTime(at)),
@@ -176,9 +167,9 @@ mod tests {
         let silent = tower::service_fn(|_: http::Request<Body>| {
             std::future::pending::<Result<http::Response<Body>, std::io::Error>>()
         });
-        let events = Events::start(Client::new(silent, NAMESPACE), "node", Role::Agent);
+        let events = Events::start(Client::new(silent, NAMESPACE), "node", Runner::Agent);
         let work = async {
-            (0..2000).for_each(|index| events.send(Event::VolumeDetached, index.to_string()));
+            (0..2000).for_each(|index| events.send(Event::VolumeDetached, &index.to_string()));
             let started = tokio::time::Instant::now();
             events.flush(Duration::from_secs(2)).await;
             started.elapsed()

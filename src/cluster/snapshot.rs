@@ -36,16 +36,11 @@ pub(in crate::cluster) struct LocalVolume {
 }
 
 /// Reads the node's snapshot. If any part cannot be read it fails, and never returns a partial one.
-pub async fn read(client: &Client, node: &str) -> Result<Snapshot, ApiError> {
-    read_for(client, &node::get(client, node).await?).await
-}
-
-/// Like [`read`], for a Node that the caller has already read.
-pub async fn read_for(client: &Client, node: &Node) -> Result<Snapshot, ApiError> {
+pub async fn read(client: &Client, node: &Node) -> Result<Snapshot, ApiError> {
     read_with(client, node, current_pods(&node.name_any())).await
 }
 
-/// Like [`read_for`], but from the API server's cache, which may lag: for display, never to act on.
+/// Like [`read`], but from the API server's cache, which may lag: for display, never to act on.
 /// With an older etcd, only the cache can find a node's pods without scanning all pods.
 pub async fn read_cached(client: &Client, node: &Node) -> Result<Snapshot, ApiError> {
     let pods = ListParams::default().fields(&on_node(&node.name_any())).match_any();

@@ -17,6 +17,7 @@ use unmoor_core::model::backoff::Backoff;
 use super::client::decode::Lenient;
 use super::client::list::Object;
 use super::config_map::state;
+use super::lease::heartbeat;
 use crate::cluster::{ApiError, ErrorKind, all};
 
 const RETRY: Backoff = Backoff::millis(1000, 15_000);
@@ -64,8 +65,13 @@ impl<K: Ord, V> Mirror<K, V> {
 /// Untyped, so that one Lease with an unparsable timestamp does not end the watch for all nodes.
 pub async fn kubelet_leases(client: &Client, tell: impl FnMut(Change<DynamicObject>)) -> ! {
     let kind = ApiResource::erase::<Lease>(&());
-    follow(Api::namespaced_with(client.clone(), "kube-node-lease", &kind), "", "node leases", tell)
-        .await
+    follow(
+        Api::namespaced_with(client.clone(), heartbeat::NAMESPACE, &kind),
+        "",
+        "node leases",
+        tell,
+    )
+    .await
 }
 
 pub async fn nodes(client: &Client, tell: impl FnMut(Change<PartialObjectMeta<Node>>)) -> ! {

@@ -158,6 +158,10 @@ impl KeyWalk<'_> {
 }
 
 fn unknown(section: &str, path: &str) -> String {
+    if path == "config" {
+        let remedy = "this looks like the chart's values; give only what is under it";
+        return format!("unknown key {path:?}; {remedy}");
+    }
     let known: Vec<_> = KEYS.iter().map(|key| key.path).chain(keys::children("")).collect();
     keys::unknown(path, &known, &keys::children(section))
 }

@@ -112,9 +112,6 @@ pub(super) fn children(section: &str) -> Vec<&'static str> {
 /// Refuses the key `written`, and offers the nearest of `known`, or else all its `siblings`.
 pub(super) fn unknown(written: &str, known: &[&'static str], siblings: &[&str]) -> String {
     let remedy = match nearest(written, known) {
-        _ if written == "config" => {
-            "this looks like the chart's values; give only what is under it".into()
-        }
         Some(meant) => format!("did you mean {meant}?"),
         None => format!("the keys here are {}", siblings.join(", ")),
     };

@@ -7,6 +7,7 @@ mod cluster_api;
 mod coverage;
 mod fence;
 mod fleet;
+mod leader;
 mod node_client;
 mod readings;
 

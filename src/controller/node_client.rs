@@ -11,10 +11,11 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tracing::{info, warn};
 use unmoor_core::engine::Failure;
-use unmoor_core::fencing::ports::{Cluster, FenceAgent, PowerEvent, Reporter};
+use unmoor_core::fencing::ports::{Cluster, FenceAgent, Reporter};
 use unmoor_core::fencing::{FenceTarget, power_off};
 use unmoor_core::model::power::{DrillRequest, Mapping, NodeView, Power, Stored};
-use unmoor_core::model::{Attachment, Pod, Record, Snapshot, Trigger, VolumeId, marks};
+use unmoor_core::model::record::Runner;
+use unmoor_core::model::{Attachment, Event, Pod, Record, Snapshot, Trigger, VolumeId, marks};
 use unmoor_core::safety::power::PoweredOff;
 use unmoor_core::safety::{PodReleased, Released};
 use unmoor_core::trigger::brakes::{Answer, Limits, Question};
@@ -67,7 +68,7 @@ impl NodeClient {
             brakes: Mutex::new(brakes.dry_run(config.rules.dry_run).without_storm_check()),
             slots: Leases::new(client.clone(), namespace, name.to_owned()),
             slot_renewed: Cell::default(),
-            events: Events::start_as(client.clone(), name.to_owned(), "controller"),
+            events: Events::start(client.clone(), name, Runner::Controller),
             webhook: fleet.replica.webhook.for_node(name),
             fleet: fleet.clone(),
         }
@@ -175,7 +176,7 @@ impl Cluster for NodeClient {
 
     async fn node_and_pods(&self) -> Result<(NodeView, Snapshot), Failure> {
         let node = self.object().await?;
-        Ok((node::view(&node), snapshot::read_for(self.client(), &node).await?))
+        Ok((node::view(&node), snapshot::read(self.client(), &node).await?))
     }
 
     async fn lease(&self) -> Result<Option<String>, Failure> {
@@ -184,15 +185,7 @@ impl Cluster for NodeClient {
 
     async fn attachment(&self, volume: &VolumeId) -> Result<Attachment, Failure> {
         let Some(name) = volume.attachment_name(&self.name) else { return Ok(Attachment::Gone) };
-        Ok(match attachment::get(self.client(), &name).await? {
-            None => Attachment::Gone,
-            Some(found) if found.deleted_at.is_none() => Attachment::Attached,
-            Some(found) => Attachment::Detaching {
-                error: found
-                    .detach_error
-                    .map(|message| unmoor_core::model::DetachError { message, at: None }),
-            },
-        })
+        Ok(attachment::state(self.client(), &name).await?)
     }
 
     async fn needed_storage(&self, pods: &[Pod]) -> Result<Option<String>, Failure> {
@@ -330,8 +323,8 @@ impl Cluster for NodeClient {
 }
 
 impl Reporter for NodeClient {
-    fn report(&self, event: PowerEvent, message: String) {
-        use PowerEvent::*;
+    fn report(&self, event: Event, message: String) {
+        use Event::*;
         if matches!(event, DrillPassed | DrillFailed) {
             self.drill_reservation.take();
         }
@@ -343,7 +336,7 @@ impl Reporter for NodeClient {
         if event.is_warning() || matches!(event, MachinePoweredOn | DrillPassed) {
             self.webhook.send_event(&event.to_string(), &message);
         }
-        self.events.send_as(event.to_string(), event.is_warning(), &message);
+        self.events.send(event, &message);
     }
 
     fn show(&self, activity: &str, is_held: bool) {

@@ -15,6 +15,7 @@ use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use serde::{Deserialize, Serialize};
 
+use super::cached::stat_cached;
 use super::files::{self, about, present};
 use super::mountinfo::Dev;
 
@@ -55,7 +56,7 @@ fn device_under_loop(directory: &Path) -> io::Result<Option<Dev>> {
     // Only paths in /dev: looking up any other could hang on a dead network share.
     let file =
         files::text(directory.join("loop/backing_file"))?.filter(|it| it.starts_with("/dev/"));
-    Ok(file.and_then(|file| files::stat_cached(file.as_ref()).ok()?.node))
+    Ok(file.and_then(|file| stat_cached(file.as_ref()).ok()?.node))
 }
 
 fn numbers_beneath(top: &Path) -> io::Result<Vec<Dev>> {

@@ -4,11 +4,14 @@
 //! disk or runs a program from it. What cannot be read is an error, never an empty result.
 
 mod block;
+mod cached;
 mod cgroup;
+mod cgroup_path;
 mod data;
 mod device_mapper;
 mod files;
 pub(crate) mod guard;
+mod inotify;
 mod inventory;
 mod journal;
 mod kubelet;

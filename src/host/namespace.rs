@@ -12,7 +12,7 @@ use nix::fcntl::{OFlag, open, openat};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::Mode;
 
-use super::files;
+use super::cached::{open_cached, stat_cached_at};
 use super::mountinfo::{self, Filter, Mount};
 use super::threads::STACK_BYTES;
 
@@ -37,7 +37,7 @@ fn handle_at(path: &Path) -> io::Result<OwnedFd> {
     if path.starts_with("/proc") {
         return plain();
     }
-    match files::open_cached(path) {
+    match open_cached(path) {
         Err(error) if error.kind() == ErrorKind::Unsupported => plain(),
         opened => opened,
     }
@@ -66,12 +66,12 @@ impl Namespace {
             let read = |name: &str| {
                 openat(&myself, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())
             };
-            let nsfs = files::stat_cached_at(&myself, "ns/mnt")?.filesystem;
+            let nsfs = stat_cached_at(&myself, "ns/mnt")?.filesystem;
             unshare(CloneFlags::CLONE_FS)?;
             for (hops_left, path) in (0..self.way.len()).rev().zip(&self.way) {
                 // The path may name another file by now, even one that blocks when opened.
                 let handle = handle_at(path)?;
-                let file = files::stat_cached_at(&handle, "").unwrap_or_default();
+                let file = stat_cached_at(&handle, "").unwrap_or_default();
                 if file.filesystem != nsfs || (hops_left == 0 && file.inode != self.inode) {
                     return Err(Errno::ENOENT.into());
                 }

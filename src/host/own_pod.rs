@@ -3,7 +3,7 @@
 use unmoor_core::model::PodUid;
 
 use super::mountinfo::{self, Mount};
-use super::{cgroup, files};
+use super::{cgroup_path, files};
 
 /// Candidates for the name of this process's pod.
 pub fn own_pod_names() -> Vec<String> {
@@ -13,7 +13,7 @@ pub fn own_pod_names() -> Vec<String> {
 
 pub fn own_pod_uid() -> Option<PodUid> {
     let by_cgroup =
-        files::text("/proc/self/cgroup").ok().flatten().and_then(|it| cgroup::pod_of(&it));
+        files::text("/proc/self/cgroup").ok().flatten().and_then(|it| cgroup_path::pod_of(&it));
     by_cgroup.or_else(|| by_mounts(&mountinfo::read().ok()?))
 }
 

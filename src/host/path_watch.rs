@@ -5,16 +5,16 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
-use tokio::io::Interest;
+use nix::sys::inotify::{AddWatchFlags, Inotify, WatchDescriptor};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
+use super::inotify;
 use super::threads::Threads;
 use crate::lock;
 
@@ -40,8 +40,9 @@ struct Registrations {
 
 impl PathWatch {
     pub fn new(threads: Threads) -> Self {
-        let events = open().inspect_err(|error| tracing::debug!(%error, "cannot use inotify"));
-        Self { threads, events: events.ok(), shared: Arc::default() }
+        let events =
+            inotify::open().inspect_err(|error| tracing::debug!(%error, "cannot use inotify"));
+        Self { threads, events: events.ok().map(|it| it.1), shared: Arc::default() }
     }
 
     /// Replaces the set of watched paths, without blocking. No path may be inside a volume.
@@ -72,9 +73,7 @@ impl PathWatch {
     }
 
     async fn next_events(&self) -> Option<()> {
-        let mut unread = [0; 4096];
-        let read = |events: &OwnedFd| Ok(nix::unistd::read(events, &mut unread)?);
-        self.events.as_ref()?.async_io(Interest::READABLE, read).await.ok().map(drop)
+        inotify::next_events(self.events.as_ref()?).await.ok().map(drop)
     }
 }
 
@@ -94,13 +93,6 @@ impl Registrations {
         *watches = renewed;
         Ok(())
     }
-}
-
-fn open() -> io::Result<AsyncFd<OwnedFd>> {
-    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
-    let events = inotify.as_fd().try_clone_to_owned()?;
-    // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
-    Ok(unsafe { AsyncFd::register_with_interest(events, Interest::READABLE) }?)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use rustix::process::{self, Pid, PidfdFlags};
 use unmoor_core::model::PodUid;
 
-use super::{cgroup, files};
+use super::{cgroup_path, files};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Process {
@@ -70,7 +70,7 @@ impl Process {
     }
 
     pub fn pod(&self) -> io::Result<Option<PodUid>> {
-        Ok(cgroup::pod_of(&self.cgroups()?))
+        Ok(cgroup_path::pod_of(&self.cgroups()?))
     }
 
     /// Succeeds if the process has already ended.

@@ -8,6 +8,7 @@ use nix::sys::statfs::{Statfs, fstatfs};
 use serde::{Deserialize, Serialize};
 
 use super::block::Device;
+use super::cached::{open_cached, stat_cached, stat_cached_at};
 use super::files;
 use super::mountinfo::{Dev, Mount};
 
@@ -50,9 +51,8 @@ impl Signature {
             return None;
         }
         // Cached lookup only: another filesystem, even a dead share, may be mounted there by now.
-        let root = files::open_cached(&mount.point).ok()?;
-        let file =
-            files::stat_cached_at(&root, "").ok().filter(|it| it.mount_id == Some(mount.id))?;
+        let root = open_cached(&mount.point).ok()?;
+        let file = stat_cached_at(&root, "").ok().filter(|it| it.mount_id == Some(mount.id))?;
         let fsid = fsid(&fstatfs(&root).ok()?);
         (fsid != 0).then_some(Self { files: file.filesystem?, fsid })
     }
@@ -135,7 +135,7 @@ impl Tree {
 impl Source {
     pub fn of_filesystem(mount: &Mount) -> io::Result<Self> {
         let number = match mount.kind.as_str() {
-            "btrfs" => files::stat_cached(Path::new(&mount.source)).ok().and_then(|it| it.node),
+            "btrfs" => stat_cached(Path::new(&mount.source)).ok().and_then(|it| it.node),
             _ => Some(mount.dev).filter(|dev| !dev.is_anonymous()),
         };
         let tree = Tree::of(mount);
@@ -194,5 +194,5 @@ pub fn bound_node(mount: &Mount) -> Option<Dev> {
     }
     // The mount point's path crosses a disk that may have failed, so fall back to the node in /dev.
     let original = || Path::new("/dev").join(mount.root.strip_prefix("/").unwrap_or(&mount.root));
-    files::stat_cached(&mount.point).or_else(|_| files::stat_cached(&original())).ok()?.node
+    stat_cached(&mount.point).or_else(|_| stat_cached(&original())).ok()?.node
 }

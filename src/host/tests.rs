@@ -18,6 +18,7 @@ use super::kubelet::install::endpoint_in;
 use super::kubelet::layout::{self, Slot};
 use super::kubelet::running::Flags;
 use super::mountinfo::{self, Dev, Mount};
+use super::{cgroup_path, files};
 
 const UID: &str = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32}";
 const NAME: &str = "pvc-[a-z0-9.-]{1,20}";
@@ -151,7 +152,7 @@ proptest! {
         hierarchy in "0:|7:cpu,cpuacct",
     ) {
         let (group, pod) = (pod_cgroup(&uid, systemd, &class, &root), PodUid(uid));
-        prop_assert_eq!(cgroup::pod_of(&format!("{hierarchy}:{group}/app\n")), Some(pod.clone()));
+        prop_assert_eq!(cgroup_path::pod_of(&format!("{hierarchy}:{group}/app\n")), Some(pod.clone()));
 
         let tree = tempfile::tempdir().unwrap();
         let container = tree.path().join(format!("./{group}/app"));
@@ -166,8 +167,8 @@ proptest! {
         bytes in damaged("1:name=systemd:/a.service\n0::/kubepods-pod0123456789abcdef0123456789abcdef.slice\n"),
     ) {
         let text = String::from_utf8_lossy(&bytes);
-        prop_assert!(cgroup::pod_of(&text).is_none_or(|pod| text.replace('_', "-").contains(&pod.0)));
-        prop_assert!(cgroup::service_of(&text).is_none_or(|unit| text.contains(&unit)));
+        prop_assert!(cgroup_path::pod_of(&text).is_none_or(|pod| text.replace('_', "-").contains(&pod.0)));
+        prop_assert!(cgroup_path::service_of(&text).is_none_or(|unit| text.contains(&unit)));
     }
 
     #[test]
@@ -180,9 +181,9 @@ proptest! {
 #[test]
 fn what_only_looks_like_a_pod_or_a_unit_is_neither() {
     for path in ["/podruntime/kubelet", "/machine.slice/libpod-0123.scope", "/podman"] {
-        assert_eq!(cgroup::pod_of(&format!("0::{path}")), None);
+        assert_eq!(cgroup_path::pod_of(&format!("0::{path}")), None);
     }
-    let service = cgroup::service_of;
+    let service = cgroup_path::service_of;
     assert_eq!(service("0::/../../system.slice/k3s.service/init").as_deref(), Some("k3s.service"));
     assert_eq!(
         service("3:cpu:/a.service\n1:name=systemd:/b.service").as_deref(),
@@ -263,6 +264,7 @@ fn an_overlays_layers_are_read_in_each_spelling() {
 fn the_files_of_the_released_versions_open_whole() {
     use super::journal::JournalEntry;
     use super::kubelet::install::Install;
+    use super::machine::containers::Known;
 
     fn rewritten<T: serde::Serialize + serde::de::DeserializeOwned>(path: &str) {
         let text = fs::read_to_string(format!("tests/released/{path}")).unwrap();
@@ -273,4 +275,7 @@ fn the_files_of_the_released_versions_open_whole() {
         rewritten::<Vec<(Slot, JournalEntry)>>(&format!("{commit}/run/volumes.json"));
         rewritten::<Install>(&format!("{commit}/run/kubelet.json"));
     }
+    // Its `image` is of no use now: the stop signal that it was there for is stored beside it.
+    let known: Known = files::load("tests/released/0853813/run/containers.json".as_ref()).unwrap();
+    assert!(known.values().any(|it| it.name == "writer" && it.stop_signal == Some(15)));
 }

@@ -1,6 +1,5 @@
 //! Lets a task wait for a change in just the values that it reads.
 
-use std::cell::RefCell;
 use std::time::Duration;
 
 use futures::stream::{self, LocalBoxStream, SelectAll, StreamExt};
@@ -38,24 +37,20 @@ impl<S: Systemd> Source for ShutdownWatch<S> {
 
 /// A value that one task writes and others wait for.
 #[derive(Default)]
-pub struct Watched<T> {
-    value: RefCell<T>,
-    changed: watch::Sender<()>,
-}
+pub struct Watched<T>(watch::Sender<T>);
 
 impl<T: Clone> Watched<T> {
     pub fn new(value: T) -> Self {
-        Self { value: RefCell::new(value), changed: watch::Sender::default() }
+        Self(watch::Sender::new(value))
     }
 
     pub fn get(&self) -> T {
-        self.value.borrow().clone()
+        self.0.borrow().clone()
     }
 
     /// Wakes the readers, whether or not the value differs.
     pub fn replace(&self, value: T) {
-        self.value.replace(value);
-        self.changed.send_replace(());
+        self.0.send_replace(value);
     }
 
     /// Wakes the readers only if the value differs.
@@ -63,15 +58,15 @@ impl<T: Clone> Watched<T> {
     where
         T: PartialEq,
     {
-        if *self.value.borrow() != value {
+        if *self.0.borrow() != value {
             self.replace(value);
         }
     }
 }
 
-impl<T> Source for Watched<T> {
+impl<T: 'static> Source for Watched<T> {
     fn changes(&self) -> LocalBoxStream<'static, ()> {
-        changes_of(self.changed.subscribe())
+        changes_of(self.0.subscribe())
     }
 }
 

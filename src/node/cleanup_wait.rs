@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tracing::{info, warn};
-use unmoor_core::model::marks::Cleanup;
+use unmoor_core::model::reopening::Awaited;
 use unmoor_core::model::{Pod, PodUid, VolumeId};
 use unmoor_core::safety::Footprint;
 
@@ -33,12 +33,12 @@ pub struct CleanupReading<'a> {
 }
 
 impl CleanupReading<'_> {
-    fn patience(&self) -> Duration {
+    fn awaited(&self) -> Awaited {
         let has_driver = self.pods.iter().any(|pod| pod.serves_storage && !pod.finished);
         match self.footprints {
-            _ if !self.can_correct => Cleanup::LIMIT,
-            Some(_) if !has_driver => Duration::ZERO,
-            _ => Cleanup::PATIENCE,
+            _ if !self.can_correct => Awaited::CleanupWithoutAgent,
+            Some(_) if !has_driver => Awaited::AbsentDriver,
+            _ => Awaited::Cleanup,
         }
     }
 }
@@ -57,7 +57,8 @@ impl CleanupWait {
         self.with_leftovers = reading.has_leftovers.then(|| self.with_leftovers.unwrap_or(now));
         let waits = self.volumes.values().chain(&self.without_reading).chain(&self.with_leftovers);
         let latest = waits.max();
-        let is_overdue = latest.is_some_and(|since| now >= *since + reading.patience());
+        let is_overdue =
+            latest.is_some_and(|since| !reading.awaited().keeps_closed(now.saturating_sub(*since)));
         if is_overdue && !self.was_overdue {
             let what = match self.without_reading {
                 Some(_) => "the kubelet's directory cannot be read".to_owned(),

@@ -13,8 +13,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context as _;
 use tokio::time::sleep;
-use unmoor_core::engine::{Event, Host, Reporter};
-use unmoor_core::model::VolumeId;
+use unmoor_core::engine::{Host, Reporter};
+use unmoor_core::model::{Event, VolumeId};
 use unmoor_core::objects::node;
 use unmoor_core::trigger::shutdown::Phase;
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use kube::ResourceExt;
 use tokio::time::sleep;
-use unmoor_core::engine::{Cluster, Event, Reporter};
+use unmoor_core::engine::{Cluster, Reporter};
 use unmoor_core::model::backoff::Backoff;
 use unmoor_core::model::record::Outcome;
-use unmoor_core::model::{PodUid, Trigger};
+use unmoor_core::model::{Event, PodUid, Trigger};
 use unmoor_core::trigger::brakes::{Answer, Limits, Question};
 use unmoor_core::trigger::request::{self, Standing};
 use unmoor_core::trigger::shutdown::Phase;

@@ -3,8 +3,7 @@
 //! It runs even unarmed or in dry run, and never beside a release or during a shutdown.
 
 use k8s_openapi::api::core::v1::Node;
-use unmoor_core::engine::Event;
-use unmoor_core::model::{Trigger, marks};
+use unmoor_core::model::{Event, Trigger, marks};
 use unmoor_core::objects::node::{self, Marks};
 use unmoor_core::trigger::FaultState;
 use unmoor_core::trigger::request::{self, Standing};

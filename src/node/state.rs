@@ -11,9 +11,9 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Client;
 use tokio::task::{AbortHandle, spawn_local};
 use tracing::{info, warn};
-use unmoor_core::engine::{Event, Reporter};
-use unmoor_core::model::Role;
+use unmoor_core::engine::Reporter;
 use unmoor_core::model::marks::HoldingPod;
+use unmoor_core::model::{Event, Role};
 use unmoor_core::objects::node;
 use unmoor_core::trigger::FaultStates;
 
@@ -85,17 +85,7 @@ pub struct Context {
 
 impl Context {
     pub fn start(parts: Parts, signals: Signals, inherited_lock: Option<OwnedFd>) -> Rc<Self> {
-        let Parts {
-            role,
-            node,
-            namespace,
-            settings,
-            client,
-            metrics,
-            webhook,
-            host_access,
-            guard_status,
-        } = parts;
+        let Parts { role, node, settings, client, .. } = parts;
         let run = RunDir::host();
         let context = Rc::new(Self {
             live: Live::start(client.clone(), &node),
@@ -108,19 +98,19 @@ impl Context {
             faults: Watched::default(),
             holders: Watched::new(Ok(Vec::new())),
             is_cleaned_up: Watched::default(),
-            guard_status: Watched::new(guard_status),
+            guard_status: Watched::new(parts.guard_status),
             terminating: Watched::default(),
             hangups: Watched::default(),
             cleanup_wait: RefCell::default(),
             recording: RefCell::default(),
             role,
             node,
-            namespace,
+            namespace: parts.namespace,
             settings,
             client,
-            metrics,
-            webhook,
-            host_access,
+            metrics: parts.metrics,
+            webhook: parts.webhook,
+            host_access: parts.host_access,
             run,
         });
         spawn_local(Rc::clone(&context).follow_signals(signals));
@@ -188,7 +178,7 @@ impl Reporter for Context {
         if matches!(event, Event::FaultDetected | Event::FaultCleared) {
             self.webhook.send_event(&event.to_string(), &message);
         }
-        self.events.send(event, message);
+        self.events.send(event, &message);
     }
 
     fn blocked(&self, volumes: usize) {

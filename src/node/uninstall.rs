@@ -10,7 +10,7 @@ use unmoor_core::model::marks;
 
 use super::handover::Owner;
 use super::state::Context;
-use crate::cluster::{node, uninstall};
+use crate::cluster::node;
 use crate::telemetry::warn_of;
 
 const NODE_LIMIT: Duration = Duration::from_secs(20);
@@ -30,7 +30,7 @@ fn order_on(node: &Node, owner: Option<&Owner>) -> Option<&'static str> {
 }
 
 pub async fn clear_node(context: &Context) {
-    let clear = uninstall::clear_node(&context.client, &context.node, |marks| {
+    let clear = node::clear(&context.client, &context.node, |marks| {
         // An operator's release request keeps its taint, which needs no agent.
         if !marks.annotations.contains_key(marks::REQUEST) {
             marks.reopen();

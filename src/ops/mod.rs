@@ -4,3 +4,4 @@ pub mod drill;
 pub mod release;
 pub mod restore;
 pub mod sweep;
+pub mod uninstall;

@@ -4,6 +4,7 @@ use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Client, ResourceExt};
 use serde::Serialize;
+use unmoor_core::model::reopening::Awaited;
 use unmoor_core::model::{Trigger, marks};
 
 use crate::cluster::lease::heartbeat::{self, LEASE_SECONDS, lately_renewed};
@@ -106,9 +107,9 @@ async fn why_not_clean(client: &Client, node: &Node) -> Result<Option<String>, A
         let why = "its agent has yet to see the kubelet clean up; see that it runs, then try again";
         return Ok(Some(format!("{why}. {}", without_agent(&node.name_any()))));
     }
-    let snapshot = snapshot::read_for(client, node).await?;
-    // Once the node has long been up, such a pod is waiting for a driver that the taint keeps out.
-    let may_yet_go = !node::has_been_up_for_long(node, Timestamp::now());
+    let snapshot = snapshot::read(client, node).await?;
+    let may_yet_go =
+        Awaited::CleanupWithoutAgent.keeps_closed(node::up_for(node, Timestamp::now()));
     if let Some(pod) = snapshot.pods.iter().find(|pod| may_yet_go && pod.deleting.is_some()) {
         return Ok(Some(format!("{pod} is still being deleted; try again when it is gone")));
     }

@@ -143,7 +143,7 @@ mod tests {
         let health = Health::new(&["lock"]);
         let server = Server {
             health: health.clone(),
-            metrics: Arc::new(|| Metrics::new().render()),
+            metrics: Arc::new(|| Metrics::default().render()),
             time_limit,
         };
         (server.spawn("127.0.0.1:0".parse().unwrap()).unwrap(), health)
@@ -187,7 +187,7 @@ mod tests {
     #[test]
     fn a_port_that_is_taken_is_named() {
         let (address, health) = start(NEVER);
-        let error = spawn(address, health, Metrics::new()).unwrap_err().to_string();
+        let error = spawn(address, health, Metrics::default()).unwrap_err().to_string();
         assert!(error.contains(&address.to_string()) && error.contains("`listen`"), "{error}");
     }
 

@@ -41,12 +41,6 @@ struct Series {
 
 impl Default for Metrics {
     fn default() -> Self {
-        Self::new()
-    }
-}
-
-impl Metrics {
-    pub fn new() -> Self {
         let mut registry = Registry::with_prefix("unmoor");
         let to = &mut registry;
         let build: Labelled<Gauge> = add(to, "build_info", "Always 1");
@@ -78,7 +72,9 @@ impl Metrics {
         Trigger::ALL.into_iter().for_each(|trigger| metrics.set_fault(trigger, false));
         metrics
     }
+}
 
+impl Metrics {
     pub fn set_armed(&self, armed: bool) {
         lock(&self.0).armed.set(armed.into());
     }
@@ -208,7 +204,7 @@ pub(super) mod tests {
 
     #[test]
     fn the_state_of_the_node_is_shown() {
-        let metrics = Metrics::new();
+        let metrics = Metrics::default();
         assert_shows(&metrics, &["unmoor_armed 0", r#"unmoor_fault{trigger="read-only"} 0"#]);
         metrics.set_armed(true);
         metrics.set_guarded(true);
@@ -231,7 +227,7 @@ pub(super) mod tests {
 
     #[test]
     fn a_stored_release_is_shown_but_not_counted() {
-        let metrics = Metrics::new();
+        let metrics = Metrics::default();
         metrics.restore_last(&record());
         metrics.restore_last(&record());
         let samples = [
@@ -249,7 +245,7 @@ pub(super) mod tests {
 
     #[test]
     fn a_release_replaces_the_one_before() {
-        let metrics = Metrics::new();
+        let metrics = Metrics::default();
         metrics.observe_release(&record());
         metrics.observe_release(&Record { outcome: Outcome::Released, steps: vec![], ..record() });
         let page = metrics.render();
@@ -262,7 +258,7 @@ pub(super) mod tests {
 
     #[test]
     fn the_alert_rules_use_only_metrics_that_exist() {
-        let metrics = Metrics::new();
+        let metrics = Metrics::default();
         metrics.observe_release(&record());
         let page = metrics.render();
         let shown: Vec<_> = page.lines().filter_map(|line| line.split(['{', ' ']).next()).collect();

@@ -6,6 +6,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+use unmoor::cluster::{ApiError, node, snapshot};
+use unmoor_core::model::Snapshot;
 use unmoor_lab_control::{ControlPlane, Options, process};
 
 /// A control plane of the test's own, which ends with it.
@@ -54,4 +56,8 @@ pub async fn eventually<T>(mut check: impl AsyncFnMut() -> Result<T, String>) ->
             Err(_) => tokio::time::sleep(Duration::from_millis(500)).await,
         }
     }
+}
+
+pub async fn snapshot_of(client: &kube::Client, name: &str) -> Result<Snapshot, ApiError> {
+    snapshot::read(client, &node::get(client, name).await?).await
 }

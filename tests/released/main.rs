@@ -13,7 +13,7 @@ use unmoor::config::Settings;
 use unmoor_core::model::marks::{self, Request, Status};
 use unmoor_core::model::power::{Coverage, DrillRequest, NodeState};
 use unmoor_core::model::{Record, Trigger};
-use unmoor_core::objects::capi::HookStatus;
+use unmoor_core::objects::capi::{HookStatus, Leftover};
 use unmoor_core::objects::node;
 use unmoor_core::trigger::brakes::slots::{LeaseState, LeaseTable, Slot};
 
@@ -92,4 +92,5 @@ fn the_controllers_state() {
     assert_opens_whole::<DrillRequest>(&stored("drill-request"));
     assert_opens_whole::<Coverage>(&stored("coverage"));
     assert_opens_whole::<HookStatus>(&stored("hook-status"));
+    assert_opens_whole::<Leftover>(&stored("leftover"));
 }

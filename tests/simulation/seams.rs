@@ -10,9 +10,9 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 use unmoor_core::engine::ports::{Force, Stop, StopOrder, Teardown};
-use unmoor_core::engine::{Cluster, Event, Failure, Host, Reporter};
+use unmoor_core::engine::{Cluster, Failure, Host, Reporter};
 use unmoor_core::model::{
-    Access, Acknowledgement, Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
+    Access, Acknowledgement, Attachment, Event, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
 };
 use unmoor_core::safety::{
     Backing, Evidence, Footprint, Holder, HostSnapshot, Kubelet, PodReleased, Processes, Released,

@@ -4,12 +4,13 @@ pub(crate) mod attached;
 
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
-use kube::{Api, Client, Resource};
+use kube::{Client, Resource};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use unmoor_core::model;
 use unmoor_core::objects::attachment::Attachment;
 
-use crate::cluster::{ApiError, ErrorKind, call, collect, large_pages, read};
+use crate::cluster::{ApiError, ErrorKind, all, call, collect, large_pages, read};
 
 /// The API server cannot select attachments by node, so this reads them all.
 pub async fn list(
@@ -17,7 +18,7 @@ pub async fn list(
     mut keep: impl FnMut(&Attachment) -> bool,
 ) -> Result<Vec<Attachment>, ApiError> {
     let compact = |object: VolumeAttachment| Some(Attachment::from(object)).filter(&mut keep);
-    collect(&api(client), &large_pages(), "volume attachments", compact).await
+    collect(&all(client), &large_pages(), "volume attachments", compact).await
 }
 
 /// The name, the PersistentVolume and the node of each attachment, from the API server's cache. It
@@ -57,7 +58,12 @@ pub(in crate::cluster) async fn table(client: &Client) -> Result<Vec<[String; 3]
 }
 
 pub async fn get(client: &Client, name: &str) -> Result<Option<Attachment>, ApiError> {
-    Ok(read(&api(client), "attachment", name).await?.map(Attachment::from))
+    Ok(read(&all::<VolumeAttachment>(client), "attachment", name).await?.map(Attachment::from))
+}
+
+/// How far the detach has come.
+pub async fn state(client: &Client, name: &str) -> Result<model::Attachment, ApiError> {
+    Ok(read(&all::<VolumeAttachment>(client), "attachment", name).await?.into())
 }
 
 /// False if the attachment is gone, or a new one has its name.
@@ -65,7 +71,13 @@ pub async fn delete(client: &Client, attachment: &Attachment) -> Result<bool, Ap
     let Attachment { name, uid, .. } = attachment;
     let same = Preconditions { uid: Some(uid.clone()), resource_version: None };
     let params = DeleteParams::default().preconditions(same);
-    applied(call(format!("delete attachment {name}"), api(client).delete(name, &params)).await)
+    applied(
+        call(
+            format!("delete attachment {name}"),
+            all::<VolumeAttachment>(client).delete(name, &params),
+        )
+        .await,
+    )
 }
 
 /// False if the attachment has changed or gone since it was read.
@@ -78,7 +90,7 @@ pub async fn set_finalizers(
     let patch = json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
     let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
     let doing = format!("strip the finalizer of attachment {name}");
-    applied(call(doing, api(client).patch(name, &params, &patch)).await)
+    applied(call(doing, all::<VolumeAttachment>(client).patch(name, &params, &patch)).await)
 }
 
 fn applied<T>(result: Result<T, ApiError>) -> Result<bool, ApiError> {
@@ -86,8 +98,4 @@ fn applied<T>(result: Result<T, ApiError>) -> Result<bool, ApiError> {
         Err(error) if error.is_conflict() || error.is_not_found() => Ok(false),
         other => other.map(|_| true),
     }
-}
-
-fn api(client: &Client) -> Api<VolumeAttachment> {
-    Api::all(client.clone())
 }

@@ -12,3 +12,4 @@ pub mod retry;
 pub mod target;
 pub mod transport;
 pub mod workload_cluster;
+pub(super) mod write;

@@ -4,28 +4,13 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, Client};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 use unmoor_core::model::marks::FORMAT;
-use unmoor_core::objects::capi::{Key, Reference};
+use unmoor_core::objects::capi::Leftover;
 
-use crate::cluster::{ApiError, call, collect, optional};
+use crate::cluster::{ApiError, collect, delete};
 
 const LABEL: &str = "unmoor.io/machine-uid";
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Leftover {
-    pub machine: Key,
-    pub uid: String,
-    pub cluster: Key,
-    pub node: String,
-    pub provider_id: Option<String>,
-    pub infrastructure: Reference,
-    /// When the hook was removed, in Unix seconds. A later attachment under the node's name may
-    /// belong to another machine.
-    pub let_go_at: i64,
-}
 
 pub struct Leftovers(Api<ConfigMap>);
 
@@ -52,9 +37,7 @@ impl Leftovers {
     }
 
     pub async fn forget(&self, leftover: &Leftover) -> Result<(), ApiError> {
-        let (name, params) = (name(leftover), DeleteParams::default());
-        optional(call(format!("delete ConfigMap {name}"), self.0.delete(&name, &params)).await)
-            .map(drop)
+        delete(&self.0, "ConfigMap", &name(leftover), DeleteParams::default()).await
     }
 }
 

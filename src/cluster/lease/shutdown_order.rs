@@ -9,7 +9,7 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use unmoor_core::model::power::DrillRequest;
 
-use crate::cluster::{ApiError, call, collect, optional};
+use crate::cluster::{ApiError, call, collect, delete};
 
 pub struct ShutdownOrder<'a> {
     api: Api<Lease>,
@@ -37,9 +37,7 @@ impl<'a> ShutdownOrder<'a> {
     }
 
     pub async fn withdraw(&self) -> Result<(), ApiError> {
-        let (name, params) = (self.name(), DeleteParams::default());
-        optional(call(format!("delete lease {name}"), self.api.delete(&name, &params)).await)
-            .map(drop)
+        delete(&self.api, "lease", &self.name(), DeleteParams::default()).await
     }
 
     /// Whether the order exists for exactly this Node UID, drill and boot.

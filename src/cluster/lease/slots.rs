@@ -12,7 +12,7 @@ use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
 use unmoor_core::trigger::brakes::slots::{LeaseState, LeaseTable, REPORT, SHORT_LIFE, Slot};
 
-use crate::cluster::{ApiError, call, collect, node, optional, read};
+use crate::cluster::{ApiError, call, collect, delete, for_each_name, node, read};
 
 pub struct Leases {
     api: Api<Lease>,
@@ -108,10 +108,16 @@ impl Leases {
         }
     }
 
+    /// Deletes every node's reports and slots.
+    pub async fn delete_all(&self) -> Result<(), ApiError> {
+        let prefixes = [REPORT, Slot::Concurrent.prefix(), Slot::Hourly.prefix()];
+        let is_ours = |name: &String| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        let names = self.read().await?.entries.into_keys().filter(is_ours);
+        for_each_name(names, async |name| self.delete(&name, None).await).await
+    }
+
     async fn delete(&self, name: &str, resource_version: Option<String>) -> Result<(), ApiError> {
-        let params =
-            DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
-        optional(call(format!("delete lease {name}"), self.api.delete(name, &params)).await)
-            .map(drop)
+        let same = Preconditions { resource_version, uid: None };
+        delete(&self.api, "lease", name, DeleteParams::default().preconditions(same)).await
     }
 }

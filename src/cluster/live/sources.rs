@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::{Notify, watch};
-use unmoor_core::model::{Attachment, DetachError};
+use unmoor_core::model::Attachment;
 
 use super::feed::{Source, Timing};
 use super::view::View;
@@ -177,16 +177,7 @@ pub struct OneAttachment {
 
 impl OneAttachment {
     fn set(&self, object: Option<VolumeAttachment>) {
-        self.state.replace(match object {
-            None => Attachment::Gone,
-            Some(object) if object.metadata.deletion_timestamp.is_none() => Attachment::Attached,
-            Some(object) => Attachment::Detaching {
-                error: object.status.and_then(|status| status.detach_error).map(|it| DetachError {
-                    message: it.message.unwrap_or_default(),
-                    at: it.time.map(|time| time.0.as_second()),
-                }),
-            },
-        });
+        self.state.replace(object.into());
         self.shared.for_engine.notify_one();
     }
 }

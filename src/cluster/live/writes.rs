@@ -4,9 +4,7 @@
 //! read may show that there is nothing to write.
 
 use std::num::NonZeroU32;
-use std::time::Duration;
 
-use backon::{ConstantBuilder, Retryable};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -19,8 +17,7 @@ use unmoor_core::objects::convert;
 use unmoor_core::safety::{PodReleased, Released};
 
 use super::Live;
-use crate::cluster::node::{self, ATTEMPTS};
-use crate::cluster::{ApiError, ErrorKind, call, optional};
+use crate::cluster::{ATTEMPTS, ApiError, ErrorKind, again_on_conflict, call, node, optional};
 
 pub async fn close(live: &Live, trigger: Trigger) -> Result<(), ApiError> {
     let (client, name) = (live.client(), live.node_name());
@@ -49,9 +46,8 @@ pub async fn delete_pod(
     why: Trigger,
 ) -> Result<(), ApiError> {
     let (pods, node) = (Api::namespaced(live.client().clone(), &pod.namespace), live.node_name());
-    let at_once = ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(ATTEMPTS - 1);
-    let delete = || delete_if_running(&pods, node, pod, seconds.get(), why);
-    optional(delete.retry(at_once).when(ApiError::is_conflict).await).map(drop)
+    let delete = async || delete_if_running(&pods, node, pod, seconds.get(), why).await;
+    optional(again_on_conflict(delete).await).map(drop)
 }
 
 /// The API server ignores the grace period of a pod that has finished or has no node, and removes
@@ -116,11 +112,7 @@ fn is_refusal(error: &ApiError) -> bool {
 pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), Failure> {
     let pod = proof.pod();
     let pods = Api::namespaced(client.clone(), &pod.namespace);
-    let left = match delete(&pods, pod, 0, None).await {
-        // The UID is the only precondition, so a conflict means that a new pod has the name.
-        Err(error) if error.is_not_found() || error.is_conflict() => None,
-        result => result?,
-    };
+    let left = force_delete(&pods, pod).await?;
     let is_kept = |left: &core::Pod| !left.finalizers().is_empty() && !convert::is_finished(left);
     let Some(left) = left.filter(is_kept) else { return Ok(()) };
     // A pod with a finalizer holds its volumes until its status says that it has stopped, and a Job
@@ -129,8 +121,17 @@ pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), Fail
     Ok(optional(mark(&pods, pod, &left.resource_version(), "failed", failed).await).map(drop)?)
 }
 
+/// Deletes with no grace. A pod that is gone or replaced is a success.
+pub async fn force_delete(pods: &Api<core::Pod>, pod: &Pod) -> Result<Option<core::Pod>, ApiError> {
+    match delete(pods, pod, 0, None).await {
+        // The UID is the only precondition, so a conflict means that a new pod has the name.
+        Err(error) if error.is_not_found() || error.is_conflict() => Ok(None),
+        result => result,
+    }
+}
+
 /// Returns the pod as the delete request left it, if the API server sends it back.
-pub async fn delete(
+async fn delete(
     pods: &Api<core::Pod>,
     pod: &Pod,
     seconds: u32,

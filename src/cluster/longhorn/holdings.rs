@@ -11,7 +11,7 @@ use unmoor_core::objects::longhorn::resources::{ImageStatus, ShardSpec, ShardSta
 use unmoor_core::objects::longhorn::{Layout, Volume};
 
 use super::{each, nodes, part, parts, volumes};
-use crate::cluster::survey::landing;
+use crate::cluster::lease::heartbeat;
 use crate::cluster::{ApiError, ErrorKind, node, optional, permitted};
 
 const PARALLEL_READS: usize = 8;
@@ -45,10 +45,12 @@ pub(crate) struct Holding {
     pub wanted: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Kind {
     Replica,
     Shard,
+    #[strum(serialize = "copy")]
     BackingImage,
     /// The engine of a volume that is attached to another node.
     Engine,
@@ -70,7 +72,7 @@ impl Resources {
         (all.layout.volumes, all.layout.nodes) = (volumes(client).await?, nodes(client).await?);
         if all.is_installed() {
             (all.shards, all.images) = (shards(client).await?, images(client, &all.layout).await?);
-            all.silent = permitted(landing::silent(client, None).await)?.unwrap_or_default();
+            all.silent = permitted(heartbeat::silent(client, None).await)?.unwrap_or_default();
         }
         Ok(all)
     }

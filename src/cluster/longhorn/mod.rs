@@ -13,7 +13,7 @@ use unmoor_core::objects::longhorn::resources::{
 };
 use unmoor_core::objects::longhorn::{Layout, Node, Replica, ReplicaHealth, Volume};
 
-use super::survey::landing;
+use super::lease::heartbeat;
 use super::{ApiError, ErrorKind, call, collect, optional, permitted};
 
 pub use eviction::{request_eviction, withdraw_eviction};
@@ -21,7 +21,7 @@ pub(crate) use holdings::{Holding, Holdings, Kind, Resources};
 
 /// The volumes whose only healthy replica is on `node`. The agent may read all that this needs.
 pub async fn last_replicas(client: &Client, node: &str) -> Result<Vec<String>, ApiError> {
-    last_replicas_among(client, node, landing::silent(client, None)).await
+    last_replicas_among(client, node, heartbeat::silent(client, None)).await
 }
 
 /// Replicas on `silent` nodes, which have missed a Lease renewal, do not count. Every shutdown

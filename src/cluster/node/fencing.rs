@@ -68,11 +68,7 @@ pub async fn finish_pod(client: &Client, proof: &PodReleased) -> Result<(), ApiE
         let marked = pods.patch_status(&pod.name, &params, &patch);
         optional(call(format!("mark pod {pod} as failed"), marked).await)?;
     }
-    match writes::delete(&pods, pod, 0, None).await {
-        // The UID is the only precondition, so a conflict means that a new pod has the name.
-        Err(error) if error.is_not_found() || error.is_conflict() => Ok(()),
-        result => result.map(drop),
-    }
+    writes::force_delete(&pods, pod).await.map(drop)
 }
 
 /// Removes the released volumes from `volumesInUse`, if the boot ID is unchanged. A kubelet reports

@@ -13,15 +13,13 @@ use kube::api::{ListParams, Patch, PatchParams};
 use kube::core::PartialObjectMeta;
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Map, Value, json};
-use unmoor_core::model::Trigger;
+use unmoor_core::model::{Trigger, marks};
 
 use super::client::{decode, list};
-use super::{ApiError, ErrorKind, Undecodable, all, call, optional};
+use super::{ApiError, ErrorKind, Undecodable, again_on_conflict, all, call, optional};
 
 pub use unmoor_core::objects::node::*;
 
-/// How many times a conditional write is tried against an object that keeps changing.
-pub(in crate::cluster) const ATTEMPTS: usize = 8;
 const PAGE: u32 = 100;
 
 pub async fn get(client: &Client, name: &str) -> Result<Node, ApiError> {
@@ -47,15 +45,12 @@ pub(in crate::cluster) async fn patch_current(
     params: &PatchParams,
     mut change: impl FnMut(&Node) -> Option<Value>,
 ) -> Result<(Node, bool), ApiError> {
-    let mut attempt = 1;
-    loop {
+    again_on_conflict(async || {
         let node = get(client, name).await?;
         let Some(patch) = change(&node) else { return Ok((node, false)) };
-        match patch_version(client, &node, params, patch).await {
-            Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
-            written => return Ok((written?, true)),
-        }
-    }
+        Ok((patch_version(client, &node, params, patch).await?, true))
+    })
+    .await
 }
 
 /// Applies `patch` only if the Node still has the resource version of `node`.
@@ -149,6 +144,19 @@ pub async fn remove_condition(client: &Client, name: &str, kind: &str) -> Result
         return Ok(node);
     }
     merge_condition(client, name, json!({"type": kind, "$patch": "delete"})).await
+}
+
+/// Removes unmoor's conditions first, then its taints and annotations. An uninstall treats the node
+/// as done once the status annotation is gone.
+pub async fn clear(
+    client: &Client,
+    name: &str,
+    change: impl Fn(&mut Marks),
+) -> Result<Node, ApiError> {
+    for kind in marks::CONDITIONS {
+        remove_condition(client, name, kind).await?;
+    }
+    edit(client, name, |_, marks| change(marks)).await
 }
 
 /// Replaces `volumesInUse`. The list is atomic, so without the JSON patch's `test` a name that the

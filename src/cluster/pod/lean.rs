@@ -22,136 +22,95 @@ struct Fields {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Meta {
-    name: Option<String>,
-    namespace: Option<String>,
-    uid: Option<String>,
-    labels: Option<BTreeMap<String, String>>,
-    annotations: Option<BTreeMap<String, String>>,
-    owner_references: Option<Vec<OwnerReference>>,
-    deletion_timestamp: Option<Time>,
-    deletion_grace_period_seconds: Option<i64>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Spec {
-    node_name: Option<String>,
-    node_selector: Option<BTreeMap<String, String>>,
-    affinity: Option<core::Affinity>,
-    tolerations: Option<Vec<core::Toleration>>,
-    termination_grace_period_seconds: Option<i64>,
-    priority: Option<i32>,
-    restart_policy: Option<String>,
-    security_context: Option<core::PodSecurityContext>,
-    volumes: Option<Vec<core::Volume>>,
-    containers: Option<Vec<Container>>,
-    init_containers: Option<Vec<Container>>,
-    resources: Option<Resources>,
-    overhead: Option<BTreeMap<String, Quantity>>,
-    topology_spread_constraints: Option<Vec<core::TopologySpreadConstraint>>,
-    scheduler_name: Option<String>,
-    scheduling_gates: Option<Vec<core::PodSchedulingGate>>,
-    resource_claims: Option<Vec<core::PodResourceClaim>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Container {
-    name: String,
-    image: Option<String>,
-    restart_policy: Option<String>,
-    resources: Option<Resources>,
-    ports: Option<Vec<core::ContainerPort>>,
-    volume_mounts: Option<Vec<core::VolumeMount>>,
-}
-
-impl From<Container> for core::Container {
-    fn from(lean: Container) -> Self {
-        let Container { name, image, restart_policy, resources, ports, volume_mounts } = lean;
-        let resources = resources.map(Into::into);
-        Self { name, image, restart_policy, resources, ports, volume_mounts, ..Self::default() }
-    }
-}
-
-#[derive(Deserialize)]
-struct Resources {
-    requests: Option<BTreeMap<String, Quantity>>,
-}
-
-impl From<Resources> for core::ResourceRequirements {
-    fn from(Resources { requests }: Resources) -> Self {
-        Self { requests, ..Self::default() }
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Status {
-    nominated_node_name: Option<String>,
-    phase: Option<String>,
-    conditions: Option<Vec<Condition>>,
-}
-
-#[derive(Deserialize)]
-struct Condition {
-    #[serde(rename = "type")]
-    type_: String,
-    status: String,
-    reason: Option<String>,
-}
-
 impl From<Fields> for LeanPod {
     fn from(Fields { metadata, spec, status }: Fields) -> Self {
-        let whole = |lean: Vec<Container>| lean.into_iter().map(Into::into).collect();
-        let condition = |Condition { type_, status, reason }| core::PodCondition {
-            type_,
-            status,
-            reason,
-            ..Default::default()
-        };
-        Self(core::Pod {
-            metadata: ObjectMeta {
-                name: metadata.name,
-                namespace: metadata.namespace,
-                uid: metadata.uid,
-                labels: metadata.labels,
-                annotations: metadata.annotations,
-                owner_references: metadata.owner_references,
-                deletion_timestamp: metadata.deletion_timestamp,
-                deletion_grace_period_seconds: metadata.deletion_grace_period_seconds,
-                ..Default::default()
-            },
-            spec: Some(core::PodSpec {
-                node_name: spec.node_name,
-                node_selector: spec.node_selector,
-                affinity: spec.affinity,
-                tolerations: spec.tolerations,
-                termination_grace_period_seconds: spec.termination_grace_period_seconds,
-                priority: spec.priority,
-                restart_policy: spec.restart_policy,
-                security_context: spec.security_context,
-                volumes: spec.volumes,
-                init_containers: spec.init_containers.map(whole),
-                resources: spec.resources.map(Into::into),
-                overhead: spec.overhead,
-                topology_spread_constraints: spec.topology_spread_constraints,
-                scheduler_name: spec.scheduler_name,
-                scheduling_gates: spec.scheduling_gates,
-                resource_claims: spec.resource_claims,
-                containers: spec.containers.map(whole).unwrap_or_default(),
-                ..Default::default()
-            }),
-            status: Some(core::PodStatus {
-                phase: status.phase,
-                nominated_node_name: status.nominated_node_name,
-                conditions: status.conditions.map(|all| all.into_iter().map(condition).collect()),
-                ..Default::default()
-            }),
-        })
+        let (spec, status) = (Some(spec.into()), Some(status.into()));
+        Self(core::Pod { metadata: metadata.into(), spec, status })
     }
+}
+
+/// Structs with some fields of an API type, each of which converts into that type. A field whose
+/// own type differs names the function that converts it.
+macro_rules! parts {
+    ($($part:ident of $whole:ty {
+        $($(#[$rule:meta])* $field:ident: $type:ty $(=> $convert:ident)?,)+
+    })+) => {$(
+        #[derive(Default, Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct $part { $($(#[$rule])* $field: $type),+ }
+
+        impl From<$part> for $whole {
+            fn from(part: $part) -> Self {
+                Self { $($field: $($convert)?(part.$field),)+ ..Self::default() }
+            }
+        }
+    )+};
+}
+
+parts! {
+    Meta of ObjectMeta {
+        name: Option<String>,
+        namespace: Option<String>,
+        uid: Option<String>,
+        labels: Option<BTreeMap<String, String>>,
+        annotations: Option<BTreeMap<String, String>>,
+        owner_references: Option<Vec<OwnerReference>>,
+        deletion_timestamp: Option<Time>,
+        deletion_grace_period_seconds: Option<i64>,
+    }
+    Spec of core::PodSpec {
+        node_name: Option<String>,
+        node_selector: Option<BTreeMap<String, String>>,
+        affinity: Option<core::Affinity>,
+        tolerations: Option<Vec<core::Toleration>>,
+        termination_grace_period_seconds: Option<i64>,
+        priority: Option<i32>,
+        restart_policy: Option<String>,
+        security_context: Option<core::PodSecurityContext>,
+        volumes: Option<Vec<core::Volume>>,
+        containers: Option<Vec<Container>> => each_or_none,
+        init_containers: Option<Vec<Container>> => each,
+        resources: Option<Resources> => one,
+        overhead: Option<BTreeMap<String, Quantity>>,
+        topology_spread_constraints: Option<Vec<core::TopologySpreadConstraint>>,
+        scheduler_name: Option<String>,
+        scheduling_gates: Option<Vec<core::PodSchedulingGate>>,
+        resource_claims: Option<Vec<core::PodResourceClaim>>,
+    }
+    Container of core::Container {
+        name: String,
+        image: Option<String>,
+        restart_policy: Option<String>,
+        resources: Option<Resources> => one,
+        ports: Option<Vec<core::ContainerPort>>,
+        volume_mounts: Option<Vec<core::VolumeMount>>,
+    }
+    Resources of core::ResourceRequirements {
+        requests: Option<BTreeMap<String, Quantity>>,
+    }
+    Status of core::PodStatus {
+        nominated_node_name: Option<String>,
+        phase: Option<String>,
+        conditions: Option<Vec<Condition>> => each,
+    }
+    Condition of core::PodCondition {
+        #[serde(rename = "type")]
+        type_: String,
+        status: String,
+        reason: Option<String>,
+    }
+}
+
+fn one<Part: Into<Whole>, Whole>(part: Option<Part>) -> Option<Whole> {
+    part.map(Into::into)
+}
+
+fn each<Part: Into<Whole>, Whole>(parts: Option<Vec<Part>>) -> Option<Vec<Whole>> {
+    parts.map(|parts| parts.into_iter().map(Into::into).collect())
+}
+
+fn each_or_none(parts: Option<Vec<Container>>) -> Vec<core::Container> {
+    each(parts).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -2,20 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{self as core, Namespace, Node};
 use k8s_openapi::api::storage::v1::CSINode;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ApiResource, ListParams, NotUsed, Object};
-use kube::{Api, Client, ResourceExt};
+use kube::api::ListParams;
+use kube::{Client, ResourceExt};
 use unmoor_core::doctor::placement::{
-    self, CandidateNode, Candidates, Departure, Hindrance, Mover, PodConstraints, Renewal,
-    Residents, VolumeConstraints,
+    CandidateNode, Candidates, Departure, Hindrance, Mover, PodConstraints, Residents,
+    VolumeConstraints,
 };
 use unmoor_core::model::Pod;
 use unmoor_core::objects::convert;
 use unmoor_core::trigger::brakes::rules::Held;
 
+use crate::cluster::lease::heartbeat;
 use crate::cluster::pod::lean::LeanPod;
 use crate::cluster::{
     ApiError, Undecodable, all, attachment, collect, for_each, longhorn, node, permitted, snapshot,
@@ -73,14 +73,14 @@ impl Landing {
         for object in own {
             let pod = convert::pod(&object);
             if pod.is_replaceable() && may_go(&pod) {
-                pods.push(with_cargo(client, node, pod, &object).await?);
+                pods.push(with_volumes(client, node, pod, &object).await?);
             }
         }
         let mut candidates = read_candidates(client, |_| ()).await?;
         count_attachments(client, &mut candidates).await?;
         // This node's Lease is no time reference while its kubelet is down, so use the clock.
         let is_down = candidates.get(node).is_some_and(|candidate| !candidate.ready);
-        residents.silent = silent(client, is_down.then(Timestamp::now)).await?;
+        residents.silent = heartbeat::silent(client, is_down.then(Timestamp::now)).await?;
         let last_replicas = last_replicas(client, node, &pods, &residents.silent).await?;
         residents.silent.extend(unknown);
         Ok(Self { node: node.to_owned(), candidates, residents, pods, last_replicas })
@@ -128,7 +128,7 @@ fn reasons(hindered: Vec<(&Pod, Hindrance)>) -> Held {
     hindered.into_iter().map(|(pod, why)| (pod.uid.clone(), why.to_string())).collect()
 }
 
-async fn with_cargo(
+async fn with_volumes(
     client: &Client,
     node: &str,
     mut pod: Pod,
@@ -187,18 +187,6 @@ async fn last_replicas(
     let reason =
         |name| format!("nowhere to go: Longhorn volume {name} has its only healthy replica here");
     Ok(volumes.into_iter().map(|(pod, id)| (pod.uid.clone(), reason(&id.handle))).collect())
-}
-
-/// See [`placement::silent`].
-pub(crate) async fn silent(
-    client: &Client,
-    heard: Option<Timestamp>,
-) -> Result<BTreeSet<String>, ApiError> {
-    let kind = ApiResource::erase::<Lease>(&());
-    let api = Api::namespaced_with(client.clone(), "kube-node-lease", &kind);
-    let renewal = |lease: Object<Renewal, NotUsed>| Some((lease.name_any(), lease.spec));
-    let leases = collect(&api, &ListParams::default(), "the nodes' Leases", renewal).await?;
-    Ok(placement::silent(&BTreeMap::from_iter(leases), Timestamp::now(), heard))
 }
 
 /// Reads the namespaces' labels, only if some pod's scheduling rule depends on them.

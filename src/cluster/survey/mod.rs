@@ -28,6 +28,7 @@ use self::shared::Storage;
 use super::attachment;
 use super::pod::lean::LeanPod;
 use super::volumes::{StoredVolume, VolumeIndex};
+use crate::cluster::lease::heartbeat;
 use crate::cluster::snapshot::{self, Claim};
 use crate::cluster::{
     ApiError, Undecodable, all, call, collect, for_each, large_pages, longhorn, node, permitted,
@@ -116,7 +117,7 @@ pub async fn read(
     assign_pods(&mut survey, pods.scheduled, &volumes, &candidates);
     survey.candidates = candidates;
     let residents = &mut survey.residents;
-    residents.silent = permitted(landing::silent(client, None).await)?.unwrap_or_default();
+    residents.silent = permitted(heartbeat::silent(client, None).await)?.unwrap_or_default();
     residents.silent.extend(landing::nodes_with(&pods.undecodable, only)?);
     survey.unreadable_marks.extend(pods.undecodable.iter().map(ToString::to_string));
     match landing::read_namespaces(client, residents).await {

@@ -8,12 +8,11 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
-use unmoor_core::objects::capi::{Machine, is_another_machine};
+use unmoor_core::objects::capi::{Leftover, Machine, is_another_machine};
 use unmoor_core::safety::power::pod_of_destroyed_machine;
 
 use super::Hooks;
 use super::workload::Workload;
-use crate::cluster::config_map::leftovers::Leftover;
 use crate::cluster::node::fencing;
 use crate::cluster::{ApiError, attachment, node, optional, snapshot};
 use crate::telemetry::{LogOnce, warn_of};

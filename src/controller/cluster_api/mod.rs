@@ -21,13 +21,13 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 use unmoor_core::hook::{Duty, duty};
 use unmoor_core::model::backoff::Backoff;
-use unmoor_core::objects::capi::{Cluster, DRAIN_HOOK, HOOK, Key, Machine};
+use unmoor_core::objects::capi::{Cluster, DRAIN_HOOK, HOOK, Key, Leftover, Machine};
 
 use self::workload::Workload;
 use super::Replica;
 use crate::cluster::ApiError;
 use crate::cluster::capi::{self, Management, Referents};
-use crate::cluster::config_map::leftovers::{Leftover, Leftovers};
+use crate::cluster::config_map::leftovers::Leftovers;
 use crate::cluster::watch::{Change, Mirror};
 use crate::telemetry::{LogOnce, warn_of};
 

@@ -12,14 +12,13 @@ use tracing::info;
 use unmoor_core::hook::Duty;
 use unmoor_core::model::marks::FORMAT;
 use unmoor_core::objects::capi::{
-    ACCEPT, DRAIN_HOOK, HOOK, HOOK_STATUS, HookStatus, Key, Machine, SKIP_DETACH_WAIT,
+    ACCEPT, DRAIN_HOOK, HOOK, HOOK_STATUS, HookStatus, Key, Leftover, Machine, SKIP_DETACH_WAIT,
     is_another_machine,
 };
 use unmoor_core::trigger::brakes::rules::some_of;
 
 use super::Hooks;
 use super::workload::{Workload, until_nobody_answers};
-use crate::cluster::config_map::leftovers::Leftover;
 use crate::cluster::{ApiError, node, optional};
 use crate::ops::release::{self, Blockers, Hook, Mode, Order, Outcome, Progress, Reason, Reasons};
 use crate::telemetry::warn_of;

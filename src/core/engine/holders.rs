@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use super::action::{Action, Key};
 use super::context::Context;
 use super::facts::Facts;
-use super::ports::{Event, Force};
-use crate::model::{PodUid, VolumeId};
+use super::ports::Force;
+use crate::model::{Event, PodUid, VolumeId};
 use crate::plan::StagedVolume;
 use crate::safety::{Holder, KnownPod, KnownVolume, Ledger, SEARCH_IS_FRESH};
 

@@ -9,9 +9,9 @@ use super::action::{Action, Key};
 use super::context::{Context, KubeletHealth};
 use super::facts::Facts;
 use super::pods::Pods;
-use super::ports::Event;
 use super::volume::Refusal;
 use super::volumes::Volumes;
+use crate::model::Event;
 use crate::plan::{KubeletRole, StagedPlan};
 use crate::safety::{KnownPod, Ledger};
 

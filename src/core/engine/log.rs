@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use super::ports::{Event, Reporter};
+use super::ports::Reporter;
+use crate::model::Event;
 use crate::model::record::{Step, StepTime, milliseconds};
 
 /// Bounds the events, as each new holder has its own message. The record still has the last one.

@@ -30,9 +30,9 @@ use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use self::round::Engine;
-use crate::model::Record;
+use crate::model::{Event, Record};
 
-pub use self::ports::{Cluster, Event, Failure, Host, Reporter};
+pub use self::ports::{Cluster, Failure, Host, Reporter};
 pub use self::round::Order;
 
 /// Runs a release. When `cancel` resolves, it starts nothing new and waits for what it has

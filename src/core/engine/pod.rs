@@ -8,8 +8,9 @@ use tokio::time::Instant;
 use super::action::{Action, Key};
 use super::context::Context;
 use super::facts::Facts;
-use super::ports::{Event, Stop, StopOrder};
+use super::ports::{Stop, StopOrder};
 use super::schedule::LONGEST_TIME;
+use crate::model::Event;
 use crate::plan::Stage;
 use crate::safety::{KnownPod, Stoppable};
 

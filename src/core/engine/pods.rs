@@ -180,7 +180,11 @@ impl Pods {
     }
 
     fn is_stopping(&self, ledger: &Ledger, KnownPod { pod, .. }: &KnownPod) -> bool {
-        ledger.is_stopped(&pod.uid) || self.get(&pod.uid).is_some_and(PodMachine::is_taken_over)
+        ledger.is_stopped(&pod.uid) || self.is_taken_over(&pod.uid)
+    }
+
+    pub fn is_taken_over(&self, uid: &PodUid) -> bool {
+        self.get(uid).is_some_and(PodMachine::is_taken_over)
     }
 
     /// Whether every pod that holds this pod's volumes will stop in time to delete this pod after.

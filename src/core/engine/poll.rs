@@ -119,7 +119,8 @@ fn tick(cx: &Context) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::ports::{Event, Reporter};
+    use crate::engine::ports::Reporter;
+    use crate::model::Event;
     use crate::model::Trigger;
 
     struct Deaf;

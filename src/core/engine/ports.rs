@@ -10,7 +10,9 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::model::{Acknowledgement, Attachment, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId};
+use crate::model::{
+    Acknowledgement, Attachment, Event, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
+};
 use crate::safety::{Evidence, Holder, HostSnapshot, PodReleased, Released, UsedVolume};
 
 /// Why a call failed, in one line for the operator.
@@ -150,45 +152,4 @@ pub enum Teardown {
     Driver,
     /// Plain `umount`, never lazy, idle copies in other mount namespaces included.
     Unmount,
-}
-
-/// The reason of a Kubernetes event.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::VariantArray,
-)]
-pub enum Event {
-    ReleaseStarted,
-    NodeClosed,
-    PodsDeleted,
-    PodsStopped,
-    TookOver,
-    VolumeUnmounted,
-    VolumeBlocked,
-    DetachRequested,
-    VolumeDetached,
-    BudgetBreached,
-    DataAtRisk,
-    ReleaseFinished,
-    NodeReopened,
-    KubeletRestarted,
-    KubeletMisread,
-    FaultDetected,
-    FaultHeld,
-    FaultCleared,
-}
-
-impl Event {
-    pub const fn is_warning(self) -> bool {
-        use Event::*;
-        matches!(
-            self,
-            TookOver
-                | KubeletMisread
-                | VolumeBlocked
-                | BudgetBreached
-                | DataAtRisk
-                | FaultDetected
-                | FaultHeld
-        )
-    }
 }

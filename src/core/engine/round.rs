@@ -14,14 +14,13 @@ use super::fast_path;
 use super::holders::Holders;
 use super::kubelet::{KubeletUnit, may_give_up_held_volume, may_remount_in_vain};
 use super::outlook::Outlook;
-use super::pod::PodMachine;
 use super::pods::{self, Pods};
 use super::poll::Poll;
-use super::ports::{Cluster, Event, Reporter};
+use super::ports::{Cluster, Reporter};
 use super::volume::VolumeMachine;
 use super::volumes::Volumes;
 use crate::model::record::Step;
-use crate::model::{Attachment, PodRules, PodUid, Role, Snapshot, Trigger};
+use crate::model::{Attachment, Event, PodRules, PodUid, Role, Snapshot, Trigger};
 use crate::plan::{KubeletRole, Observed, Stage, StagedPlan, StagedVolume, Wave};
 use crate::safety::{KnownPod, Ledger, Listing};
 
@@ -139,7 +138,7 @@ impl<'a> Engine<'a> {
             kubelet.stop(cx, facts, pods, volumes);
         }
         cx.log.milestone(Step::Stop, facts.count_if_all(cx, |known| !known.may_write()), cx.now);
-        volumes.free(cx, facts, pods, holders);
+        volumes.free(cx, facts, holders, |uid| pods.is_taken_over(uid));
         pods::force_delete(cx, facts);
         volumes.request_detaches(cx, facts);
     }
@@ -231,9 +230,8 @@ impl<'a> Engine<'a> {
     /// afresh, and meanwhile the pods that stay get their kubelet back.
     fn leaves_it_to_next_pass(&self) -> bool {
         let Self { cx, facts: Facts { ledger, .. }, pods, .. } = self;
-        let is_being_stopped = |(uid, known): (&PodUid, &KnownPod)| {
-            known.may_write() && pods.get(uid).is_some_and(PodMachine::is_taken_over)
-        };
+        let is_being_stopped =
+            |(uid, known): (&PodUid, &KnownPod)| known.may_write() && pods.is_taken_over(uid);
         let needs_kubelet = ledger.has_stopped_kubelet()
             && cx.policy.kubelet != KubeletRole::Down
             && cx.now >= cx.progressed + cx.stall_timeout() * 2

@@ -8,11 +8,9 @@ use tokio::time::Instant;
 
 use super::action::{Action, Key, Shortfall};
 use super::context::Context;
-use super::pod::PodMachine;
-use super::pods::Pods;
-use super::ports::{Event, Teardown};
+use super::ports::Teardown;
 use super::tasks::RETRIES;
-use crate::model::{Attachment, DetachError};
+use crate::model::{Attachment, DetachError, Event};
 use crate::safety::{Ahead, Blocked, Evidence, Idle, KnownVolume, Ledger, NotAhead, Unused};
 
 /// Blocked scans to tolerate silently: udev and the like open a device briefly after an unmount.
@@ -167,12 +165,10 @@ impl VolumeMachine {
         cx: &Context,
         ledger: &Ledger,
         known: &KnownVolume,
-        pods: &Pods,
+        was_taken_over: bool,
         idle: &Idle,
     ) {
         let VolumePhase::Waiting = self.state else { return };
-        let was_taken_over =
-            known.users.iter().filter_map(|uid| pods.get(uid)).any(PodMachine::is_taken_over);
         let was_torn_down = self.last_teardown.is_some() && known.footprint.mounts == 0;
         // A kubelet with no disk will not unmount the volume, and still considers it staged. So the
         // taint must keep new pods away meanwhile.

@@ -10,11 +10,10 @@ use super::action::{Action, Key};
 use super::context::Context;
 use super::facts::Facts;
 use super::holders::Holders;
-use super::pods::Pods;
-use super::ports::{Event, PerVolume};
+use super::ports::PerVolume;
 use super::volume::{Detach, Refusal, VolumeMachine, VolumePhase};
 use crate::model::record::Step;
-use crate::model::{PodUid, VolumeId};
+use crate::model::{Event, PodUid, VolumeId};
 use crate::plan::StagedVolume;
 use crate::safety::{Blocked, Evidence, KnownPod, Ledger, Released, ScanVerdict};
 
@@ -53,7 +52,13 @@ impl Volumes {
     }
 
     /// Unmounts and scans the volumes whose turn it is.
-    pub fn free(&mut self, cx: &mut Context, facts: &Facts, pods: &Pods, holders: &Holders) {
+    pub fn free(
+        &mut self,
+        cx: &mut Context,
+        facts: &Facts,
+        holders: &Holders,
+        is_taken_over: impl Fn(&PodUid) -> bool,
+    ) {
         let (mut to_scan, stage) = (Vec::new(), cx.stage);
         for (id, known, volume) in facts.staged_volumes().filter(|it| it.2.stage <= stage) {
             let machine = self.machine(id);
@@ -63,7 +68,8 @@ impl Volumes {
                 }
                 continue;
             };
-            machine.stop_waiting(cx, &facts.ledger, known, pods, &idle);
+            let was_taken_over = known.users.iter().any(&is_taken_over);
+            machine.stop_waiting(cx, &facts.ledger, known, was_taken_over, &idle);
             let is_due = |at| cx.now >= at && !holders.delay_teardown(cx, &facts.ledger, volume);
             match machine.state {
                 VolumePhase::ScanDue => to_scan.push(idle.unused().clone()),

@@ -1,9 +1,9 @@
 //! Reads a healthy node's power now and then. That finds an expired password before it matters,
 //! and an address that has passed to a machine which is off.
 
-use super::ports::PowerEvent;
 use super::{FenceTarget, World};
 use crate::engine::Failure;
+use crate::model::Event;
 use crate::model::power::Power;
 
 impl<W: World> FenceTarget<'_, W> {
@@ -29,7 +29,7 @@ impl<W: World> FenceTarget<'_, W> {
             stored.state.refute(mapping.hash());
             self.save(&mut stored).await?;
             let why = "the machine reads off while its kubelet runs; correct the node's entry under machines";
-            self.world.report(PowerEvent::MappingRefuted, why.into());
+            self.world.report(Event::MappingRefuted, why.into());
         }
         Ok(())
     }

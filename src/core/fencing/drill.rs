@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::ports::PowerEvent;
 use super::{FenceReconciler, HEARING, IN_FLIGHT, MIN_REST, Next, Step, World};
 use crate::engine::Failure;
+use crate::model::Event;
 use crate::model::power::{Drill, DrillRequest, DrillStage, Power, Stored};
 use crate::model::record::milliseconds;
 
@@ -244,7 +244,7 @@ impl<W: World> FenceReconciler<'_, W> {
             // Repeat: the machine may still be shutting down, and then `on` does nothing.
             if self.target.world.switch(Power::On).await == Ok(true) {
                 let why = "the Node was deleted in the middle of a drill";
-                return self.target.world.report(PowerEvent::MachinePoweredOn, why.into());
+                return self.target.world.report(Event::MachinePoweredOn, why.into());
             }
             sleep(HEARING).await;
         }
@@ -262,11 +262,11 @@ impl<W: World> FenceReconciler<'_, W> {
 
     async fn conclude(&self, mut stored: Stored, mut drill: Drill) -> Step {
         let (stage, event, line) = match drill.failure.clone() {
-            Some(why) => (DrillStage::Failed, PowerEvent::DrillFailed, why),
+            Some(why) => (DrillStage::Failed, Event::DrillFailed, why),
             None => {
                 (stored.state.drilled, stored.state.refuted) = (Some(drill.mapping.clone()), None);
                 let line = "the node is back under a new boot id, so its entry is its own machine";
-                (DrillStage::Passed, PowerEvent::DrillPassed, line.to_owned())
+                (DrillStage::Passed, Event::DrillPassed, line.to_owned())
             }
         };
         self.enter(&mut stored, &mut drill, stage, &line).await?;

@@ -20,12 +20,13 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use self::heartbeats::{Heartbeats, Silence};
-use self::ports::{Cluster, FenceAgent, PowerEvent, Reporter};
+use self::ports::{Cluster, FenceAgent, Reporter};
 use crate::engine::Failure;
-use crate::model::Snapshot;
-use crate::model::marks::{Cleanup, EXCLUDE};
+use crate::model::marks::EXCLUDE;
 use crate::model::power::{Mapping, NodeState, NodeView, Power, PowerRules, Stored};
 use crate::model::record::StepTime;
+use crate::model::reopening::Awaited;
+use crate::model::{Event, Snapshot};
 use crate::plan::{self, Occasion, Plan};
 use crate::safety::power::{self, LeaseReading, PowerReading, Sighting};
 use crate::trigger::brakes::rules::Held;
@@ -135,7 +136,7 @@ impl<'a, W: World> FenceTarget<'a, W> {
                     let is_news =
                         |(said, at): &(_, Instant)| *said != why && at.elapsed() >= TELL_AGAIN;
                     if lasted >= HOLD_WORTH_TELLING && told.as_ref().is_none_or(is_news) {
-                        self.world.report(PowerEvent::FaultHeld, why.clone());
+                        self.world.report(Event::FaultHeld, why.clone());
                         told = Some((why.clone(), Instant::now()));
                     }
                     reconciler.obstacle = Some(why);
@@ -278,18 +279,17 @@ impl<W: World> FenceReconciler<'_, W> {
         }
         let (node, snapshot) = self.target.world.node_and_pods().await?;
         let waited = self.awaits_cleanup.get_or_insert_with(Instant::now).elapsed();
-        // Readiness and cleanup may each need a pod that the taint keeps out: CNI or CSI.
         let is_settled = node.is_ready && request::leftovers(&snapshot).is_empty();
-        if !is_settled && waited < Cleanup::PATIENCE {
+        if !is_settled && Awaited::Cleanup.keeps_closed(waited) {
             return wait("it is Ready, and the kubelet has cleaned up");
         }
-        if node.is_closed && node.awaits_cleanup && waited < Cleanup::LIMIT {
+        if node.is_closed && node.awaits_cleanup && Awaited::Agent.keeps_closed(waited) {
             return wait("the agent has seen the kubelet remove the moved volumes' files");
         }
         self.target.world.reopen().await?;
         self.awaits_cleanup = None;
         if node.is_closed {
-            self.target.world.report(PowerEvent::NodeReopened, "the kubelet is back".into());
+            self.target.world.report(Event::NodeReopened, "the kubelet is back".into());
         }
         stored.state.closed_at_lease = None;
         self.target.save(&mut stored).await.map(|()| Next::Now)

@@ -7,12 +7,11 @@ use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::outcome::Ending;
-use super::ports::PowerEvent;
 use super::{FenceReconciler, GLANCE, MIN_REST, Next, Step, World};
 use crate::engine::Failure;
-use crate::model::Attachment;
 use crate::model::power::{Move, Power, PowerOffStage, Stored};
 use crate::model::record::{self, StepTime};
+use crate::model::{Attachment, Event};
 use crate::plan::Plan;
 use crate::safety::power::{NotOff, PowerReadings, PoweredOff, Sighting};
 use crate::trigger::brakes::rules::{Held, some_of};
@@ -116,7 +115,7 @@ impl<W: World> FenceReconciler<'_, W> {
             if is_open {
                 world.close(proof).await?;
                 self.note(record::Step::Close, moving);
-                world.report(PowerEvent::NodeClosed, "no new pod is scheduled here".into());
+                world.report(Event::NodeClosed, "no new pod is scheduled here".into());
             }
             // A pod that cannot be deleted holds up no other volume.
             let deleted = join_all(pods.iter().map(|pod| world.finish_pod(pod))).await;
@@ -124,7 +123,7 @@ impl<W: World> FenceReconciler<'_, W> {
             if !pods.is_empty() && deleted.is_ok() {
                 self.note(record::Step::Delete, moving);
                 let names: Vec<_> = pods.iter().map(|it| it.pod().to_string()).collect();
-                world.report(PowerEvent::PodsDeleted, some_of(names.iter().map(String::as_str)));
+                world.report(Event::PodsDeleted, some_of(names.iter().map(String::as_str)));
             }
             if !volumes.is_empty() {
                 self.note(record::Step::Prove, moving);
@@ -135,7 +134,7 @@ impl<W: World> FenceReconciler<'_, W> {
                 self.note(record::Step::RequestDetach, moving);
                 let offered =
                     plan.volumes.iter().filter(|it| volumes.iter().any(|v| *v.volume() == it.id));
-                world.report(PowerEvent::DetachRequested, some_of(offered.map(|it| it.name())));
+                world.report(Event::DetachRequested, some_of(offered.map(|it| it.name())));
             }
             deleted
         };

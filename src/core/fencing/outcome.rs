@@ -2,12 +2,11 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::ports::PowerEvent;
 use super::{FenceReconciler, Next, Step, World};
 use crate::engine::Failure;
 use crate::model::power::{Move, Stored};
 use crate::model::record::{self, Cause, Outcome, Runner, VolumeRecord, VolumeState};
-use crate::model::{Attachment, Record, VolumeId, marks};
+use crate::model::{Attachment, Event, Record, VolumeId, marks};
 use crate::safety::power::Sighting;
 use crate::trigger::brakes::rules::Held;
 
@@ -62,7 +61,7 @@ impl<W: World> FenceReconciler<'_, W> {
         self.target.world.give_back_slot().await;
         self.target
             .world
-            .report(PowerEvent::FaultHeld, format!("the release ends with no record: {why}"));
+            .report(Event::FaultHeld, format!("the release ends with no record: {why}"));
         Ok(Next::Now)
     }
 
@@ -140,7 +139,7 @@ impl<W: World> FenceReconciler<'_, W> {
             notes: Vec::new(),
         };
         self.target.world.record(&record).await?;
-        self.target.world.report(PowerEvent::ReleaseFinished, record.summary());
+        self.target.world.report(Event::ReleaseFinished, record.summary());
         Ok(())
     }
 }

@@ -4,7 +4,7 @@
 
 use crate::engine::Failure;
 use crate::model::power::{DrillRequest, NodeView, Power, Stored};
-use crate::model::{Attachment, Pod, Record, Snapshot, VolumeId};
+use crate::model::{Attachment, Event, Pod, Record, Snapshot, VolumeId};
 use crate::safety::power::PoweredOff;
 use crate::safety::{PodReleased, Released};
 use crate::trigger::brakes::Answer;
@@ -69,42 +69,9 @@ pub trait FenceAgent {
 
 /// Events, status and the clock. No method may block.
 pub trait Reporter {
-    fn report(&self, event: PowerEvent, message: String);
+    fn report(&self, event: Event, message: String);
     /// What the controller is doing for the node, or waiting for.
     fn show(&self, activity: &str, is_held: bool);
     /// Milliseconds since 1970. Only for deadlines that replicas share, never for a proof.
     fn wall_clock(&self) -> u64;
-}
-
-/// The reason of a Kubernetes event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
-pub enum PowerEvent {
-    MachineFoundOff,
-    MachinePoweredOff,
-    MachinePoweredOn,
-    MachineLeftOff,
-    NodeClosed,
-    PodsDeleted,
-    DetachRequested,
-    ReleaseFinished,
-    NodeReopened,
-    FaultHeld,
-    DrillPassed,
-    DrillFailed,
-    MappingRefuted,
-}
-
-impl PowerEvent {
-    pub const fn is_warning(self) -> bool {
-        use PowerEvent::*;
-        matches!(
-            self,
-            MachineFoundOff
-                | MachinePoweredOff
-                | MachineLeftOff
-                | FaultHeld
-                | DrillFailed
-                | MappingRefuted
-        )
-    }
 }

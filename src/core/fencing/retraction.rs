@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::ports::PowerEvent;
 use super::{FenceReconciler, MIN_REST, Next, Step, World};
 use crate::engine::Failure;
+use crate::model::Event;
 use crate::model::power::{NodeView, Power, Retraction, Stored};
 use crate::safety::power::PowerReading;
 
@@ -63,7 +63,7 @@ impl<W: World> FenceReconciler<'_, W> {
         self.target.save(&mut stored).await?;
         if refuted.is_some() {
             let why = "the machine read off, but it has not rebooted; correct the node's entry under machines";
-            self.target.world.report(PowerEvent::MappingRefuted, why.into());
+            self.target.world.report(Event::MappingRefuted, why.into());
         }
         Ok(Next::Now)
     }

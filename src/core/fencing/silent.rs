@@ -5,13 +5,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::heartbeats::Silence;
-use super::ports::PowerEvent;
 use super::power_off::{self, Candidate};
 use super::{FenceReconciler, LONG_REST, MIN_REST, Next, Step, World};
 use crate::engine::Failure;
 use crate::model::power::{Mapping, NodeView, Power, Stored};
 use crate::model::record::Cause;
-use crate::model::{Snapshot, VolumeId};
+use crate::model::{Event, Snapshot, VolumeId};
 use crate::plan::Plan;
 use crate::safety::power::{PowerReading, PowerReadings, PoweredOff, Sighting};
 use crate::trigger::brakes::Answer;
@@ -156,7 +155,7 @@ impl<W: World> FenceReconciler<'_, W> {
         stored.state.begin(moving);
         self.target.save(&mut stored).await?;
         let message = format!("{} says that it is off; its volumes move", mapping.agent);
-        self.target.world.report(PowerEvent::MachineFoundOff, message);
+        self.target.world.report(Event::MachineFoundOff, message);
         Ok(Next::Now)
     }
 

@@ -2,9 +2,9 @@
 
 use tokio::time::Instant;
 
-use super::ports::PowerEvent;
 use super::{FenceReconciler, MIN_REST, Next, Step, World};
 use crate::engine::Failure;
+use crate::model::Event;
 use crate::model::power::{Mapping, Move, Power, PowerOff, PowerOffStage, Stored};
 use crate::model::record::milliseconds;
 use crate::safety::power::READING_IS_FRESH;
@@ -48,7 +48,7 @@ impl<W: World> FenceReconciler<'_, W> {
         if self.target.world.switch(Power::Off).await? {
             (self.confirmed, self.last_reading) = (Some(attempted_at), None);
             let why = "the kubelet, agent and guard were silent for 60 s; the node's volumes move";
-            self.target.world.report(PowerEvent::MachinePoweredOff, why.into());
+            self.target.world.report(Event::MachinePoweredOff, why.into());
         }
         Ok(Next::Now)
     }
@@ -93,12 +93,12 @@ impl<W: World> FenceReconciler<'_, W> {
             self.target.world.is_being_deleted().await?.then_some("the node is being deleted")
         };
         match left_off {
-            Some(why) => self.target.world.report(PowerEvent::MachineLeftOff, why.into()),
+            Some(why) => self.target.world.report(Event::MachineLeftOff, why.into()),
             None => match self.target.world.switch(Power::On).await {
                 Ok(true) => self
                     .target
                     .world
-                    .report(PowerEvent::MachinePoweredOn, "the release has ended".into()),
+                    .report(Event::MachinePoweredOn, "the release has ended".into()),
                 Err(Failure(why)) if !self.has_booted_since(&power_off.boot_id).await? => {
                     return Err(Failure(format!(
                         "unmoor cannot power the machine on again: {why}"

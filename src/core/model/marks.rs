@@ -1,7 +1,5 @@
 //! The taints, conditions, labels and annotations that unmoor writes or reads, and their formats.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Role;
@@ -18,6 +16,7 @@ pub const ARMED_CONDITION: &str = "UnmoorArmed";
 /// The reason of [`ARMED_CONDITION`] after a shutdown's release.
 pub const SHUT_DOWN: &str = "ShutDown";
 pub const FILESYSTEM_CONDITION: &str = "UnmoorFilesystemFault";
+pub const CONDITIONS: [&str; 2] = [ARMED_CONDITION, FILESYSTEM_CONDITION];
 
 /// Holds a [`super::Record`].
 pub const LAST_RELEASE: &str = "unmoor.io/last-release";
@@ -106,8 +105,8 @@ pub struct Request {
     pub until_boot_ends: Option<String>,
 }
 
-/// Ends the message of a true armed condition. A released agent that takes over after a rollback
-/// rewrites that, and may leave the annotation as it is.
+/// Ends the message of a true armed condition. After a rollback, an agent that cannot answer the
+/// controller rewrites this message, but may leave every field of the status annotation as it is.
 pub const ANSWERS: &str = "; it would answer a controller";
 
 /// The kubelet's removal of its files for the volumes that have left.
@@ -117,14 +116,6 @@ pub struct Cleanup {
     pub boot: String,
     /// The cleanup no longer keeps the node tainted.
     pub done: bool,
-}
-
-impl Cleanup {
-    /// The usual wait. A cleanup that takes longer may need a pod that the taint keeps out.
-    pub const PATIENCE: Duration = Duration::from_secs(30);
-    /// The wait where no agent would restart a kubelet that misreads a volume. The driver has to
-    /// start, and the kubelet then backs off for up to 122 s before it retries.
-    pub const LIMIT: Duration = Duration::from_secs(300);
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,17 +1,20 @@
 //! Plain data that the rest of the program passes around. Nothing here does I/O.
 
 pub mod backoff;
+mod event;
 pub mod host_paths;
 pub mod inventory;
 pub mod marks;
 mod pod;
 pub mod power;
 pub mod record;
+pub mod reopening;
 pub mod systems;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use event::Event;
 pub use pod::{
     Acknowledgement, Controller, LocalData, Pod, PodRules, PodUid, Preference, Scope, Unmanaged,
 };

@@ -3,6 +3,8 @@
 use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
 use k8s_openapi::jiff::Timestamp;
 
+use crate::model::{self, DetachError};
+
 const MACHINE: &str = "csi.alpha.kubernetes.io/node-id";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -62,5 +64,20 @@ impl Attachment {
     /// The PersistentVolume's name, or else the attachment's.
     pub fn volume_name(&self) -> &str {
         self.persistent_volume.as_deref().unwrap_or(&self.name)
+    }
+}
+
+impl From<Option<VolumeAttachment>> for model::Attachment {
+    fn from(object: Option<VolumeAttachment>) -> Self {
+        match object {
+            None => Self::Gone,
+            Some(object) if object.metadata.deletion_timestamp.is_none() => Self::Attached,
+            Some(object) => Self::Detaching {
+                error: object.status.and_then(|status| status.detach_error).map(|it| DetachError {
+                    message: it.message.unwrap_or_default(),
+                    at: it.time.map(|time| time.0.as_second()),
+                }),
+            },
+        }
     }
 }

@@ -50,6 +50,21 @@ pub struct Reference {
     pub name: String,
 }
 
+/// A Machine whose hook was removed while volumes may still be attached.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Leftover {
+    pub machine: Key,
+    pub uid: String,
+    pub cluster: Key,
+    pub node: String,
+    pub provider_id: Option<String>,
+    pub infrastructure: Reference,
+    /// When the hook was removed, in Unix seconds. A later attachment under the node's name may
+    /// belong to another machine.
+    pub let_go_at: i64,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Machine {
     pub key: Key,

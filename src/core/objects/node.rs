@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::model::inventory::Inventory;
 use crate::model::power::NodeView;
+use crate::model::reopening::Awaited;
 use crate::model::{Record, Trigger, VolumeId, marks};
 
 /// All that an edit of a Node can change.
@@ -124,11 +125,11 @@ pub fn is_heard(node: &Node) -> bool {
     condition(node, "Ready").is_some_and(|ready| ready.status != "Unknown")
 }
 
-/// Whether the kubelet has been reporting for longer than an agent gets to see its cleanup end.
-pub fn has_been_up_for_long(node: &Node, now: Timestamp) -> bool {
-    let since = condition(node, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
-    let lasted = since.and_then(|since| Duration::try_from(now.duration_since(since.0)).ok());
-    is_heard(node) && lasted >= Some(marks::Cleanup::LIMIT)
+/// For how long the kubelet has been reporting. Zero if it is not.
+pub fn up_for(node: &Node, now: Timestamp) -> Duration {
+    let ready = condition(node, "Ready").filter(|_| is_heard(node));
+    let since = ready.and_then(|ready| ready.last_transition_time.as_ref());
+    since.and_then(|since| now.duration_since(since.0).try_into().ok()).unwrap_or_default()
 }
 
 /// Whether its kubelet says that it is in its graceful shutdown.
@@ -166,7 +167,7 @@ pub fn awaits_cleanup(node: &Node) -> bool {
 pub fn has_lost_its_agent(node: &Node, now: Timestamp) -> bool {
     let is_old =
         status(node).cleanup.zip(boot_id(node)).is_some_and(|(said, boot)| said.boot != boot);
-    is_old && has_been_up_for_long(node, now)
+    is_old && !Awaited::Agent.keeps_closed(up_for(node, now))
 }
 
 /// Whether the controller's taint is under two minutes old. The controller acts before Kubernetes

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::fast_path::Termination;
+use super::termination::Termination;
 use super::{Footprint, Holder, HostSnapshot, Kubelet, Processes};
 use crate::model::{Acknowledgement, Pod, PodUid, Snapshot, Volume, VolumeId};
 use crate::plan::Policy;
@@ -48,6 +48,7 @@ pub(super) enum KubeletProcess {
     },
 }
 
+#[derive(Default)]
 pub struct KnownPod {
     pub pod: Pod,
     pub listing: Listing,
@@ -66,8 +67,9 @@ pub struct KnownPod {
     pub volumes: BTreeSet<VolumeId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Listing {
+    #[default]
     Listed,
     /// Seen only on the host, since this round. The watch may be behind, or the pod may be static.
     Unlisted(Round),
@@ -114,22 +116,6 @@ impl KubeletProcess {
 }
 
 impl KnownPod {
-    fn new(pod: Pod, listing: Listing) -> Self {
-        let (deleted, settled, ended, termination, processes, volumes) = Default::default();
-        let kubelet_runs_prestop = false;
-        Self {
-            pod,
-            listing,
-            deleted,
-            settled,
-            ended,
-            termination,
-            processes,
-            kubelet_runs_prestop,
-            volumes,
-        }
-    }
-
     pub const fn is_gone(&self) -> bool {
         matches!(self.listing, Listing::Gone(_))
     }
@@ -338,7 +324,7 @@ impl Ledger {
         self.pods.entry(uid.clone()).or_insert_with(|| {
             let (namespace, name, uid) = ("(unlisted)".to_owned(), uid.to_string(), uid.clone());
             let pod = Pod { namespace, name, uid, grace: DEFAULT_GRACE, ..Pod::default() };
-            KnownPod::new(pod, Listing::Unlisted(round))
+            KnownPod { pod, listing: Listing::Unlisted(round), ..KnownPod::default() }
         })
     }
 

@@ -86,6 +86,7 @@ mod fast_path;
 mod ledger;
 pub mod power;
 mod readings;
+mod termination;
 #[cfg(test)]
 mod tests;
 mod witness;

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use unmoor_core::model::{PodUid, VolumeId};
 
 use super::layout::{BLOCK_DIRECTORY, CSI, CSI_DIRECTORY, Slot, plugin_named};
-use crate::host::files::{self, names, present};
+use crate::host::cached::stat_cached;
+use crate::host::files::{names, present};
 use crate::host::mountinfo::Dev;
 
 const LARGEST_RECORD: u64 = 64 * 1024;
@@ -86,7 +87,7 @@ fn read_pod(root: &Path, pod: &PodUid, listing: &mut Listing) -> io::Result<()> 
         listing.insert(Slot::Publish { pod: pod.clone(), plugin, name }, entry.unwrap_or_default());
     }
     for (path, plugin, name) in volumes("volumeDevices")? {
-        let target = (plugin != CSI).then(|| files::stat_cached(&path).ok()).flatten();
+        let target = (plugin != CSI).then(|| stat_cached(&path).ok()).flatten();
         let entry = SlotEntry { identity: None, node: target.and_then(|target| target.node) };
         listing.insert(Slot::BlockLink { pod: pod.clone(), plugin, name }, entry);
     }

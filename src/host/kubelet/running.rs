@@ -7,7 +7,7 @@ use std::{fs, io};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
 use crate::host::process::Process;
-use crate::host::{cgroup, files};
+use crate::host::{cgroup_path, files};
 
 pub const DEFAULT_DIRECTORY: &str = "/var/lib/kubelet";
 pub const MICROK8S_DIRECTORY: &str = "/var/snap/microk8s/common/var/lib/kubelet";
@@ -125,7 +125,7 @@ impl KubeletProcess {
         // k0s and RKE2 may move their kubelet to a cgroup that is named after another unit.
         let supervisor = Process::read(process.parent)?
             .filter(|parent| matches!(parent.command.as_str(), "k0s" | "rke2"));
-        let unit = cgroup::service_of(&supervisor.as_ref().unwrap_or(&process).cgroups()?)
+        let unit = cgroup_path::service_of(&supervisor.as_ref().unwrap_or(&process).cgroups()?)
             .filter(|unit| !is_someone_elses(unit));
         flags.hosts_api |= unit.as_deref() == Some("k0scontroller.service");
         Ok(Some(Self { process, flags, unit }))

@@ -2,7 +2,7 @@
 
 mod ages;
 mod at_rest;
-mod containers;
+pub(super) mod containers;
 mod counting;
 mod inspection;
 mod kubelet_monitor;

@@ -10,7 +10,7 @@ use nix::sys::stat::Mode;
 use nix::sys::statfs::{self, FsType, fstatfs};
 
 use super::watchdog;
-use crate::host::files;
+use crate::host::cached::stat_cached_at;
 use crate::host::mountinfo::Dev;
 use crate::host::source::{Tree, fsid};
 
@@ -45,7 +45,7 @@ impl Sample {
         let ask = || {
             let file = open(&*link, OFlag::O_PATH, Mode::empty())?;
             // The descriptor's number may have been reused since.
-            match files::stat_cached_at(&file, c"") {
+            match stat_cached_at(&file, c"") {
                 Ok(now) if now.filesystem == Some(self.dev) => fstatfs(&file),
                 _ => Err(Errno::ENOENT),
             }

@@ -1,5 +1,6 @@
 //! Gathers the evidence that `safety` judges. What cannot be read counts against the volume.
 
+mod census;
 mod claim;
 mod detached;
 mod extent;

@@ -16,7 +16,8 @@ use nix::sys::stat::Mode;
 use super::detached::Sample;
 use super::interest::Located;
 use super::views::Index;
-use crate::host::files::{self, Cached, present};
+use crate::host::cached::{Cached, stat_cached, stat_cached_at};
+use crate::host::files::{self, present};
 use crate::host::mountinfo::{self, Dev};
 use crate::host::namespace::{Namespace, inode_in};
 use crate::lock;
@@ -96,7 +97,7 @@ struct Walk<'a> {
 
 impl ScanContext {
     pub fn new(index: Arc<Index>) -> io::Result<Self> {
-        let nsfs = files::stat_cached("/proc/thread-self/ns/mnt".as_ref())?.filesystem;
+        let nsfs = stat_cached("/proc/thread-self/ns/mnt".as_ref())?.filesystem;
         Ok(Self { index, nsfs, plain: Mutex::default(), hasher: RandomState::new() })
     }
 
@@ -158,7 +159,7 @@ impl Walk<'_> {
             let name = entry?.file_name();
             let Some(name) = name.to_str() else { continue };
             let link = Link { directory: &directory, name, fd: name.parse().ok() };
-            present(self.add("open file", &link, files::stat_cached_at(&at, name)))?;
+            present(self.add("open file", &link, stat_cached_at(&at, name)))?;
         }
         Ok(())
     }
@@ -168,7 +169,7 @@ impl Walk<'_> {
         let all = [("working directory", "cwd"), ("root directory", "root"), ("program", "exe")];
         for (how, name) in all {
             let link = Link { directory: &directory, name, fd: None };
-            present(self.add(how, &link, files::stat_cached(&link.path())))?;
+            present(self.add(how, &link, stat_cached(&link.path())))?;
         }
         Ok(())
     }
@@ -196,7 +197,7 @@ impl Walk<'_> {
             let (from, to) = range.split_once('-').unwrap_or_default();
             let name = format!("{:x}-{:x}", number(from), number(to));
             let link = Link { directory: &directory, name: &name, fd: None };
-            let (stat, dev) = (files::stat_cached(&link.path()), Dev::parse(dev, 16));
+            let (stat, dev) = (stat_cached(&link.path()), Dev::parse(dev, 16));
             let matters = dev.is_some_and(|dev| context.index.interest.has_filesystem(dev));
             match stat {
                 Ok(stat) if !matters && stat.node.is_none() && self.is_plain(&stat) => {

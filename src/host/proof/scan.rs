@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use unmoor_core::model::PodUid;
 
+use super::census::Superblocks;
 use super::detached::{Detached, Sample};
 use super::interest::{Interest, Located};
 use super::loops::{self, Backed};
 use super::opens::{Found, Open, Part, ScanContext, ScannedTask};
-use super::superblock::Superblocks;
 use super::unseen::{self, Unseen};
 use super::views::Views;
 use super::{kernel, stack, watchdog};

@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::interest::{Interest, Located};
-use crate::host::files::{self, Cached, about, present};
+use crate::host::cached::{Cached, open_cached, stat_cached, stat_cached_at};
+use crate::host::files::{about, present};
 use crate::host::kubelet::layout::Slot;
 use crate::host::mountinfo::{self, Dev, Mount};
 use crate::host::namespace::{Namespace, Table, inode_in};
@@ -92,9 +93,9 @@ impl Index {
 pub fn stat_if_cached(path: &Path) -> io::Result<Cached> {
     // A lookup in /dev cannot wait for a server, and a plain `statx` works on every kernel.
     if path.starts_with("/dev") {
-        return files::stat_cached(path);
+        return stat_cached(path);
     }
-    files::stat_cached_at(files::open_cached(path)?, "")
+    stat_cached_at(open_cached(path)?, "")
 }
 
 impl Views {

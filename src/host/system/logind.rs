@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use zbus::zvariant::{self, OwnedValue};
 use zbus::{Connection, Message, MessageStream};
 
-use super::reboot::Schedule;
+use super::schedule::Schedule;
 use super::{RunDir, bus, remove_file, systemd, write_file};
 
 const SERVICE: &str = "org.freedesktop.login1";

@@ -14,6 +14,7 @@ mod process;
 mod reboot;
 mod run_dir;
 mod run_watch;
+mod schedule;
 pub mod systemd;
 mod wake_alarm;
 

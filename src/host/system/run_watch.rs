@@ -1,15 +1,15 @@
 //! An inotify watch on the run directory, for changes by the other process. Events are only hints.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use tokio::io::Interest;
+use nix::sys::inotify::AddWatchFlags;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{sleep, timeout};
 
 use super::RunDir;
+use crate::host::inotify;
 
 /// The polling interval on a node that is out of inotify instances.
 const POLL: Duration = Duration::from_millis(100);
@@ -32,13 +32,9 @@ impl RunWatch {
 
     fn new(paths: impl IntoIterator<Item = PathBuf>, changes: AddWatchFlags) -> Self {
         let open = || {
-            let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
+            let (inotify, events) = inotify::open()?;
             paths.into_iter().try_for_each(|path| inotify.add_watch(&path, changes).map(drop))?;
-            let events = inotify.as_fd().try_clone_to_owned()?;
-            // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
-            std::io::Result::Ok(unsafe {
-                AsyncFd::register_with_interest(events, Interest::READABLE)
-            }?)
+            std::io::Result::Ok(events)
         };
         Self { events: open().ok(), has_just_heard: false }
     }
@@ -48,10 +44,7 @@ impl RunWatch {
         let Some(events) = &self.events else { return sleep(POLL.min(limit)).await };
         // Check again soon: the kernel reports a dead process's close before it frees the lock.
         let limit = if self.has_just_heard { POLL.min(limit) } else { limit };
-        let mut unread = [0; 4096];
-        let read = |events: &OwnedFd| Ok(nix::unistd::read(events, &mut unread)?);
-        self.has_just_heard =
-            timeout(limit, events.async_io(Interest::READABLE, read)).await.is_ok();
+        self.has_just_heard = timeout(limit, inotify::next_events(events)).await.is_ok();
     }
 }
 

@@ -95,7 +95,7 @@ pub async fn start(
 ) -> anyhow::Result<Option<Started>> {
     let Options { settings, target, node, namespace, .. } = options;
     info!(version = env!("CARGO_PKG_VERSION"), node, dry_run = settings.dry_run, "agent starting");
-    let (health, metrics) = (Health::new(&CHECKS), Metrics::new());
+    let (health, metrics) = (Health::new(&CHECKS), Metrics::default());
     spawn_local(serve_http(settings.listen, health.clone(), metrics.clone()));
     system::notify_started();
     node::lock_memory();

@@ -60,7 +60,8 @@ pub async fn run(inherited_lock: Option<OwnedFd>) -> anyhow::Result<()> {
     let client = Credentials { server: spec.server.clone(), ca_file, token_file }.connect()?;
     // The agent has already logged what is wrong with a bad URL.
     let webhook = spec.webhook.as_ref().and_then(|url| Webhook::new(url, &spec.node).ok());
-    let (node, namespace, metrics) = (spec.node.clone(), spec.namespace.clone(), Metrics::new());
+    let (node, namespace, metrics) =
+        (spec.node.clone(), spec.namespace.clone(), Metrics::default());
     let webhook = webhook.unwrap_or_default();
     let parts = Parts {
         role: Role::Guard,

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use crate::cluster::{ErrorKind, uninstall};
+use crate::cluster::{ErrorKind, daemon_set};
 use crate::host::guard::{self, UNIT};
 use crate::host::system::{logind, systemd};
 use crate::node::credential::Claims;
@@ -25,8 +25,7 @@ pub async fn removed(context: &Context, owner: Option<&Owner>) -> &'static str {
     let Some(owner) = owner else { return std::future::pending().await };
     let mut refused_since = None;
     loop {
-        let answer =
-            uninstall::daemon_set_uid(&context.client, &context.namespace, &owner.daemon_set).await;
+        let answer = daemon_set::uid(&context.client, &context.namespace, &owner.daemon_set).await;
         match answer.map_err(|error| error.kind()) {
             Err(ErrorKind::NotFound) => return "its DaemonSet is gone",
             Err(ErrorKind::Unauthorized) => {

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
-use unmoor_core::engine::{Event, Reporter};
-use unmoor_core::model::Trigger;
+use unmoor_core::engine::Reporter;
+use unmoor_core::model::{Event, Trigger};
 use unmoor_core::trigger::kubelet_down::{Reading, Timer};
 use unmoor_core::trigger::{FaultState, FaultStates};
 

@@ -60,7 +60,7 @@ impl Run<'_> {
             taint(node, edit);
         })
         .await?;
-        if self.before.asks_where_pods_go && plan.released_pods().next().is_some() {
+        if self.before.asks_where_pods_go() && plan.released_pods().next().is_some() {
             self.yield_to_rivals().await?;
         }
         self.say(format!("{name} is closed to new pods; `unmoor restore {name}` reopens it"));

@@ -56,7 +56,7 @@ impl Run<'_> {
         engines: &[String],
     ) -> Result<Left, Interruption> {
         let node = self.node().await?;
-        let mut snapshot = snapshot::read_for(self.client, &node).await?;
+        let mut snapshot = snapshot::read(self.client, &node).await?;
         let planned = Plan::of(&snapshot, &self.planner.selection).volumes.into_iter();
         names.may_exist.extend(planned.filter_map(|volume| volume.attachment));
         let mut attachments = Vec::new();

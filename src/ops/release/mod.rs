@@ -144,7 +144,7 @@ pub(crate) async fn plan(
     let order = Order { node: node.into(), dry_run: true, overrides, ..Order::default() };
     let preflight = Preflight::read(client, &order, &SharedLists::resting(Duration::ZERO)).await?;
     let planner = preflight.planner(&preflight.data(&order));
-    let snapshot = snapshot::read_for(client, &preflight.node).await?;
+    let snapshot = snapshot::read(client, &preflight.node).await?;
     let policy = Policy::of(Trigger::Request);
     Ok(Plan::of(&snapshot, &planner.selection).staged(&snapshot, policy, &Observed::default()))
 }

@@ -28,8 +28,6 @@ pub struct Preflight {
     remembered: Reasons,
     /// The cluster's storage lists. Set only in a release for Cluster API's hook.
     unattended: Option<Arc<Storage>>,
-    /// Whether placement is checked. If not, the survey has nothing for `doctor` to judge.
-    pub asks_where_pods_go: bool,
 }
 
 /// How an operator's release departs from the plan of a shutdown.
@@ -54,15 +52,7 @@ impl Preflight {
         let found = data_pods(client, &node, &survey, &survey.servers, &surroundings);
         let (found, longhorn) = tokio::try_join!(found, lists.holdings(client, name))?;
         let remembered = noted_at_power_off(&node);
-        Ok(Self {
-            node,
-            survey,
-            longhorn,
-            found,
-            remembered,
-            unattended: None,
-            asks_where_pods_go: true,
-        })
+        Ok(Self { node, survey, longhorn, found, remembered, unattended: None })
     }
 
     /// Skips the placement checks: the machine goes whether or not its pods fit elsewhere.
@@ -90,15 +80,12 @@ impl Preflight {
         remembered
             .retain(|it, _| it.strip_prefix("volume/").is_none_or(|it| storage.volumes.exists(it)));
         remembered.extend(noted_at_power_off(&node));
-        Ok(Self {
-            node,
-            survey,
-            longhorn,
-            found,
-            remembered,
-            unattended: Some(storage),
-            asks_where_pods_go: false,
-        })
+        Ok(Self { node, survey, longhorn, found, remembered, unattended: Some(storage) })
+    }
+
+    /// Whether placement is checked. If not, the survey has nothing for `doctor` to judge.
+    pub fn asks_where_pods_go(&self) -> bool {
+        self.unattended.is_none()
     }
 
     pub fn surveyed(&self) -> Option<&SurveyedNode> {
@@ -111,7 +98,7 @@ impl Preflight {
     }
 
     pub fn findings(&self, data: &Data) -> Vec<Finding> {
-        if !self.asks_where_pods_go {
+        if !self.asks_where_pods_go() {
             return Vec::new();
         }
         let Order { mode, accept_local_data, .. } = *data.order;

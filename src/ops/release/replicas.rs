@@ -10,15 +10,6 @@ use crate::cluster::{ApiError, node, permitted};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
-pub fn noun(holding: &Holding) -> &'static str {
-    match holding.kind {
-        Kind::Replica => "replica",
-        Kind::Shard => "shard",
-        Kind::BackingImage => "copy",
-        Kind::Engine => "engine",
-    }
-}
-
 impl Run<'_> {
     /// Longhorn can only evict a whole node. Unless the node leaves for good, the request is
     /// withdrawn as soon as each volume has enough replicas elsewhere.
@@ -58,8 +49,11 @@ impl Run<'_> {
                 Some(percent) => format!("rebuilding elsewhere, {percent}%"),
                 None => "waiting for Longhorn".to_owned(),
             };
-            let kind =
-                if holding.kind == Kind::BackingImage { "backingimage" } else { noun(&holding) };
+            let kind = if holding.kind == Kind::BackingImage {
+                "backingimage"
+            } else {
+                holding.kind.into()
+            };
             let state = format!("{doing}; {elsewhere} of {wanted} healthy elsewhere");
             (format!("{kind}/{name}"), state)
         };

@@ -18,7 +18,7 @@ use super::data::Data;
 use super::pass::{Blockers, DrainRound, pod_key};
 use super::preflight::{Planner, Preflight};
 use super::reason::{Reason, Reasons, without_remedies};
-use super::{Mode, Order, Progress, replicas};
+use super::{Mode, Order, Progress};
 use crate::cluster::access::{self, Write};
 use crate::cluster::longhorn::Holdings;
 use crate::cluster::survey::shared::SharedLists;
@@ -128,7 +128,7 @@ impl Run<'_> {
         let moving: Vec<_> =
             longhorn.items.extract_if(.., |it| can_rebuild && self.data.must_move(it)).collect();
         for holding in &moving {
-            let (noun, name) = (replicas::noun(holding), &holding.name);
+            let (noun, name) = (holding.kind, &holding.name);
             self.say(format!("would have the Longhorn {noun} of {name} rebuilt elsewhere"));
         }
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use strum::VariantArray;
 use unmoor::config::KEYS;
+use unmoor_core::model::Event;
 
 use super::*;
 
@@ -76,7 +78,7 @@ fn the_distributions_are_documented() {
 
 #[test]
 fn the_metrics_are_documented_and_well_formed() {
-    let metrics = unmoor::telemetry::Metrics::new();
+    let metrics = unmoor::telemetry::Metrics::default();
     let record = r#"{"version":1,"trigger":"shutdown","by":"agent","outcome":"released",
         "startedAt":"2026-01-01T00:00:00Z","durationMs":2,"deadlineMs":3,
         "steps":[{"step":"close","atMs":1}]}"#;
@@ -127,15 +129,11 @@ fn each_permission_of_the_agent_has_its_reason() {
     assert_eq!(documented.collect::<BTreeSet<_>>(), granted);
 }
 
-fn assert_documented<E: strum::VariantArray + ToString>(header: &str) {
-    let rows = table("docs/monitoring.md", header);
-    let documented: BTreeSet<_> =
-        rows.iter().flat_map(|row| row[0].split(", ")).map(str::to_owned).collect();
-    assert_eq!(documented, E::VARIANTS.iter().map(E::to_string).collect());
-}
-
 #[test]
 fn the_events_are_documented() {
-    assert_documented::<unmoor_core::engine::Event>("| Reasons |");
-    assert_documented::<unmoor_core::fencing::ports::PowerEvent>("| The controller's reasons |");
+    let tables = ["| Reasons |", "| The controller's reasons |"];
+    let rows = tables.map(|header| table("docs/monitoring.md", header)).concat();
+    let documented: BTreeSet<_> =
+        rows.iter().flat_map(|row| row[0].split(", ")).map(str::to_owned).collect();
+    assert_eq!(documented, Event::VARIANTS.iter().map(Event::to_string).collect());
 }

@@ -9,7 +9,6 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use serde_json::json;
 use unmoor::brakes::Brakes;
-use unmoor::cluster::snapshot;
 use unmoor_core::model::{PodRules, Trigger};
 use unmoor_core::trigger::brakes::{Answer, Limits, Question};
 
@@ -17,7 +16,7 @@ use super::stage::{LEASES, Stage, ensure, run, skip};
 use super::wire::{preempted, with_outage};
 use crate::api::{NODES, PODS, name, text};
 use crate::objects::{self, With};
-use crate::support::eventually;
+use crate::support::{eventually, snapshot_of};
 
 const LIMITS: Limits = Limits { max_concurrent: 1, max_per_hour: 2, storm_limit: 3 };
 
@@ -48,7 +47,7 @@ impl Faulty {
         &mut self,
         unresponsive: Option<&str>,
     ) -> Result<BTreeMap<String, String>, String> {
-        let snapshot = &snapshot::read(&self.client, &self.name).await.unwrap();
+        let snapshot = &snapshot_of(&self.client, &self.name).await.unwrap();
         let (rules, unresponsive) = (PodRules::default(), unresponsive.map(Into::into));
         let question = Question { trigger: Trigger::ReadOnly, snapshot, rules, unresponsive };
         match self.brakes.ask(&question).await {

@@ -27,7 +27,7 @@ async fn release(node: &str, kubelet_runs: bool) -> Value {
     assert_released(&machine.release(agent.clone(), Trigger::Shutdown).await, 1);
     assert_eq!(machine.attachments().await, [Value::Null; 0]);
     let object = serde_json::from_value(stage.node(node).await).unwrap();
-    let left = snapshot::read_for(&agent, &object).await.unwrap();
+    let left = snapshot::read(&agent, &object).await.unwrap();
     assert_eq!(
         Plan::new(&left, Occasion::PowerOff, PodRules::default(), Holds::new())
             .released_pods()

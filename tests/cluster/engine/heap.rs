@@ -16,7 +16,9 @@ const RELEASES: usize = 40;
 const WARM_UP: usize = 10;
 const VOLUMES: usize = 2;
 /// Bytes a release.
-const LEAK: isize = 256;
+const LEAK: isize = 64;
+/// A connection's buffer. These come and go with the timing of the requests, and would drown a leak.
+const BUFFER: Layout = Layout::new::<[u8; 8192]>();
 
 thread_local! {
     /// What this thread has allocated and not freed. The agent runs on the test's thread.
@@ -25,16 +27,20 @@ thread_local! {
 
 struct Counting;
 
+fn counted(layout: Layout) -> isize {
+    if layout == BUFFER { 0 } else { layout.size().cast_signed() }
+}
+
 // SAFETY: it passes every call on to the system's allocator, and the count allocates nothing.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        IN_USE.set(IN_USE.get() + layout.size().cast_signed());
+        IN_USE.set(IN_USE.get() + counted(layout));
         // SAFETY: the caller's promises are passed on.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        IN_USE.set(IN_USE.get() - layout.size().cast_signed());
+        IN_USE.set(IN_USE.get() - counted(layout));
         // SAFETY: as above.
         unsafe { System.dealloc(block, layout) }
     }
@@ -43,12 +49,13 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// The median step. A leak adds to every step, whereas the heap also moves by 8 KiB now and then,
-/// up or down, as the timing of the connections has it.
-fn typical_growth(in_use: &[isize]) -> isize {
-    let mut steps: Vec<isize> = in_use.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    steps.sort_unstable();
-    steps[steps.len() / 2]
+/// Bytes a release, between the least of the first readings and the least of the last. A collection
+/// that doubles now and then shows here, though most steps are flat.
+fn growth(in_use: &[isize]) -> isize {
+    const READINGS: usize = 5;
+    let least = |readings: &[isize]| *readings.iter().min().unwrap();
+    let apart = in_use.len() - READINGS;
+    (least(&in_use[apart..]) - least(&in_use[..READINGS])) / apart.cast_signed()
 }
 
 #[test]
@@ -56,7 +63,7 @@ fn the_heap_does_not_grow_from_release_to_release() {
     run(async {
         let stage = Stage::shared().await;
         let agent = Agent::start(stage.add_agent("busy").await, "busy").await;
-        let (machine, metrics) = (Machine::boot(&stage, "busy", 0).await, Metrics::new());
+        let (machine, metrics) = (Machine::boot(&stage, "busy", 0).await, Metrics::default());
         let mut in_use = Vec::with_capacity(RELEASES);
         for release in 1..=RELEASES {
             for pod in 0..VOLUMES {
@@ -69,20 +76,23 @@ fn the_heap_does_not_grow_from_release_to_release() {
             machine.forget_pods();
             in_use.push(IN_USE.get());
         }
-        let growth = typical_growth(&in_use[WARM_UP..]);
+        let growth = growth(&in_use[WARM_UP..]);
+        eprintln!("HEAP {growth} {in_use:?}");
         assert!(growth < LEAK, "{growth} bytes a release: {in_use:?}");
     });
 }
 
 #[test]
-fn a_leak_is_told_from_buffers_that_come_and_go() {
-    // As measured in a run with no leak.
-    let measured = [
-        430211, 422051, 430262, 430280, 430575, 422271, 430612, 430531, 422347, 430533, 430574,
-        430561, 438811, 430536, 430611, 430568, 430611, 430568, 430579, 430534, 430617, 430497,
-        430586, 439046, 438984, 439096, 439014, 439064, 439013, 447256,
-    ];
-    assert!(typical_growth(&measured) < LEAK);
-    let leaking: Vec<isize> = (0..).zip(measured).map(|(n, bytes)| bytes + n * LEAK).collect();
-    assert!(typical_growth(&leaking) >= LEAK);
+fn a_growing_list_is_told_from_buffers_that_come_and_go() {
+    let growth_with = |release: &mut dyn FnMut(usize)| {
+        let mut in_use = Vec::with_capacity(RELEASES);
+        for number in 0..RELEASES {
+            release(number);
+            in_use.push(IN_USE.get());
+        }
+        growth(&in_use[WARM_UP..])
+    };
+    let (mut buffers, mut list) = (Vec::with_capacity(RELEASES), Vec::new());
+    assert!(growth_with(&mut |number| buffers.resize(number / 10, vec![0_u8; 8192])) < LEAK);
+    assert!(growth_with(&mut |number| list.push([number; 8])) >= LEAK);
 }

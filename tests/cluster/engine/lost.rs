@@ -8,7 +8,7 @@ use kube::Client;
 use nix::sys::stat::Mode;
 use serde_json::json;
 use unmoor::brakes::Brakes;
-use unmoor::cluster::{Credentials, node, snapshot};
+use unmoor::cluster::{Credentials, node};
 use unmoor_core::model::record::Outcome;
 use unmoor_core::model::{PodRules, Trigger};
 use unmoor_core::trigger::brakes::{Answer, Limits, Question};
@@ -18,7 +18,7 @@ use super::release::assert_released;
 use super::stage::{LEASES, Stage, ensure, run, skip};
 use super::wire::{Relay, with_outage};
 use crate::objects;
-use crate::support::eventually;
+use crate::support::{eventually, snapshot_of};
 
 #[test]
 fn api_failover() {
@@ -70,7 +70,7 @@ async fn permitted(stage: &Stage, client: &Client, name: &str) -> Brakes {
     stage.add_pod(name, name, json!({})).await;
     let limits = Limits { max_concurrent: 1, max_per_hour: 1, storm_limit: 3 };
     let mut brakes = Brakes::new(client.clone(), "unmoor", name, limits);
-    let (snapshot, rules) = (&snapshot::read(client, name).await.unwrap(), PodRules::default());
+    let (snapshot, rules) = (&snapshot_of(client, name).await.unwrap(), PodRules::default());
     let question = Question { trigger: Trigger::ReadOnly, snapshot, rules, unresponsive: None };
     brakes.ask(&question).await;
     skip(Duration::from_secs(6)).await;

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use unmoor::cluster::events::Events;
 use unmoor::cluster::live::Live;
 use unmoor_core::engine::ports::{Force, Stop, StopOrder, Stopped, Teardown};
-use unmoor_core::engine::{self, Event, Failure, Host, Order, Reporter};
-use unmoor_core::model::{PodRules, PodUid, Record, Role, Trigger, Volume, VolumeId};
+use unmoor_core::engine::{self, Failure, Host, Order, Reporter};
+use unmoor_core::model::{Event, PodRules, PodUid, Record, Role, Trigger, Volume, VolumeId};
 use unmoor_core::safety::{
     Backing, Evidence, Footprint, Holder, HostSnapshot, Kubelet, Processes, UsedVolume,
 };
@@ -295,7 +295,7 @@ impl Agent {
 
 impl Reporter for Agent {
     fn report(&self, event: Event, message: String) {
-        self.events.send(event, message);
+        self.events.send(event, &message);
     }
 
     fn blocked(&self, _: usize) {}

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use http::Method;
 use serde_json::{Value, json};
 use unmoor::cluster::live::Live;
-use unmoor::cluster::{node, snapshot};
+use unmoor::cluster::node;
 use unmoor_core::engine::Cluster;
 use unmoor_core::model::{Pod, Trigger};
 
@@ -15,11 +15,12 @@ use super::stage::{Stage, run};
 use super::wire::preempted;
 use crate::api::{NODES, PODS};
 use crate::objects;
+use crate::support::snapshot_of;
 
 const GRACE: NonZeroU32 = NonZeroU32::new(30).unwrap();
 
 async fn seen(stage: &Stage, node: &str, name: &str) -> Pod {
-    let snapshot = snapshot::read(&stage.api.0, node).await.unwrap();
+    let snapshot = snapshot_of(&stage.api.0, node).await.unwrap();
     snapshot.pods.into_iter().find(|pod| pod.name == name).unwrap()
 }
 

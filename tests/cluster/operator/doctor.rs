@@ -3,7 +3,6 @@
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use unmoor::cluster::longhorn::last_replicas;
-use unmoor::cluster::snapshot;
 use unmoor::cluster::survey::holds;
 use unmoor::cluster::survey::landing::nowhere_to_go;
 use unmoor_core::model::{PodRules, Trigger};
@@ -14,7 +13,7 @@ use super::world::World;
 use crate::api::text;
 use crate::binary::{Ran, spawn};
 use crate::objects::*;
-use crate::support::{install_chart, run};
+use crate::support::{install_chart, run, snapshot_of};
 
 /// Each finding as `severity check object`.
 pub async fn findings(world: &World, words: &str) -> Vec<String> {
@@ -274,7 +273,7 @@ async fn the_agent_gets_the_same_answer_with_its_own_access() {
     // Either may be the one that comes second.
     let lacks_a_slot = |why: &str| why.contains("1 with no free attach slot for disk.example.com");
     assert!(stranded.len() == 2 && stranded.iter().all(|it| lacks_a_slot(&it.1)), "{stranded:?}");
-    let snapshot = &snapshot::read(&agent, "a").await.unwrap();
+    let snapshot = &snapshot_of(&agent, "a").await.unwrap();
     let (trigger, rules) = (Trigger::ReadOnly, PodRules::default());
     let question = Question { trigger, snapshot, rules, unresponsive: None };
     let held = Vec::from_iter(holds::in_a_fault(&agent, &question).await.unwrap());

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use serde_json::{Value, json};
+use unmoor::cluster::node;
 use unmoor::cluster::survey::holds;
-use unmoor::cluster::{node, snapshot};
 use unmoor_core::model::{PodRules, Trigger};
 use unmoor_core::trigger::brakes::Question;
 use unmoor_lab_control::{Component, Options};
@@ -19,7 +19,7 @@ use unmoor_lab_control::{Component, Options};
 use self::case::{Case, NAMESPACES, SANDBOX};
 use crate::api::{Api, NODES, name, path, text};
 use crate::objects::{self, With};
-use crate::support::start;
+use crate::support::{snapshot_of, start};
 
 const CASES: u64 = 40;
 /// How many share the scheduler at a time. unmoor reads all of them for each.
@@ -97,7 +97,7 @@ async fn play(api: &Api, cases: &[Case], tally: &mut Tally) {
 
 /// By the pod's name, why a fault keeps it.
 async fn held(api: &Api, case: &Case) -> BTreeMap<String, String> {
-    let snapshot = &snapshot::read(&api.0, &case.faulty).await.unwrap();
+    let snapshot = &snapshot_of(&api.0, &case.faulty).await.unwrap();
     let (trigger, rules) = (Trigger::ReadOnly, PodRules::default());
     let question = Question { trigger, snapshot, rules, unresponsive: None };
     let holds = holds::in_a_fault(&api.0, &question).await.unwrap();

@@ -105,7 +105,7 @@ pub fn unmoor(release: bool) -> Result<Image> {
     } else {
         link_statically(&source(""), "unmoor")?
     };
-    image("unmoor", &built, &source("Dockerfile"), None)
+    image("unmoor", "unmoor", &built, &source("Dockerfile"), None)
 }
 
 /// unmoor and its chart as they were at `commit`, which the checkout's history must have.
@@ -120,7 +120,7 @@ pub fn earlier(commit: &str) -> Result<(Image, PathBuf)> {
         std::fs::rename(unfinished, &tree)?;
     }
     let built = outside(|| link_statically(&tree, "unmoor"))?;
-    let image = image("earlier/unmoor", &built, &tree.join("Dockerfile"), None)?;
+    let image = image("earlier/unmoor", "unmoor", &built, &tree.join("Dockerfile"), None)?;
     Ok((image, tree.join("daemonset/chart")))
 }
 
@@ -151,7 +151,7 @@ pub fn controller(unmoor: &Image) -> Result<Image> {
 /// The lab's own program: sandbox, CSI plugin and workload.
 pub fn guest() -> Result<Image> {
     let built = link_statically(&source(""), "unmoor-lab-guest")?;
-    image("lab", &built, &source("tests/lab/guest/Dockerfile"), Some("1"))
+    image("lab", "lab", &built, &source("tests/lab/guest/Dockerfile"), Some("1"))
 }
 
 fn link_statically(tree: &Path, package: &str) -> Result<PathBuf> {
@@ -168,10 +168,16 @@ fn target_dir() -> PathBuf {
     std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| source("target"), PathBuf::from)
 }
 
-pub fn image(name: &str, built: &Path, dockerfile: &Path, tag: Option<&str>) -> Result<Image> {
+/// `built` goes into the build context as `dist/PROGRAM`.
+pub fn image(
+    name: &str,
+    program: &str,
+    built: &Path,
+    dockerfile: &Path,
+    tag: Option<&str>,
+) -> Result<Image> {
     let version = format!("{}{}", fingerprint(built)?, fingerprint(dockerfile)?);
     let dir = target_dir().join("lab-images").join(name);
-    let program = name.rsplit('/').next().unwrap_or(name);
     let (binary, archive) = (dir.join("dist").join(program), dir.join(format!("{version}.tar")));
     let tag = tag.map_or(version, str::to_owned);
     if !archive.exists() {

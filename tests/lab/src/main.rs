@@ -68,7 +68,7 @@ enum Command {
         #[arg(long, default_value_t = 1)]
         seed: u32,
     },
-    /// Format, lints, every tier, and the scenario rbd-poweroff
+    /// Format, lints, every tier, and one scenario for each trigger
     Test,
     /// Run the hook's tests against Cluster API's manager and vSphere's driver
     Machines {
@@ -142,7 +142,8 @@ fn run(Cli { command, options }: Cli) -> Result<bool> {
         Command::Test => {
             check::run(options.kubernetes.as_deref())?;
             let lab = Lab::open(&options, Lifetime::ThisCommand)?;
-            return scenarios::run(&lab, &[scenarios::find("rbd-poweroff")?]);
+            let chosen = scenarios::ONE_FOR_EACH_TRIGGER.into_iter().map(scenarios::find);
+            return scenarios::run(&lab, &chosen.collect::<Result<Vec<_>>>()?);
         }
         Command::Machines { parts } => check::machines(&parts, options.kubernetes.as_deref())?,
         Command::Up => {

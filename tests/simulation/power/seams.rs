@@ -11,10 +11,10 @@ use tokio::time::{Instant, interval, sleep};
 use unmoor_core::engine::Failure;
 use unmoor_core::fencing::FenceTarget;
 use unmoor_core::fencing::heartbeats::{Heartbeats, SeenLease};
-use unmoor_core::fencing::ports::{Cluster, FenceAgent, PowerEvent, Reporter};
+use unmoor_core::fencing::ports::{Cluster, FenceAgent, Reporter};
 use unmoor_core::model::power::{DrillRequest, NodeView, Power, Stored};
 use unmoor_core::model::record::VolumeState;
-use unmoor_core::model::{Attachment, Pod, Record, Snapshot, VolumeId};
+use unmoor_core::model::{Attachment, Event, Pod, Record, Snapshot, VolumeId};
 use unmoor_core::safety::power::PoweredOff;
 use unmoor_core::safety::{PodReleased, Released};
 use unmoor_core::trigger::brakes::Answer;
@@ -499,7 +499,7 @@ impl Cluster for Site {
 }
 
 impl Reporter for Site {
-    fn report(&self, event: PowerEvent, message: String) {
+    fn report(&self, event: Event, message: String) {
         self.say(format!("{event}: {message}"));
     }
 

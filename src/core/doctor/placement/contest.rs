@@ -7,7 +7,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Obstacle;
-use super::neighbours::Pressure;
 
 /// Larger than the rounding error of any sum of shares.
 const MARGIN: f64 = 1e-9;
@@ -31,6 +30,16 @@ impl Shortage<'_> {
         };
         wanted.iter().rev().take_while(fits).count() + 1
     }
+}
+
+/// Rivals that would rule a node out by landing anywhere in its domain.
+pub(super) struct Pressure<'a> {
+    /// The rule at stake. Each pressure on a node has a different one.
+    pub obstacle: Obstacle<&'a str>,
+    pub domain: &'a str,
+    pub rivals: i64,
+    /// How many rivals the domain can take and still admit the pod.
+    pub spare: i64,
 }
 
 /// A node on which the pod fits if it comes first.

@@ -6,10 +6,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 use super::contest::{Contest, Opening, Shortage};
 use super::neighbours::Neighbours;
 use super::resources::HostPort;
-use super::{CandidateNode, Candidates, Obstacle, PodConstraints, Residents, Stranded};
+use super::{CandidateNode, Departure, Mover, Obstacle, PodConstraints, Stranded};
 use crate::model::Pod;
-
-pub type Mover<'a> = (&'a Pod, &'a PodConstraints);
 
 /// Why a pod may not run elsewhere.
 #[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
@@ -20,13 +18,6 @@ pub enum Hindrance {
     Contested(Stranded),
     #[display("it may have nowhere to go: {_0}")]
     Doubt(String),
-}
-
-#[derive(Clone, Copy)]
-pub struct Departure<'a> {
-    pub from: &'a str,
-    pub candidates: &'a Candidates,
-    pub residents: &'a Residents,
 }
 
 impl<'a> Departure<'a> {

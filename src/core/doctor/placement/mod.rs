@@ -21,13 +21,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::model::{Pod, VolumeId};
 
 pub use self::constraints::{PodConstraints, VolumeConstraints};
-pub use self::departure::{Departure, Hindrance, Mover};
+pub use self::departure::Hindrance;
 pub use self::node::{CandidateNode, Renewal, silent};
 pub use self::obstacle::{Obstacle, Stranded};
 pub use self::residents::Residents;
 
 /// The cluster's nodes, by name.
 pub type Candidates = BTreeMap<String, CandidateNode>;
+
+pub type Mover<'a> = (&'a Pod, &'a PodConstraints);
+
+/// The node that pods leave, and the cluster in which they must find room.
+#[derive(Clone, Copy)]
+pub struct Departure<'a> {
+    pub from: &'a str,
+    pub candidates: &'a Candidates,
+    pub residents: &'a Residents,
+}
 
 /// The pods that could not start elsewhere if all of these left `from`, however much room there was.
 pub fn stranded<'a>(

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::departure::{Departure, Mover};
+use super::contest::Pressure;
 use super::residents::{Resident, Stay};
 use super::terms::{Spread, Term};
-use super::{CandidateNode, Obstacle};
+use super::{CandidateNode, Departure, Mover, Obstacle};
 use crate::model::marks;
 
 /// Topology domains: a set of label values for each topology key.
@@ -19,16 +19,6 @@ pub(super) struct Neighbours<'a> {
     skews: Vec<Skew<'a>>,
     /// By topology key, how many rivals cannot share a domain with the pod.
     foes: BTreeMap<&'a str, i64>,
-}
-
-/// Rivals that would rule a node out by landing anywhere in its domain.
-pub(super) struct Pressure<'a> {
-    /// The rule at stake. Each pressure on a node has a different one.
-    pub obstacle: Obstacle<&'a str>,
-    pub domain: &'a str,
-    pub rivals: i64,
-    /// How many rivals the domain can take and still admit the pod.
-    pub spare: i64,
 }
 
 impl<'a> Neighbours<'a> {

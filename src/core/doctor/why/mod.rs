@@ -1,5 +1,6 @@
 //! What a pod's volumes are waiting for, for how long, and the safe remedy. Pure.
 
+mod attachments;
 mod holders;
 pub mod trace;
 mod volume;

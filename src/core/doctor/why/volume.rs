@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{Node, PersistentVolume};
 use kube_core::ResourceExt;
 
-use super::holders::{of_attacher, of_stale};
+use super::attachments::{of_attacher, of_stale};
 use super::trace::{Trace, claim_of, id_of};
 use super::{NEVER, Wait, wait};
 use crate::doctor::stale::{Stale, stuck};

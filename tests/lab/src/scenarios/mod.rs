@@ -33,6 +33,10 @@ pub use self::ways_down::enable_graceful_shutdown;
 use crate::lab::Lab;
 use crate::stage::Stage;
 
+/// A shutdown, a read-only root, a dead kubelet and an operator's request.
+pub const ONE_FOR_EACH_TRIGGER: [&str; 4] =
+    ["rbd-poweroff", "readonly-root", "kubelet-stopped", "reboot-tool"];
+
 pub struct Scenario {
     pub name: &'static str,
     pub about: &'static str,

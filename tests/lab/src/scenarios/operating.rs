@@ -142,7 +142,7 @@ fn kustomize(stage: &mut Stage) -> Result<()> {
     stage.one_volume()?;
     stage.lab.await_ready(stage.other)?;
     stage.uninstall()?;
-    stage.load_image()?;
+    stage.load_image(&stage.lab.unmoor)?;
     let dir = tempfile::tempdir()?;
     run(Command::new("cp").arg("-r").arg(paths::source("daemonset/manifests")).arg(dir.path()))?;
     let image = json!({"name": "localhost/unmoor", "newTag": stage.lab.unmoor.tag});

@@ -44,6 +44,10 @@ pub const KILL_AGENT: &str = "kill -KILL $(pgrep -f '^/unmoor agent')";
 fn bypass_logind(stage: &mut Stage) -> Result<()> {
     stage.four_volumes()?;
     stage.ready(&[])?;
+    go_down_through_the_guard(stage)
+}
+
+fn go_down_through_the_guard(stage: &mut Stage) -> Result<()> {
     stage.go_down(BYPASS_LOGIND)?;
     await_release(stage)?;
     stage.await_record(&[("by", "guard")]).map(drop)
@@ -258,9 +262,7 @@ fn upgrade_in_place(stage: &mut Stage) -> Result<()> {
 
     upgrade_at_rest(stage, &[])?;
     ensure!(node.sh(GUARDS_SIZE)? == new, "the guard still runs the last release");
-    stage.go_down(BYPASS_LOGIND)?;
-    await_release(stage)?;
-    stage.await_record(&[("by", "guard")]).map(drop)
+    go_down_through_the_guard(stage)
 }
 
 fn upgrade(stage: &mut Stage) -> Result<()> {

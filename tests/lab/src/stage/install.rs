@@ -26,14 +26,14 @@ impl Stage<'_> {
     }
 
     pub fn upgrade(&self, values: &[&str]) -> Result<()> {
-        self.load_image()?;
+        self.load_image(&self.lab.unmoor)?;
         self.apply_chart(&paths::source("daemonset/chart"), &self.lab.unmoor, values)
     }
 
     /// Installs unmoor as it was at `commit`, with that commit's chart.
     pub fn install_earlier(&self, commit: &str) -> Result<()> {
         let (image, chart) = artifacts::earlier(commit)?;
-        Worker::ALL.into_iter().try_for_each(|worker| load(&image, worker))?;
+        self.load_image(&image)?;
         self.apply_chart(&chart, &image, &["image.repository=localhost/earlier/unmoor"])?;
         self.await_rollout()
     }
@@ -69,8 +69,7 @@ impl Stage<'_> {
     }
 
     /// Stands in for a registry.
-    pub fn load_image(&self) -> Result<()> {
-        let image = &self.lab.unmoor;
+    pub fn load_image(&self, image: &Image) -> Result<()> {
         std::thread::scope(|scope| {
             let loading = Worker::ALL.map(|worker| scope.spawn(move || load(image, worker)));
             loading.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))

@@ -3,22 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
-use kube::api::{DeleteParams, ListParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 use unmoor_core::model::marks;
-use unmoor_core::trigger::brakes::slots::{REPORT, Slot};
 
-use super::node::cordon;
-use super::{ApiError, call, collect, node, optional};
+use crate::cluster::lease::slots::Leases;
+use crate::cluster::node::{self, cordon};
+use crate::cluster::{ApiError, daemon_set, for_each_name, optional};
 
 const POLL: Duration = Duration::from_secs(2);
-const AT_ONCE: usize = 16;
-const CONDITIONS: [&str; 2] = [marks::ARMED_CONDITION, marks::FILESYSTEM_CONDITION];
 const ANNOTATIONS: [&str; 10] = [
     marks::INVENTORY,
     marks::RECOUNT,
@@ -44,21 +38,19 @@ pub struct Uninstall<'a> {
 impl Uninstall<'_> {
     /// Returns the nodes that did not confirm. Their guards detect the uninstall later.
     pub async fn run(&self) -> Result<BTreeSet<String>, ApiError> {
-        let sets = Api::<DaemonSet>::namespaced(self.client.clone(), self.namespace);
         let name = format!("DaemonSet {}/{}", self.namespace, self.daemon_set);
         let mut silent = BTreeSet::new();
         if let Some(uid) =
-            optional(daemon_set_uid(self.client, self.namespace, self.daemon_set).await)?
+            optional(daemon_set::uid(self.client, self.namespace, self.daemon_set).await)?
         {
             silent = self.retire_nodes(&uid).await?;
             (self.progress)(&format!("deleting {name}"));
-            let params = DeleteParams::background();
-            optional(call(format!("delete {name}"), sets.delete(self.daemon_set, &params)).await)?;
+            daemon_set::delete(self.client, self.namespace, self.daemon_set).await?;
         } else {
             (self.progress)(&format!("there is no {name}"));
         }
         self.clear_nodes().await?;
-        self.delete_leases().await?;
+        Leases::new(self.client.clone(), self.namespace, String::new()).delete_all().await?;
         Ok(silent)
     }
 
@@ -68,7 +60,7 @@ impl Uninstall<'_> {
         (self.progress)(&format!("telling {} node(s) to remove the guard", all.len()));
         let order =
             async |name: String| node::annotate(self.client, &name, marks::RETIRE, Some(uid)).await;
-        each(all, order).await?;
+        for_each_name(all, order).await?;
 
         let has_status = |node: &Node| node.annotations().contains_key(marks::STATUS);
         let deadline = Instant::now() + self.wait;
@@ -83,9 +75,9 @@ impl Uninstall<'_> {
     async fn clear_nodes(&self) -> Result<(), ApiError> {
         let marked = self.nodes(is_marked).await?;
         (self.progress)(&format!("clearing unmoor's marks from {} node(s)", marked.len()));
-        each(marked, async |name| {
+        for_each_name(marked, async |name| {
             // An out-of-service taint stays: it may be all that keeps pods off a dead machine.
-            let node = clear_node(self.client, &name, |marks| {
+            let node = node::clear(self.client, &name, |marks| {
                 marks.reopen();
                 marks.unfence();
                 marks.annotations.retain(|key, _| !ANNOTATIONS.contains(&key.as_str()));
@@ -95,19 +87,6 @@ impl Uninstall<'_> {
                 cordon::lift(self.client, &name).await?;
             }
             Ok(())
-        })
-        .await
-    }
-
-    async fn delete_leases(&self) -> Result<(), ApiError> {
-        let leases = Api::<Lease>::namespaced(self.client.clone(), self.namespace);
-        let prefixes = [REPORT, Slot::Concurrent.prefix(), Slot::Hourly.prefix()];
-        let ours = |name: &String| prefixes.iter().any(|prefix| name.starts_with(prefix));
-        let keep = |lease: Lease| Some(lease.name_any()).filter(ours);
-        let names = collect(&leases, &ListParams::default(), "leases", keep).await?;
-        let params = DeleteParams::default();
-        each(names, async |name| {
-            call(format!("delete lease {name}"), leases.delete(&name, &params)).await
         })
         .await
     }
@@ -123,41 +102,9 @@ impl Uninstall<'_> {
     }
 }
 
-pub async fn daemon_set_uid(
-    client: &Client,
-    namespace: &str,
-    name: &str,
-) -> Result<String, ApiError> {
-    let sets = Api::<DaemonSet>::namespaced(client.clone(), namespace);
-    let set = call(format!("read DaemonSet {namespace}/{name}"), sets.get_metadata(name)).await?;
-    Ok(set.uid().unwrap_or_default())
-}
-
-/// Removes unmoor's conditions first, then its taints and annotations. An uninstall treats the node
-/// as done once the status annotation is gone.
-pub async fn clear_node(
-    client: &Client,
-    name: &str,
-    clear: impl Fn(&mut node::Marks),
-) -> Result<Node, ApiError> {
-    for kind in CONDITIONS {
-        node::remove_condition(client, name, kind).await?;
-    }
-    node::edit(client, name, |_, marks| clear(marks)).await
-}
-
 fn is_marked(node: &Node) -> bool {
     node::closed_for(node).is_some()
         || node::is_fenced(node)
         || ANNOTATIONS.iter().any(|key| node.annotations().contains_key(*key))
-        || CONDITIONS.iter().any(|kind| node::condition(node, kind).is_some())
-}
-
-/// Runs `act` on the names concurrently, ignoring objects that no longer exist.
-async fn each<T>(
-    names: impl IntoIterator<Item = String>,
-    act: impl AsyncFn(String) -> Result<T, ApiError>,
-) -> Result<(), ApiError> {
-    let acts = stream::iter(names).map(|name| async { optional(act(name).await).map(drop) });
-    acts.buffer_unordered(AT_ONCE).try_collect().await
+        || marks::CONDITIONS.iter().any(|kind| node::condition(node, kind).is_some())
 }

@@ -1,0 +1,42 @@
+//! The reasons of the Kubernetes events about a Node, from the agent, the guard or the controller.
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::VariantArray,
+)]
+pub enum Event {
+    ReleaseStarted,
+    NodeClosed,
+    PodsDeleted,
+    PodsStopped,
+    TookOver,
+    VolumeUnmounted,
+    VolumeBlocked,
+    DetachRequested,
+    VolumeDetached,
+    BudgetBreached,
+    DataAtRisk,
+    ReleaseFinished,
+    NodeReopened,
+    KubeletRestarted,
+    KubeletMisread,
+    FaultDetected,
+    FaultHeld,
+    FaultCleared,
+    MachineFoundOff,
+    MachinePoweredOff,
+    MachinePoweredOn,
+    MachineLeftOff,
+    DrillPassed,
+    DrillFailed,
+    MappingRefuted,
+}
+
+impl Event {
+    pub const fn is_warning(self) -> bool {
+        use Event::*;
+        let of_release = matches!(self, TookOver | VolumeBlocked | BudgetBreached | DataAtRisk);
+        let of_fault = matches!(self, FaultDetected | FaultHeld | KubeletMisread);
+        let of_power = matches!(self, MachineFoundOff | MachinePoweredOff | MachineLeftOff);
+        of_release || of_fault || of_power || matches!(self, DrillFailed | MappingRefuted)
+    }
+}
