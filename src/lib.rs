@@ -23,3 +23,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// A task of this thread that ends when its handle is dropped.
+type OwnedTask = tokio_util::task::AbortOnDropHandle<()>;
+
+fn spawn_owned(work: impl Future<Output = ()> + 'static) -> OwnedTask {
+    OwnedTask::new(tokio::task::spawn_local(work))
+}

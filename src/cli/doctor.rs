@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
-use unmoor_core::doctor::machines::HardPowerOff;
+use unmoor_core::doctor::machines::hard_power_off;
 use unmoor_core::doctor::suggestions::{Suggestion, suggestions};
 use unmoor_core::doctor::survey::Overrides;
-use unmoor_core::doctor::{self, Intent};
+use unmoor_core::doctor::{self, Finding, Intent};
 use unmoor_core::model::{Scope, Unmanaged};
 
 use super::controller::{Place, coverage_lines};
-use super::output::{Output, printable, warn_of};
-use super::{Verdict, with_cluster};
-use crate::cluster::{Target, capi, survey};
+use super::output::{printable, warn_of};
+use super::{Common, Verdict};
+use crate::cluster::{capi, survey};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -37,9 +37,7 @@ pub struct Args {
     #[command(flatten)]
     place: Place,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    target: Target,
+    common: Common,
 }
 
 #[derive(Clone, Copy, clap::Args)]
@@ -65,37 +63,38 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
         let cut = capi::cut_without_hook(client, &survey.machines).await?;
         anyhow::Ok((survey, args.place.coverage(client).await, cut))
     };
-    let (survey, published, cut) = with_cluster(&args.target, None, read)?;
+    let (survey, published, cut) = args.common.with_cluster(None, read)?;
     let power: Option<BTreeMap<_, _>> =
         published.map(|it| survey.uids.iter().map(|(name, uid)| (&**name, it.of(uid))).collect());
     warn_of(&survey.unreadable_marks);
     let intent = Intent { permanent: args.permanent, accept_local_data: false };
-    let findings = doctor::examine(&survey, intent, Timestamp::now());
+    let mut findings = doctor::examine(&survey, intent, Timestamp::now());
+    findings.extend(cut.iter().map(hard_power_off));
     let suggestions = suggestions(&survey);
-    let cut = Vec::from_iter(cut.iter().map(HardPowerOff::of));
-    let is_healthy = findings.is_empty() && cut.is_empty();
+    let is_healthy = findings.is_empty();
     let text = || {
-        let found = findings.iter().map(|it| render(&it.headline(), &it.remedy));
-        let found = found.chain(cut.iter().map(|it| render(&it.headline(), &it.remedy)));
-        let found: String = if is_healthy { "No findings.\n".into() } else { found.collect() };
+        let found = if is_healthy {
+            "No findings.\n".into()
+        } else {
+            String::from_iter(findings.iter().map(render))
+        };
         let power = coverage_lines(power.iter().flatten().map(|(name, it)| (*name, it)));
         let power = power.iter().map(|line| format!("note: {}\n", printable(line)));
         found + &String::from_iter(suggestions.iter().map(suggest).chain(power))
     };
-    let all = findings.iter().map(|it| json!(it)).chain(cut.iter().map(|it| json!(it)));
-    let mut json = json!({"findings": Vec::from_iter(all)});
+    let mut json = json!({"findings": findings});
     if !suggestions.is_empty() {
         json["suggestions"] = json!(suggestions);
     }
     if let Some(power) = &power {
         json["power"] = json!(power);
     }
-    args.output.print(&json, text)?;
+    args.common.output.print(&json, text)?;
     Ok(if is_healthy { Verdict::Fine } else { Verdict::FellShort })
 }
 
-fn render(headline: &str, remedy: &str) -> String {
-    format!("{}\n  remedy: {}\n", printable(headline), printable(remedy))
+fn render(finding: &Finding) -> String {
+    format!("{}\n  remedy: {}\n", printable(&finding.headline()), printable(&finding.remedy))
 }
 
 fn suggest(Suggestion { objects, message, change, .. }: &Suggestion) -> String {

@@ -5,10 +5,9 @@ use std::time::Duration;
 use unmoor_core::doctor::Check;
 
 use super::controller::Place;
-use super::output::{Output, printable};
+use super::output::printable;
 use super::release::ProgressLines;
-use super::{Verdict, with_cluster};
-use crate::cluster::Target;
+use super::{Common, Verdict};
 use crate::controller::unique_word;
 use crate::ops::drill::drill;
 use crate::ops::release::{Mode, Order};
@@ -37,21 +36,19 @@ pub struct Args {
     #[command(flatten)]
     place: Place,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    target: Target,
+    common: Common,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let Args { node, timeout, ignore, accept_local_data, place, output, target } = args;
+    let Args { node, timeout, ignore, accept_local_data, place, common } = args;
     let mode = Mode::UntilReboot;
     let order = Order { node, mode, timeout, accept_local_data, ignore, ..Order::default() };
-    let report = with_cluster(&target, None, async |client| {
+    let report = common.with_cluster(None, async |client| {
         let (namespace, mut progress) = (&place.controller_namespace, ProgressLines::new());
         let drill = drill(client, namespace, &order, unique_word(), &mut progress);
         super::release::lifting_cordon_at_a_signal(client, &order, drill).await
     })?;
-    output.print(&report, || {
+    common.output.print(&report, || {
         let verdict = match &report.reason {
             None => format!("{} has passed its drill.", report.node),
             Some(why) => format!("{} has not passed its drill: {why}", report.node),

@@ -26,6 +26,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use kube::Client;
 use tokio::time::Instant;
 
+use self::output::Output;
 use crate::cluster::{Target, with_retries};
 
 const EXAMPLES: &str = "\
@@ -147,16 +148,27 @@ pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Res
     result
 }
 
-/// Runs an operator's command against its cluster. No request is repeated after `deadline`.
-fn with_cluster<T, E>(
-    target: &Target,
-    deadline: Option<Instant>,
-    work: impl AsyncFnOnce(&Client) -> Result<T, E>,
-) -> anyhow::Result<T>
-where
-    anyhow::Error: From<E>,
-{
-    block_on(async { Ok(with_retries(target.connect().await?, deadline, work).await?) })
+/// The flags of every operator's command.
+#[derive(clap::Args)]
+struct Common {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Common {
+    /// Runs `work` against the cluster. No request is repeated after `deadline`.
+    fn with_cluster<T, E>(
+        &self,
+        deadline: Option<Instant>,
+        work: impl AsyncFnOnce(&Client) -> Result<T, E>,
+    ) -> anyhow::Result<T>
+    where
+        anyhow::Error: From<E>,
+    {
+        block_on(async { Ok(with_retries(self.target.connect().await?, deadline, work).await?) })
+    }
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<Verdict> {

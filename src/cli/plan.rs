@@ -13,10 +13,10 @@ use unmoor_core::plan::{
 use unmoor_core::trigger::brakes::Question;
 
 use super::doctor::RuleArgs;
-use super::output::{Output, table, warn_of};
-use super::{Verdict, with_cluster};
+use super::output::{table, warn_of};
+use super::{Common, Verdict};
 use crate::cluster::survey::{holds, landing};
-use crate::cluster::{ApiError, Target, longhorn, node, snapshot};
+use crate::cluster::{ApiError, longhorn, node, snapshot};
 use crate::ops::release;
 
 const EXAMPLES: &str = "\
@@ -41,9 +41,7 @@ pub struct Args {
     #[command(flatten)]
     rules: RuleArgs,
     #[command(flatten)]
-    target: Target,
-    #[command(flatten)]
-    output: Output,
+    common: Common,
 }
 
 /// The pods and volumes that go at the same time.
@@ -64,17 +62,17 @@ struct Shown {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let Args { node, trigger, power_off, rules, target, output } = args;
+    let Args { node, trigger, power_off, rules, common } = args;
     anyhow::ensure!(
         !power_off || trigger == Trigger::Shutdown,
         "--power-off is a kind of shutdown; leave it out, or leave out --trigger {trigger}"
     );
     let policy = Policy::of(trigger).for_reboot(!power_off);
     let read = async |client: &Client| read(client, &node, trigger, policy, rules.into()).await;
-    let staged = with_cluster(&target, None, read)?;
+    let staged = common.with_cluster(None, read)?;
     let reboot = policy.occasion == Occasion::Reboot;
     let shown = Shown { stages: stages(&staged, policy), trigger, reboot, plan: staged.plan };
-    output.print(&shown, || text(&shown))?;
+    common.output.print(&shown, || text(&shown))?;
     Ok(Verdict::Fine)
 }
 

@@ -10,9 +10,8 @@ use tokio::time::Instant;
 use unmoor_core::doctor::Check;
 
 use super::doctor::RuleArgs;
-use super::output::{Output, printable, progress};
-use super::{Verdict, with_cluster};
-use crate::cluster::Target;
+use super::output::{printable, progress};
+use super::{Common, Verdict};
 use crate::cluster::node::cordon;
 use crate::host::system::{SIGINT, SIGTERM, Signals};
 use crate::ops::release::{
@@ -72,9 +71,7 @@ pub struct Args {
     #[command(flatten)]
     rules: RuleArgs,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    target: Target,
+    common: Common,
 }
 
 fn accepted(text: &str) -> anyhow::Result<String> {
@@ -125,12 +122,12 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
         own_pod: OwnPod::find(),
     };
     let started = Instant::now();
-    let report = with_cluster(&args.target, started.checked_add(timeout), async |client| {
+    let report = args.common.with_cluster(started.checked_add(timeout), async |client| {
         let mut progress = ProgressLines::new();
-        let release = release::release(client, &order, &mut progress);
+        let release = release::release(client, &order, None, &mut progress);
         lifting_cordon_at_a_signal(client, &order, release).await
     })?;
-    args.output.print(&report, || render(&report, mode))?;
+    args.common.output.print(&report, || render(&report, mode))?;
     Ok(if report.outcome == Outcome::Safe { Verdict::Fine } else { Verdict::FellShort })
 }
 

@@ -1,8 +1,7 @@
 //! `unmoor restore`: undo a release.
 
-use super::output::{Output, printable};
-use super::{Verdict, with_cluster};
-use crate::cluster::Target;
+use super::output::printable;
+use super::{Common, Verdict};
 use crate::ops::restore::restore;
 
 const EXAMPLES: &str = "\
@@ -16,14 +15,12 @@ pub struct Args {
     /// The node to reopen
     node: String,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    target: Target,
+    common: Common,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let restored = with_cluster(&args.target, None, async |it| restore(it, &args.node).await)?;
-    args.output.print(&restored, || {
+    let restored = args.common.with_cluster(None, async |it| restore(it, &args.node).await)?;
+    args.common.output.print(&restored, || {
         let lines = restored.undone.iter().chain(&restored.remaining);
         let text: String =
             lines.map(|line| format!("{}: {}\n", args.node, printable(line))).collect();

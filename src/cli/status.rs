@@ -13,9 +13,9 @@ use unmoor_core::model::record::{Runner, VolumeState};
 use unmoor_core::model::{Record, Role};
 
 use super::controller::Place;
-use super::output::{Output, printable, table, warn_of};
-use super::{Verdict, with_cluster};
-use crate::cluster::{ApiError, Target, Undecodable, attachment, node};
+use super::output::{printable, table, warn_of};
+use super::{Common, Verdict};
+use crate::cluster::{ApiError, Undecodable, attachment, node};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,9 +34,7 @@ pub struct Args {
     #[command(flatten)]
     place: Place,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    target: Target,
+    common: Common,
 }
 
 #[derive(Default, Serialize)]
@@ -71,8 +69,8 @@ struct Row {
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
     let only = args.node.as_deref();
     let rows =
-        with_cluster(&args.target, None, async |client| read(client, only, &args.place).await)?;
-    args.output.print(&json!({"nodes": rows}), || {
+        args.common.with_cluster(None, async |client| read(client, only, &args.place).await)?;
+    args.common.output.print(&json!({"nodes": rows}), || {
         let mut header = vec!["NODE", "READY", "ARMED", "BY", "DELAY", "VOLUMES", "CLOSED"];
         header.extend(rows.iter().any(|row| row.power.is_some()).then_some("POWER"));
         header.push("LAST RELEASE");

@@ -10,8 +10,8 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::output::{Output, progress, table};
-use super::{Verdict, with_cluster};
-use crate::cluster::{ApiError, Target};
+use super::{Common, Verdict};
+use crate::cluster::ApiError;
 use crate::host::system::{SIGINT, SIGTERM, Signals};
 use crate::ops::sweep::{Action, Entry, State, Sweeper};
 
@@ -51,9 +51,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = interval)]
     interval: Duration,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    target: Target,
+    common: Common,
 }
 
 fn interval(text: &str) -> anyhow::Result<Duration> {
@@ -63,10 +61,10 @@ fn interval(text: &str) -> anyhow::Result<Duration> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    with_cluster(&args.target, None, async |client| {
+    args.common.with_cluster(None, async |client| {
         let grace = args.grace.unwrap_or(if args.watch { WATCH_GRACE } else { GRACE });
-        let mut sweeper = Sweeper::new(client.clone(), grace, args.strip_finalizers.clone())
-            .looking_every(args.interval);
+        let mut sweeper =
+            Sweeper::new(client.clone(), grace, args.interval, args.strip_finalizers.clone());
         if !args.watch {
             return once(&args, &mut sweeper, grace).await;
         }
@@ -89,7 +87,7 @@ async fn once(args: &Args, sweeper: &mut Sweeper, grace: Duration) -> anyhow::Re
             progress("Nothing was changed. --apply takes these actions.");
         }
     }
-    print(args.output, &entries)?;
+    print(args.common.output, &entries)?;
     let settled = entries.iter().all(|entry| entry.state.is_settled());
     Ok(if settled { Verdict::Fine } else { Verdict::FellShort })
 }
@@ -133,7 +131,7 @@ async fn watch(args: &Args, sweeper: &mut Sweeper, grace: Duration) -> anyhow::R
         let seen: BTreeSet<_> =
             entries.iter().map(|e| (e.name.clone(), e.reason.clone())).collect();
         if printed.as_ref() != Some(&seen) {
-            print(args.output, &entries)?;
+            print(args.common.output, &entries)?;
             printed = Some(seen);
         }
         for entry in entries.iter_mut().filter(|_| args.apply) {

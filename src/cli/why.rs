@@ -3,9 +3,8 @@
 use serde_json::json;
 use unmoor_core::doctor::why::Wait;
 
-use super::output::{Output, printable};
-use super::{Verdict, with_cluster};
-use crate::cluster::Target;
+use super::output::printable;
+use super::{Common, Verdict};
 use crate::cluster::survey::trace::{self, Asked};
 
 const EXAMPLES: &str = "\
@@ -30,9 +29,7 @@ pub struct Args {
     #[arg(short = 'A', long, conflicts_with_all = ["object", "namespace"])]
     all_namespaces: bool,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    target: Target,
+    common: Common,
 }
 
 fn name(text: &str) -> anyhow::Result<String> {
@@ -54,7 +51,7 @@ fn asked(text: &str) -> anyhow::Result<Asked> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let (object, all_is_well, waits) = with_cluster(&args.target, None, async |client| {
+    let (object, all_is_well, waits) = args.common.with_cluster(None, async |client| {
         let namespace = args.namespace.as_deref().unwrap_or(client.default_namespace());
         if let Some(asked) = &args.object {
             let trace = trace::read(client, namespace, asked).await?;
@@ -73,7 +70,7 @@ pub fn run(args: Args) -> anyhow::Result<Verdict> {
         Ok((None, format!("No pod{place} is waiting for a volume."), waits))
     })?;
     let names_pods = !object.as_ref().is_some_and(|it| it.starts_with("pod/"));
-    args.output.print(&json!({"object": object, "waits": waits}), || match &waits[..] {
+    args.common.output.print(&json!({"object": object, "waits": waits}), || match &waits[..] {
         [] => all_is_well,
         waits => waits
             .iter()

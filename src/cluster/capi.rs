@@ -11,10 +11,12 @@ use kube::api::{
 };
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
+use unmoor_core::model::cut;
 use unmoor_core::objects::capi::{DRAIN_HOOK, GROUP, HOOK, Key, Machine, Reference};
 
 use super::watch::{Change, follow};
-use super::{ApiError, ErrorKind, again_on_conflict, call, collect, optional, permitted, read};
+use super::{ApiError, again_on_conflict, call, collect, optional, permitted, read};
+use crate::cluster::client::list::is_served;
 
 const VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 const MAX_MESSAGE_BYTES: usize = 1024;
@@ -30,12 +32,9 @@ impl Management {
     /// Finds the newest served API version that unmoor knows. None if there is no such version.
     pub async fn find(client: &Client) -> Result<Option<Self>, ApiError> {
         for version in VERSIONS {
-            let group = format!("{GROUP}/{version}");
-            let served = optional(
-                call("look for Cluster API", client.list_api_group_resources(&group)).await,
-            )?;
-            if served.is_some_and(|it| it.resources.iter().any(|it| it.kind == "Machine")) {
-                return Ok(Some(Self { client: client.clone(), version }));
+            let found = Self { client: client.clone(), version };
+            if is_served(client, &found.resource("Machine"), "Cluster API").await? {
+                return Ok(Some(found));
             }
         }
         Ok(None)
@@ -114,7 +113,7 @@ impl Management {
             involved_object: object.object_ref(&self.resource(kind)),
             type_: Some(if is_warning { "Warning" } else { "Normal" }.into()),
             reason: Some(reason.into()),
-            message: Some(message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].into()),
+            message: Some(cut(message, MAX_MESSAGE_BYTES).into()),
             first_timestamp: now.clone(),
             last_timestamp: now,
             count: Some(1),
@@ -179,9 +178,7 @@ async fn discover(
     let doing = format!("look for {kind}.{group}");
     let served = call(&doing, kube::discovery::group(client, group)).await?;
     let found = served.resources_by_stability().into_iter().find(|(it, _)| it.kind == *kind);
-    found
-        .map(|(it, _)| it)
-        .ok_or_else(|| ApiError::because(ErrorKind::Other, doing, "it is not served"))
+    found.map(|(it, _)| it).ok_or_else(|| ApiError::other(doing, "it is not served"))
 }
 
 /// Removes unmoor's hooks from every Machine, paused or not, and returns those that had one.

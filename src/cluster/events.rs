@@ -14,8 +14,8 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::timeout;
-use unmoor_core::model::Event;
 use unmoor_core::model::record::Runner;
+use unmoor_core::model::{Event, cut};
 
 use super::{ApiError, call};
 
@@ -150,10 +150,6 @@ impl EventQueue {
             ..core::Event::default()
         }
     }
-}
-
-fn cut(text: &str, bytes: usize) -> &str {
-    &text[..text.floor_char_boundary(bytes)]
 }
 
 #[cfg(test)]

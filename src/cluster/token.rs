@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::PostParams;
 use kube::{Api, Client};
 
-use super::{ApiError, ErrorKind, call};
+use super::{ApiError, call};
 
 const FIRST_MINOR_VERSION: u32 = 31;
 
@@ -65,7 +65,7 @@ pub async fn for_node(
     };
     let answer = answer.ok_or(TokenError::Unsupported)?;
     let value = answer.status.map(|status| status.token).filter(|token| !token.is_empty());
-    let value = value.ok_or_else(|| ApiError::because(ErrorKind::Other, doing, "none was sent"))?;
+    let value = value.ok_or_else(|| ApiError::other(doing, "none was sent"))?;
     let granted = answer.spec.expiration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
     Ok(Token { value, lifetime: granted.map_or(lifetime, Duration::from_secs) })
 }

@@ -1,6 +1,6 @@
 //! Watches every object of a kind.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use super::client::decode::Lenient;
 use super::client::list::Object;
 use super::config_map::state;
 use super::lease::heartbeat;
-use crate::cluster::{ApiError, ErrorKind, all};
+use crate::cluster::{ApiError, all};
 
 const RETRY: Backoff = Backoff::millis(1000, 15_000);
 const SETTLED: Duration = Duration::from_secs(60);
@@ -46,6 +46,10 @@ impl<K: Ord, V> Mirror<K, V> {
     /// Whether an object that is missing here is missing in the cluster too.
     pub fn is_whole(&self) -> bool {
         self.is_whole.get()
+    }
+
+    pub fn get(&self, key: &K) -> Option<Ref<'_, V>> {
+        Ref::filter_map(self.objects.borrow(), |objects| objects.get(key)).ok()
     }
 
     pub fn apply<O>(&self, change: &Change<O>, key: impl Fn(&O) -> K, value: impl Fn(&O) -> V) {
@@ -105,8 +109,8 @@ pub(in crate::cluster) async fn follow<K: Object + Send + 'static>(
                     | watcher::Error::WatchStartFailed(error)
                     | watcher::Error::WatchFailed(error),
                 )) => break ApiError::new(&doing, &error),
-                Some(Err(error)) => break ApiError::because(ErrorKind::Other, &doing, error),
-                None => break ApiError::because(ErrorKind::Other, &doing, "it has ended"),
+                Some(Err(error)) => break ApiError::other(&doing, error),
+                None => break ApiError::other(&doing, "it has ended"),
             });
         };
         tell(Change::Restart(Some(error)));

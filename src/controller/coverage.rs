@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
+use unmoor_core::model::cut;
 use unmoor_core::model::marks::{EXCLUDE, FORMAT};
 use unmoor_core::model::power::{Coverage, Stored};
 use unmoor_core::safety::power::trust;
@@ -59,8 +60,12 @@ fn survey(fleet: &Fleet) -> Coverage {
             Some(why) => {
                 failing += usize::from(fleet.mapping(member).is_ok() && !member.is_excluded);
                 let has_room = coverage.uncovered.len() < MAX_TEXTS
-                    || coverage.uncovered.contains_key(cut(&why));
-                let why = if has_room { cut(&why) } else { "the controller's log says why" };
+                    || coverage.uncovered.contains_key(cut(&why, MAX_TEXT_BYTES));
+                let why = if has_room {
+                    cut(&why, MAX_TEXT_BYTES)
+                } else {
+                    "the controller's log says why"
+                };
                 if fleet.mapping(member).is_err()
                     || member.is_excluded
                     || fleet.replica.config.rules.dry_run
@@ -75,7 +80,7 @@ fn survey(fleet: &Fleet) -> Coverage {
         let activity = noted.activity.as_ref().map(|(text, is_held)| (&**text, *is_held));
         let activity = in_storm.or(activity);
         if let Some((text, _)) = activity.filter(|_| coverage.activity.len() < MAX_TEXTS) {
-            coverage.activity.insert(uid, cut(text).to_owned());
+            coverage.activity.insert(uid, cut(text, MAX_TEXT_BYTES).to_owned());
         }
         let state = stored.as_ref().map(|it| &it.state);
         silent += usize::from(is_silent);
@@ -128,8 +133,4 @@ fn why_not(
         return None;
     };
     Some(why.to_owned())
-}
-
-fn cut(text: &str) -> &str {
-    &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
 }

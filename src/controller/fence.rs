@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 use unmoor_core::engine::Failure;
+use unmoor_core::model::cut;
 use unmoor_core::model::power::{Mapping, Power};
 
 use crate::config::machines::{is_credential, is_user_name, option_name};
@@ -140,7 +141,7 @@ impl Call<'_> {
             Some(line) if self.credentials.may_show_in(line) => {
                 "a line that may quote a credential"
             }
-            Some(line) => &line[..line.floor_char_boundary(MAX_MESSAGE_BYTES)],
+            Some(line) => cut(line, MAX_MESSAGE_BYTES),
             None => "nothing",
         };
         // Mask the addresses of Python objects, which also differ from call to call.

@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
-use tokio_util::task::AbortOnDropHandle;
 use unmoor_core::model::backoff::Backoff;
 use unmoor_core::model::power::Stored;
 
 use super::coverage;
 use super::fleet::{Fleet, Member, TICK};
 use super::node_client::NodeClient;
+use crate::{OwnedTask, spawn_owned};
 
 const CHECKS_AT_ONCE: usize = 16;
 const CHECK_EVERY: Duration = Duration::from_hours(6);
@@ -32,7 +31,7 @@ impl Fleet {
 
     /// Runs a task for each silent or busy node. The tasks are aborted when leadership is lost.
     async fn attend_nodes(self: &Rc<Self>) -> ! {
-        let mut tasks: BTreeMap<(String, String), AbortOnDropHandle<()>> = BTreeMap::new();
+        let mut tasks: BTreeMap<(String, String), OwnedTask> = BTreeMap::new();
         loop {
             sleep(TICK).await;
             if !self.is_synced() {
@@ -46,11 +45,8 @@ impl Fleet {
                 self.is_busy(it) || (is_anyone_heard && self.is_silent(name, it))
             };
             for (name, member) in members.iter().filter(needs_reconciling) {
-                tasks.entry((name.clone(), member.uid.clone())).or_insert_with(|| {
-                    AbortOnDropHandle::new(spawn_local(
-                        NodeClient::new(self, name, member).attend(),
-                    ))
-                });
+                let attend = || spawn_owned(NodeClient::new(self, name, member).attend());
+                tasks.entry((name.clone(), member.uid.clone())).or_insert_with(attend);
             }
         }
     }
@@ -61,35 +57,26 @@ impl Fleet {
 
     fn is_busy(&self, member: &Member) -> bool {
         let is_busy = |stored: &Stored| stored.state.is_busy() || stored.open_request().is_some();
-        self.states
-            .objects
-            .borrow()
-            .get(&member.uid)
-            .is_some_and(|it| it.as_ref().is_ok_and(is_busy))
+        self.states.get(&member.uid).is_some_and(|it| it.as_ref().is_ok_and(is_busy))
     }
 
     /// Checks the healthy nodes' mappings. One check starts per tick, the most overdue first.
     async fn check_mappings(self: &Rc<Self>) -> ! {
-        let mut checks: BTreeMap<String, AbortOnDropHandle<()>> = BTreeMap::new();
+        let mut checks: BTreeMap<String, OwnedTask> = BTreeMap::new();
         loop {
             sleep(TICK).await;
             checks.retain(|_, check| !check.is_finished());
             if checks.len() < CHECKS_AT_ONCE
                 && let Some(node_client) = self.next_to_check(|uid| checks.contains_key(uid))
             {
-                let uid = node_client.uid.clone();
-                checks.insert(
-                    uid,
-                    AbortOnDropHandle::new(spawn_local(self.clone().check(node_client))),
-                );
+                checks.insert(node_client.uid.clone(), spawn_owned(Self::check(node_client)));
             }
         }
     }
 
-    async fn check(self: Rc<Self>, node_client: NodeClient) {
+    async fn check(node_client: NodeClient) {
         let failed = node_client.check().await.is_err();
-        let mut notes = self.notes.borrow_mut();
-        let notes = notes.entry(node_client.uid.clone()).or_default();
+        let mut notes = node_client.notes();
         notes.failed_checks = if failed { notes.failed_checks.saturating_add(1) } else { 0 };
         let pause = if failed { CHECK_AGAIN.after(notes.failed_checks) } else { CHECK_EVERY };
         notes.next_check = Some(Instant::now() + pause);

@@ -1,6 +1,6 @@
 //! The power ports for one node, implemented on the real API server and the real fence agent.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use unmoor_core::safety::{PodReleased, Released};
 use unmoor_core::trigger::brakes::{Answer, Limits, Question};
 
 use super::fence::{Call, Credentials};
-use super::fleet::{Fleet, Member};
+use super::fleet::{Fleet, Member, Notes};
 use crate::brakes::Brakes;
 use crate::cluster::config_map::state::StateStore;
 use crate::cluster::events::Events;
@@ -76,7 +76,7 @@ impl NodeClient {
 
     pub async fn attend(self) {
         self.target().attend().await;
-        self.fleet.notes.borrow_mut().entry(self.uid.clone()).or_default().activity = None;
+        self.notes().activity = None;
         self.brakes.lock().await.withdraw().await;
         let forget = |node: &Node, edit: &mut node::Marks| {
             if node.uid().as_ref() == Some(&self.uid) {
@@ -89,8 +89,12 @@ impl NodeClient {
     pub async fn check(&self) -> Result<(), Failure> {
         let checked = self.target().check().await;
         let outcome = checked.clone().map_err(|Failure(why)| why);
-        self.fleet.notes.borrow_mut().entry(self.uid.clone()).or_default().call = Some(outcome);
+        self.notes().call = Some(outcome);
         checked
+    }
+
+    pub fn notes(&self) -> RefMut<'_, Notes> {
+        RefMut::map(self.fleet.notes.borrow_mut(), |all| all.entry(self.uid.clone()).or_default())
     }
 
     fn client(&self) -> &Client {
@@ -141,8 +145,7 @@ impl NodeClient {
         let result = called.await;
         self.fleet.replica.metrics.count_call(action, result.is_ok());
         let outcome = result.as_ref().map(drop).map_err(ToString::to_string);
-        let mut notes = self.fleet.notes.borrow_mut();
-        let before = notes.entry(self.uid.clone()).or_default().call.replace(outcome.clone());
+        let before = self.notes().call.replace(outcome.clone());
         if let Some(why) = outcome.as_ref().err().filter(|_| before.as_ref() != Some(&outcome)) {
             warn!(node = self.name, "{why}");
         }
@@ -152,12 +155,7 @@ impl NodeClient {
 
 impl FenceAgent for NodeClient {
     async fn status(&self) -> Result<Power, Failure> {
-        let has_failed = self
-            .fleet
-            .notes
-            .borrow()
-            .get(&self.uid)
-            .is_some_and(|it| matches!(it.call, Some(Err(_))));
+        let has_failed = matches!(self.notes().call, Some(Err(_)));
         self.fleet
             .readings
             .run(has_failed, self.call("status", async |call| call.status().await))
@@ -328,11 +326,7 @@ impl Reporter for NodeClient {
         if matches!(event, DrillPassed | DrillFailed) {
             self.drill_reservation.take();
         }
-        if event.is_warning() {
-            warn!(node = self.name, %event, "{message}");
-        } else {
-            info!(node = self.name, %event, "{message}");
-        }
+        event.log(Some(&self.name), &message);
         if event.is_warning() || matches!(event, MachinePoweredOn | DrillPassed) {
             self.webhook.send_event(&event.to_string(), &message);
         }
@@ -340,8 +334,8 @@ impl Reporter for NodeClient {
     }
 
     fn show(&self, activity: &str, is_held: bool) {
-        let (mut notes, now) = (self.fleet.notes.borrow_mut(), (activity.to_owned(), is_held));
-        if notes.entry(self.uid.clone()).or_default().activity.replace(now.clone()) != Some(now) {
+        let now = (activity.to_owned(), is_held);
+        if self.notes().activity.replace(now.clone()) != Some(now) {
             info!(node = self.name, "{activity}");
         }
     }

@@ -3,7 +3,6 @@
 use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::os::fd::AsFd;
@@ -22,8 +21,20 @@ const OWN_TABLE: &str = "/proc/thread-self/mountinfo";
 
 /// A device number: major and minor.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    derive_more::Display,
 )]
+#[display("{_0}:{_1}")]
 pub struct Dev(pub u32, pub u32);
 
 impl Dev {
@@ -40,12 +51,6 @@ impl Dev {
     /// number is reused once the filesystem is gone.
     pub fn is_anonymous(self) -> bool {
         self.0 == 0
-    }
-}
-
-impl fmt::Display for Dev {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.0, self.1)
     }
 }
 

@@ -35,6 +35,11 @@ impl<S: Systemd> Source for ShutdownWatch<S> {
     }
 }
 
+/// Resolves once `condition`, which reads only `sources`, holds.
+pub async fn until(sources: &[&dyn Source], condition: impl FnMut() -> bool) {
+    Changes::of(sources).until(Changes::NO_LIMIT, condition).await;
+}
+
 /// A value that one task writes and others wait for.
 #[derive(Default)]
 pub struct Watched<T>(watch::Sender<T>);

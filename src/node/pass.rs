@@ -34,44 +34,38 @@ impl ReleasePass {
         machine: &Machine,
         cancel: impl Future<Output = ()>,
     ) -> Record {
-        let is_urgent = self.trigger == Trigger::Shutdown && !context.settings.dry_run;
+        let Self { trigger, time, holds } = self;
+        let release = async {
+            let asked = Instant::now();
+            let is_reboot =
+                trigger == Trigger::Shutdown && system::is_reboot(context.watch.connection()).await;
+            let time = time.saturating_sub(asked.elapsed());
+            info!(%trigger, is_reboot, seconds = time.as_secs(), held_pods = holds.len(), "releasing");
+            let provider = context.live.node().and_then(|it| it.spec.as_ref()?.provider_id.clone());
+            let order = Order {
+                trigger,
+                is_reboot,
+                by: context.role,
+                time,
+                detach_wait: context.settings.detach_wait_on(provider.as_deref()),
+                rules: context.settings.pods,
+                holds,
+                fast_path: context.settings.fast_path,
+                dry_run: context.settings.dry_run,
+                started_at: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            };
+            let _releasing = context.live.releasing();
+            engine::run(order, &context.live, machine, context, cancel).await
+        };
+        let is_urgent = trigger == Trigger::Shutdown && !context.settings.dry_run;
         let record = tokio::select! {
             biased;
             never = system::hurry(), if is_urgent => match never {},
-            record = self.release(context, machine, cancel) => record,
+            record = release => record,
         };
         context.metrics.observe_release(&record);
         context.webhook.send(&record);
         record
-    }
-
-    async fn release(
-        self,
-        context: &Context,
-        machine: &Machine,
-        cancel: impl Future<Output = ()>,
-    ) -> Record {
-        let Self { trigger, time, holds } = self;
-        let asked = Instant::now();
-        let is_reboot =
-            trigger == Trigger::Shutdown && system::is_reboot(context.watch.connection()).await;
-        let time = time.saturating_sub(asked.elapsed());
-        info!(%trigger, is_reboot, seconds = time.as_secs(), held_pods = holds.len(), "releasing");
-        let provider = context.live.node().and_then(|it| it.spec.as_ref()?.provider_id.clone());
-        let order = Order {
-            trigger,
-            is_reboot,
-            by: context.role,
-            time,
-            detach_wait: context.settings.detach_wait_on(provider.as_deref()),
-            rules: context.settings.pods,
-            holds,
-            fast_path: context.settings.fast_path,
-            dry_run: context.settings.dry_run,
-            started_at: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-        };
-        let _releasing = context.live.releasing();
-        engine::run(order, &context.live, machine, context, cancel).await
     }
 }
 

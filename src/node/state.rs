@@ -10,14 +10,14 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use kube::Client;
 use tokio::task::{AbortHandle, spawn_local};
-use tracing::{info, warn};
+use tracing::info;
 use unmoor_core::engine::Reporter;
 use unmoor_core::model::marks::HoldingPod;
 use unmoor_core::model::{Event, Role};
 use unmoor_core::objects::node;
 use unmoor_core::trigger::FaultStates;
 
-use super::changes::{Changes, Watched};
+use super::changes::Watched;
 use super::cleanup_wait::CleanupWait;
 use super::handover::RELEASE_LOCK;
 use super::readiness::{Cgroups, Check, GuardStatus};
@@ -29,8 +29,7 @@ use crate::host::Machine;
 use crate::host::system::{self, RunDir, SIGHUP, Signals};
 use crate::telemetry::{Metrics, Webhook};
 
-/// What differs between the agent and the guard.
-pub struct Parts {
+pub struct Context {
     pub role: Role,
     pub node: String,
     /// unmoor's own namespace, where the brakes keep their Leases.
@@ -40,19 +39,6 @@ pub struct Parts {
     pub metrics: Metrics,
     pub webhook: Webhook,
     /// Why the process cannot reach the host, if it cannot.
-    pub host_access: Check,
-    /// Until the agent has tried to install the guard.
-    pub guard_status: GuardStatus,
-}
-
-pub struct Context {
-    pub role: Role,
-    pub node: String,
-    pub namespace: String,
-    pub settings: Settings,
-    pub client: Client,
-    pub metrics: Metrics,
-    pub webhook: Webhook,
     pub host_access: Check,
     pub run: RunDir,
     pub boot_id: Option<String>,
@@ -84,10 +70,17 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn start(parts: Parts, signals: Signals, inherited_lock: Option<OwnedFd>) -> Rc<Self> {
-        let Parts { role, node, settings, client, .. } = parts;
+    /// With access to the host, and with no webhook and no guard to install.
+    pub fn new(
+        role: Role,
+        node: String,
+        namespace: String,
+        settings: Settings,
+        client: Client,
+        inherited_lock: Option<OwnedFd>,
+    ) -> Self {
         let run = RunDir::host();
-        let context = Rc::new(Self {
+        Self {
             live: Live::start(client.clone(), &node),
             events: Events::start(client.clone(), &node, role),
             watch: ShutdownWatch::new(role, settings.shutdown.timeout, run.clone(), inherited_lock),
@@ -98,21 +91,25 @@ impl Context {
             faults: Watched::default(),
             holders: Watched::new(Ok(Vec::new())),
             is_cleaned_up: Watched::default(),
-            guard_status: Watched::new(parts.guard_status),
+            guard_status: Watched::new(GuardStatus::NotNeeded),
             terminating: Watched::default(),
             hangups: Watched::default(),
             cleanup_wait: RefCell::default(),
             recording: RefCell::default(),
             role,
             node,
-            namespace: parts.namespace,
+            namespace,
             settings,
             client,
-            metrics: parts.metrics,
-            webhook: parts.webhook,
-            host_access: parts.host_access,
+            metrics: Metrics::default(),
+            webhook: Webhook::default(),
+            host_access: Ok(()),
             run,
-        });
+        }
+    }
+
+    pub fn start(self, signals: Signals) -> Rc<Self> {
+        let context = Rc::new(self);
         spawn_local(Rc::clone(&context).follow_signals(signals));
         context
     }
@@ -131,19 +128,9 @@ impl Context {
         }
     }
 
-    /// Resolves once the process has been asked to end.
-    pub async fn terminated(&self) {
-        Changes::of(&[&self.terminating]).until(Changes::NO_LIMIT, || self.terminating.get()).await;
-    }
-
     /// The cached Node, unless it is another machine's.
     pub fn own_node(&self) -> Option<Rc<Node>> {
         self.live.node().filter(|_| self.wrong_node().is_none())
-    }
-
-    /// Whether the configured node name matches no Node, or another machine's.
-    pub fn is_misnamed(&self) -> bool {
-        self.wrong_node().is_some() || self.live.last_error().is_some_and(|it| it.is_not_found())
     }
 
     pub fn is_going_down(&self) -> bool {
@@ -170,11 +157,7 @@ impl Context {
 
 impl Reporter for Context {
     fn report(&self, event: Event, message: String) {
-        if event.is_warning() {
-            warn!(%event, "{message}");
-        } else {
-            info!(%event, "{message}");
-        }
+        event.log(None, &message);
         if matches!(event, Event::FaultDetected | Event::FaultCleared) {
             self.webhook.send_event(&event.to_string(), &message);
         }

@@ -13,11 +13,11 @@ use unmoor_core::trigger::shutdown::Pending;
 use super::daemon::{Daemon, RestoreInputs};
 use super::monitors::cleanup;
 use super::pass::{self, RECORD_WAIT, ReleasePass};
-use super::publish;
 use super::shutdown::next_boot;
 use super::shutdown::ports::Systemd;
 use super::shutdown::watch::ShutdownWatch;
 use super::state::Context;
+use super::{changes, publish};
 use crate::cluster::node::{self, Marks};
 
 impl Daemon for Context {
@@ -32,7 +32,7 @@ impl Daemon for Context {
     }
 
     fn is_misnamed(&self) -> bool {
-        self.is_misnamed()
+        self.wrong_node().is_some() || self.live.last_error().is_some_and(|it| it.is_not_found())
     }
 
     fn rest(&self) -> impl Sized {
@@ -59,7 +59,7 @@ impl Daemon for Context {
     }
 
     async fn terminated(&self) {
-        self.terminated().await;
+        changes::until(&[&self.terminating], || self.terminating.get()).await;
     }
 
     fn own_node(&self) -> Option<Rc<Node>> {

@@ -71,7 +71,7 @@ pub(crate) async fn drill(
                 Some(true) => {}
             }
             progress.say(&format!("releasing {name}"));
-            let released = release(client, order, progress).await?;
+            let released = release(client, order, None, progress).await?;
             if released.outcome != Outcome::Safe {
                 if released.outcome != Outcome::Refused {
                     progress

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use unmoor_core::model;
 use unmoor_core::objects::attachment::Attachment;
 
-use crate::cluster::{ApiError, ErrorKind, all, call, collect, large_pages, read};
+use crate::cluster::{ApiError, all, call, collect, large_pages, read};
 
 /// The API server cannot select attachments by node, so this reads them all.
 pub async fn list(
@@ -48,7 +48,7 @@ pub(in crate::cluster) async fn table(client: &Client) -> Result<Vec<[String; 3]
     })
     .await?;
     let column = |title: &str| {
-        let missing = || ApiError::because(ErrorKind::Other, DOING, format!("no column {title}"));
+        let missing = || ApiError::other(DOING, format!("no column {title}"));
         table.column_definitions.iter().position(|it| it.name == title).ok_or_else(missing)
     };
     let columns = [column("Name")?, column("PV")?, column("Node")?];

@@ -123,6 +123,11 @@ impl ApiError {
         Self { kind, line: format!("cannot {doing}: {cause}{remedy}") }
     }
 
+    /// A failure that no caller handles by its kind.
+    pub(crate) fn other(doing: impl Display, cause: impl Display) -> Self {
+        Self::because(ErrorKind::Other, doing, cause)
+    }
+
     pub(crate) fn undecodable(doing: impl Display, object: &crate::cluster::Undecodable) -> Self {
         Self::because(ErrorKind::Undecodable, doing, object)
     }

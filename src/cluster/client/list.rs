@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::ops::ControlFlow;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
-use kube::api::{GetParams, ListParams};
+use kube::api::{ApiResource, GetParams, ListParams};
 use kube::core::Request;
 use kube::{Api, Client, Resource};
 use serde::Deserialize;
@@ -37,6 +37,13 @@ pub async fn read<K: Object>(api: &Api<K>, what: &str, name: &str) -> Result<Opt
     let object = optional(call(&doing, object).await)?;
     let decoded = object.map(|object| decode::leniently(what, object)).transpose();
     decoded.map_err(|why| ApiError::undecodable(doing, &why))
+}
+
+/// Asks API discovery, which every user may read. `whose` names the resource's product in an error.
+pub async fn is_served(client: &Client, of: &ApiResource, whose: &str) -> Result<bool, ApiError> {
+    let resources = client.list_api_group_resources(&of.api_version);
+    let served = optional(call(format!("look for {whose}"), resources).await)?;
+    Ok(served.is_some_and(|served| served.resources.iter().any(|it| it.kind == of.kind)))
 }
 
 /// Calls `visit` with each object. `what` is the plural for an error, as in "pods".

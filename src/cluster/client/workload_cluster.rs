@@ -7,17 +7,13 @@ use kube::{Api, Client};
 use unmoor_core::objects::capi::Key;
 
 use super::{kubeconfig, transport};
-use crate::cluster::{ApiError, ErrorKind, permitted, read};
+use crate::cluster::{ApiError, permitted, read};
 
 /// Builds a client for the workload cluster, without sending it a request.
 pub async fn connect(client: &Client, cluster: &Key) -> Result<Client, ApiError> {
     let name = secret_name(cluster);
     let refuse = |cause: &dyn std::fmt::Display| {
-        ApiError::because(
-            ErrorKind::Other,
-            format!("use Secret {}/{name}", cluster.namespace),
-            cause,
-        )
+        ApiError::other(format!("use Secret {}/{name}", cluster.namespace), cause)
     };
     let secret = crate::cluster::secret::data(client, &cluster.namespace, &name).await?;
     let text = String::from_utf8_lossy(secret.get("value").map_or(&[][..], Vec::as_slice));

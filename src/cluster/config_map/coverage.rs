@@ -6,7 +6,7 @@ use serde_json::json;
 use unmoor_core::model::power::{Coverage, NodeCoverage};
 
 use crate::cluster::lease::election;
-use crate::cluster::{ApiError, ErrorKind, permitted, read};
+use crate::cluster::{ApiError, permitted, read};
 
 const NAME: &str = "unmoor-coverage";
 const KEY: &str = "coverage";
@@ -37,11 +37,7 @@ pub async fn published(client: &Client, namespace: &str) -> Result<Option<Publis
     let Some(text) = object.and_then(|it| it.data?.remove(KEY)) else { return Ok(None) };
     let coverage = serde_json::from_str(&text).map_err(|error| {
         let cause = format!("{error}; use the unmoor that the controller runs");
-        ApiError::because(
-            ErrorKind::Other,
-            format!("understand ConfigMap {namespace}/{NAME}"),
-            cause,
-        )
+        ApiError::other(format!("understand ConfigMap {namespace}/{NAME}"), cause)
     })?;
     Ok(Some(Published { coverage, leader: election::leader(client, namespace).await? }))
 }

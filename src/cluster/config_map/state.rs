@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use unmoor_core::model::marks::FORMAT;
 use unmoor_core::model::power::{DrillRequest, Stored};
 
-use crate::cluster::{ApiError, ErrorKind, call, read};
+use crate::cluster::{ApiError, call, read};
 
 /// The value is the Node's UID.
 pub const LABEL: &str = "unmoor.io/node-uid";
@@ -80,11 +80,7 @@ pub fn parse(object: &ConfigMap) -> Result<Stored, ApiError> {
     let text = |key: &str| object.data.as_ref()?.get(key);
     let unreadable = |cause: &dyn std::fmt::Display| {
         let cause = format!("{cause}; run the version that wrote it, or delete it and drill again");
-        ApiError::because(
-            ErrorKind::Other,
-            format!("understand ConfigMap {}", object.name_any()),
-            cause,
-        )
+        ApiError::other(format!("understand ConfigMap {}", object.name_any()), cause)
     };
     if text("version").is_some_and(|version| *version != FORMAT.to_string()) {
         return Err(unreadable(&"it has another format"));

@@ -11,11 +11,11 @@ use kube::api::{ListParams, WatchEvent, WatchParams};
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 use unmoor_core::model::backoff::Backoff;
 
 use crate::cluster::client::list::Object;
 use crate::cluster::{ApiError, ErrorKind, call};
+use crate::{OwnedTask, spawn_owned};
 
 /// A watch that outlasts its server-side timeout by this much is on a dead connection.
 const OVERDUE: Duration = Duration::from_secs(5);
@@ -72,7 +72,7 @@ pub struct Feed {
     asked: watch::Sender<u64>,
     answered: watch::Receiver<Listed>,
     paused: watch::Sender<bool>,
-    _task: AbortOnDropHandle<()>,
+    _task: OwnedTask,
 }
 
 impl Feed {
@@ -80,7 +80,7 @@ impl Feed {
         let (asked, mut rounds) = watch::channel(1);
         let (answer, answered) = watch::channel((0, Ok(())));
         let (paused, mut pauses) = watch::channel(false);
-        let task = tokio::task::spawn_local(async move {
+        let task = spawn_owned(async move {
             loop {
                 let (round, is_paused) = (*rounds.borrow_and_update(), *pauses.borrow_and_update());
                 tokio::select! {
@@ -91,7 +91,7 @@ impl Feed {
                 }
             }
         });
-        Self { asked, answered, paused, _task: AbortOnDropHandle::new(task) }
+        Self { asked, answered, paused, _task: task }
     }
 
     /// Stops or resumes the watch. Resuming starts with a new list.
@@ -106,7 +106,7 @@ impl Feed {
         let round = *self.asked.borrow();
         match self.answered.clone().wait_for(|answer| answer.0 >= round).await {
             Ok(answer) => answer.1.clone(),
-            Err(_) => Err(ApiError::because(ErrorKind::Other, "refresh", "the watch has ended")),
+            Err(_) => Err(ApiError::other("refresh", "the watch has ended")),
         }
     }
 }

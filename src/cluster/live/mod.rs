@@ -17,8 +17,6 @@ use std::rc::Rc;
 use k8s_openapi::api::core::v1::Node;
 use kube::Client;
 use tokio::sync::watch;
-use tokio::task::spawn_local;
-use tokio_util::task::AbortOnDropHandle;
 use unmoor_core::engine::{Cluster, Failure};
 use unmoor_core::model::{Acknowledgement, Attachment, Pod, PodUid, Snapshot, Trigger, VolumeId};
 use unmoor_core::safety::{PodReleased, Released};
@@ -27,6 +25,7 @@ use self::feed::Feed;
 use self::sources::{OneAttachment, OwnNode, OwnPods, Shared, ViewPart};
 use super::survey::landing;
 use super::{ApiError, budgets, longhorn};
+use crate::{OwnedTask, spawn_owned};
 
 /// The API server allows 100 concurrent requests on a connection, and watches must leave room for
 /// the writes. Attachments beyond this number are polled.
@@ -40,7 +39,7 @@ struct Watches {
     shared: Rc<Shared>,
     node: Feed,
     pods: Feed,
-    _claims: AbortOnDropHandle<()>,
+    _claims: OwnedTask,
     attachments: RefCell<BTreeMap<VolumeId, Followed>>,
 }
 
@@ -65,7 +64,7 @@ impl Live {
         Self(Rc::new(Watches {
             node: Feed::start(OwnNode(shared.clone())),
             pods: Feed::start(OwnPods(shared.clone())),
-            _claims: AbortOnDropHandle::new(spawn_local(shared.clone().follow_claims())),
+            _claims: spawn_owned(shared.clone().follow_claims()),
             attachments: RefCell::default(),
             shared,
         }))

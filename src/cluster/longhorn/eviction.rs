@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{each, part, resource};
-use crate::cluster::{ApiError, ErrorKind, call};
+use crate::cluster::{ApiError, call};
 
 /// An annotation on the Longhorn node that holds its [`NodeSettings`] from before the eviction.
 const SAVED: &str = "unmoor.io/settings-before-release";
@@ -62,7 +62,7 @@ async fn edit(
         let changed = change(now, node.annotations().get(SAVED)).map_err(|error| {
             let cause =
                 format!("{SAVED} is damaged ({error}); remove it, and set the node by hand");
-            ApiError::because(ErrorKind::Other, &doing, cause)
+            ApiError::other(&doing, cause)
         })?;
         let Some((settings, saved)) = changed else { return Ok(false) };
         let patch = Patch::Merge(json!({

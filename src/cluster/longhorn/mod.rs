@@ -14,7 +14,8 @@ use unmoor_core::objects::longhorn::resources::{
 use unmoor_core::objects::longhorn::{Layout, Node, Replica, ReplicaHealth, Volume};
 
 use super::lease::heartbeat;
-use super::{ApiError, ErrorKind, call, collect, optional, permitted};
+use super::{ApiError, collect, optional, permitted};
+use crate::cluster::client::list::is_served;
 
 pub use eviction::{request_eviction, withdraw_eviction};
 pub(crate) use holdings::{Holding, Holdings, Kind, Resources};
@@ -160,20 +161,15 @@ async fn each<T>(
     let (api, all) = (Api::all_with(client.clone(), &resource), ListParams::default());
     let listed = collect(&api, &all, &what, |object: DynamicObject| {
         let doing = || format!("understand {what}/{}", object.name_any());
-        Some(keep(&object).map_err(|error| ApiError::because(ErrorKind::Other, doing(), error)))
+        Some(keep(&object).map_err(|error| ApiError::other(doing(), error)))
     });
     match optional(listed.await) {
         // Authorization comes first, so a cluster without Longhorn also answers Forbidden.
-        Err(error) if error.is_forbidden() && !is_served(client, kind).await? => Ok(Vec::new()),
+        Err(error) if error.is_forbidden() && !is_served(client, &resource, "Longhorn").await? => {
+            Ok(Vec::new())
+        }
         listed => listed?.into_iter().flatten().collect(),
     }
-}
-
-/// Uses API discovery, which every user may read.
-async fn is_served(client: &Client, kind: &str) -> Result<bool, ApiError> {
-    let resources = client.list_api_group_resources("longhorn.io/v1beta2");
-    let served = optional(call("look for Longhorn", resources).await)?;
-    Ok(served.is_some_and(|served| served.resources.iter().any(|it| it.kind == kind)))
 }
 
 /// The object's spec and status.

@@ -33,7 +33,7 @@ impl Hooks {
         let mut deleted = Deleted::new();
         loop {
             sleep((gone_since.unwrap_or(began).elapsed() / 10).clamp(MIN_PAUSE, MAX_PAUSE)).await;
-            let cluster = self.clusters.objects.borrow().get(&leftover.cluster).cloned();
+            let cluster = self.clusters.get(&leftover.cluster).as_deref().cloned();
             match cluster {
                 _ if !self.is_synced() || self.replica.config.rules.dry_run => continue,
                 Some(cluster) if cluster.is_paused => continue,

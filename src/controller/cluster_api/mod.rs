@@ -15,9 +15,7 @@ use std::time::Duration;
 use kube::core::DynamicObject;
 use serde_json::json;
 use tokio::sync::{Notify, Semaphore};
-use tokio::task::spawn_local;
 use tokio::time::sleep;
-use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 use unmoor_core::hook::{Duty, duty};
 use unmoor_core::model::backoff::Backoff;
@@ -30,6 +28,7 @@ use crate::cluster::capi::{self, Management, Referents};
 use crate::cluster::config_map::leftovers::Leftovers;
 use crate::cluster::watch::{Change, Mirror};
 use crate::telemetry::{LogOnce, warn_of};
+use crate::{OwnedTask, spawn_owned};
 
 const TICK: Duration = Duration::from_millis(500);
 const RETRY: Backoff = Backoff::millis(1000, 30_000);
@@ -131,8 +130,8 @@ impl Hooks {
 
     /// Runs a task per Machine. A new duty replaces the task, so a pause or accept acts at once.
     async fn attend(self: &Rc<Self>) -> ! {
-        let mut tasks: BTreeMap<String, (Duty, AbortOnDropHandle<()>)> = BTreeMap::new();
-        let mut sweeps: BTreeMap<String, AbortOnDropHandle<()>> = BTreeMap::new();
+        let mut tasks: BTreeMap<String, (Duty, OwnedTask)> = BTreeMap::new();
+        let mut sweeps: BTreeMap<String, OwnedTask> = BTreeMap::new();
         loop {
             sleep(TICK).await;
             if !self.is_synced() {
@@ -146,8 +145,7 @@ impl Hooks {
                     .remove(&machine.uid)
                     .filter(|(old, task)| *old == duty && !task.is_finished());
                 let start = || {
-                    let task = spawn_local(self.clone().fulfil(machine.clone(), duty.clone()));
-                    (duty.clone(), AbortOnDropHandle::new(task))
+                    (duty.clone(), spawn_owned(self.clone().fulfil(machine.clone(), duty.clone())))
                 };
                 tasks.insert(machine.uid.clone(), same.unwrap_or_else(start));
             }
@@ -161,9 +159,7 @@ impl Hooks {
             }
             sweeps.retain(|_, task| !task.is_finished());
             for (uid, leftover) in self.leftovers.borrow().iter() {
-                let sweep = || {
-                    AbortOnDropHandle::new(spawn_local(self.clone().sweep_after(leftover.clone())))
-                };
+                let sweep = || spawn_owned(self.clone().sweep_after(leftover.clone()));
                 sweeps.entry(uid.clone()).or_insert_with(sweep);
             }
             let waits = |it: &&Machine| {
@@ -177,7 +173,7 @@ impl Hooks {
     fn duty(&self, machine: &Machine) -> Option<Duty> {
         duty(
             machine,
-            self.clusters.objects.borrow().get(&machine.cluster),
+            self.clusters.get(&machine.cluster).as_deref(),
             self.access.borrow().get(&machine.cluster).copied(),
             self.replica.config.rules.dry_run,
         )

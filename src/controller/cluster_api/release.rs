@@ -234,7 +234,7 @@ impl Wait<'_> {
     async fn release(&mut self, client: &Client, order: &Order) -> anyhow::Result<Attempt> {
         let (mut log, hook) = (Log(&self.machine.key, Vec::new()), self.hook());
         let report = tokio::select! {
-            report = release::release_for_hook(client, order, &hook, &mut log) => Some(report?),
+            report = release::release(client, order, Some(&hook), &mut log) => Some(report?),
             () = until_nobody_answers(client, &order.node) => None,
         };
         let (remaining, ending) = match report {
@@ -299,13 +299,7 @@ impl Wait<'_> {
     /// If the control plane is being deleted, Cluster API drains nothing: the cluster is going.
     async fn control_plane_is_deleting(&self) -> bool {
         let cluster = &self.machine.cluster;
-        let to = self
-            .hooks
-            .clusters
-            .objects
-            .borrow()
-            .get(cluster)
-            .and_then(|it| it.control_plane.clone());
+        let to = self.hooks.clusters.get(cluster).and_then(|it| it.control_plane.clone());
         let Some(to) = to else { return false };
         let found = self.hooks.referents.get(&cluster.namespace, &to).await;
         found.is_ok_and(|it| it.is_some_and(|it| it.metadata.deletion_timestamp.is_some()))

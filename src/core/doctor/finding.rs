@@ -22,12 +22,6 @@ named! {
     }
 }
 
-impl Severity {
-    pub const fn error_if(grave: bool) -> Self {
-        if grave { Self::Error } else { Self::Warning }
-    }
-}
-
 named! {
     #[derive(clap::ValueEnum)]
     pub enum Check {
@@ -35,14 +29,11 @@ named! {
         AttachLimit, LifecycleModes, VersionSkew, Attacher, StorageToleration, PodToleration,
         DisruptionBudget, KeptPod, GracePeriod, StuckAttachment, LonghornNoRoom, LonghornLastReplica,
         Resources, HostPorts, PodAffinity, TopologySpread, PlacementUnknown,
+        #[value(skip)] HardPowerOff,
     }
 }
 
 impl Check {
-    pub fn name(self) -> String {
-        self.to_string()
-    }
-
     /// Whether an error from this check means that a pod has nowhere to go.
     pub const fn is_about_placement(self) -> bool {
         use Check::*;
@@ -67,7 +58,7 @@ impl Check {
 
 impl Finding {
     pub(super) fn error_if(self, is_grave: bool) -> Self {
-        Self { severity: Severity::error_if(is_grave), ..self }
+        Self { severity: if is_grave { Severity::Error } else { Severity::Warning }, ..self }
     }
 
     pub fn headline(&self) -> String {

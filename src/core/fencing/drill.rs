@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{FenceReconciler, HEARING, IN_FLIGHT, MIN_REST, Next, Step, World};
+use super::{FenceReconciler, HEARING, IN_FLIGHT, MIN_REST, Next, Step, World, soon};
 use crate::engine::Failure;
 use crate::model::Event;
 use crate::model::power::{Drill, DrillRequest, DrillStage, Power, Stored};
@@ -25,12 +25,12 @@ const INTERRUPTED: &str = "the drill was interrupted; run it again";
 impl<W: World> FenceReconciler<'_, W> {
     pub(super) async fn begin_drill(&mut self, mut stored: Stored, request: DrillRequest) -> Step {
         let mapping = self.target.mapping.map(|it| it.hash()).unwrap_or_default();
-        let (stage, since) = (DrillStage::Asking, self.target.world.wall_clock());
+        let (stage, since) = (DrillStage::Asking, self.world.wall_clock());
         let mut drill =
             Drill { request, mapping, stage, since, lease: None, failure: None, log: vec![] };
         if let Err(Failure(why)) = self.check_before_drill(&drill.request).await {
             // Reload: the checks may have stored that the mapping is wrong.
-            stored = self.target.world.load().await?;
+            stored = self.world.load().await?;
             if stored.state.is_drilling() || stored.open_request() != Some(&drill.request) {
                 return Ok(Next::Now);
             }
@@ -43,7 +43,7 @@ impl<W: World> FenceReconciler<'_, W> {
 
     async fn check_before_drill(&self, request: &DrillRequest) -> Result<(), Failure> {
         let refuse = |why: &str| Err(Failure(why.to_owned()));
-        self.target.usable_mapping(&self.target.world.node().await?)?;
+        self.target.usable_mapping(&self.world.node().await?)?;
         if self.target.rules.dry_run {
             return refuse("the controller is in dry run");
         } else if self.target.is_own_node {
@@ -58,8 +58,8 @@ impl<W: World> FenceReconciler<'_, W> {
                 "the node's entry under machines names a machine that is off; correct it",
             );
         }
-        self.target.world.reserve_for_drill()?;
-        let node = self.target.world.node().await?;
+        self.world.reserve_for_drill()?;
+        let node = self.world.node().await?;
         let heartbeats = self.target.heartbeats.borrow();
         if let Some(other) = heartbeats.other_lately_silent(self.target.name, Instant::now()) {
             refuse(&format!(
@@ -77,22 +77,22 @@ impl<W: World> FenceReconciler<'_, W> {
     /// Resumes a drill at its stored stage.
     pub(super) async fn drill(&mut self, mut stored: Stored) -> Step {
         let Some(mut drill) = stored.state.drill.clone() else { return Ok(Next::Now) };
-        let now = self.target.world.wall_clock();
+        let now = self.world.wall_clock();
         if !self.target.mapping.is_ok_and(|it| it.hash() == drill.mapping) {
-            self.target.world.withdraw_shutdown().await?;
+            self.world.withdraw_shutdown().await?;
             let why = "the node's entry under machines changed in the drill; check that the machine is on";
             return self.fail(stored, drill, why.into()).await;
         }
         match drill.stage {
             DrillStage::Asking => self.ask_for_shutdown(stored, drill).await,
             DrillStage::ShuttingDown => self.await_shutdown(stored, drill).await,
-            DrillStage::PoweringOff if now < self.settles_at(drill.since) => wait(),
+            DrillStage::PoweringOff if now < self.settles_at(drill.since) => soon("a drill"),
             DrillStage::PoweringOff | DrillStage::Off => {
                 let why = drill.failure.take().unwrap_or(INTERRUPTED.into());
                 self.abandon(stored, drill, &why).await
             }
             DrillStage::PoweringOn => {
-                if let Err(Failure(why)) = self.target.world.switch(Power::On).await {
+                if let Err(Failure(why)) = self.world.switch(Power::On).await {
                     let why = format!("cannot power the machine on again: {why}");
                     if !self.has_booted_since(&drill.request.boot_id).await? {
                         return Err(Failure(why));
@@ -105,14 +105,14 @@ impl<W: World> FenceReconciler<'_, W> {
                 }
                 let line = "the machine is on; waiting for a new boot id";
                 self.enter(&mut stored, &mut drill, DrillStage::Booting, line).await?;
-                wait()
+                soon("a drill")
             }
             DrillStage::Booting => {
-                let boot = self.target.world.node().await?.boot_id;
+                let boot = self.world.node().await?.boot_id;
                 if boot.is_some_and(|it| it != drill.request.boot_id) && self.target.is_renewing() {
                     return self.conclude(stored, drill).await;
                 } else if !self.has_lasted(&drill, BOOT_LIMIT) {
-                    return wait();
+                    return soon("a drill");
                 }
                 self.fail(stored, drill, "the node reported no new boot id in 20 minutes".into())
                     .await
@@ -122,25 +122,25 @@ impl<W: World> FenceReconciler<'_, W> {
     }
 
     fn has_lasted(&self, drill: &Drill, limit: Duration) -> bool {
-        self.target.world.wall_clock() >= drill.since.saturating_add(milliseconds(limit))
+        self.world.wall_clock() >= drill.since.saturating_add(milliseconds(limit))
     }
 
     async fn ask_for_shutdown(&self, mut stored: Stored, mut drill: Drill) -> Step {
-        let (request, node) = (&drill.request, self.target.world.node().await?);
+        let (request, node) = (&drill.request, self.world.node().await?);
         let is_answered = node.answer.is_some_and(|it| request.reply(&it).is_some());
         if !is_answered && !self.has_lasted(&drill, ANSWER_LIMIT) {
             if node.question != Some(request.question()) {
-                self.target.world.order_shutdown(request).await?;
+                self.world.order_shutdown(request).await?;
             }
-            return wait();
+            return soon("a drill");
         }
-        self.target.world.withdraw_shutdown().await?;
-        let answer = self.target.world.node().await?.answer.unwrap_or_default();
+        self.world.withdraw_shutdown().await?;
+        let answer = self.world.node().await?.answer.unwrap_or_default();
         let why = match request.reply(&answer) {
             Some(Ok(())) => {
                 let line = "the node is shutting down; waiting for its entry to read off";
                 self.enter(&mut stored, &mut drill, DrillStage::ShuttingDown, line).await?;
-                return wait();
+                return soon("a drill");
             }
             Some(Err(why)) => format!("the agent will not shut the node down: {why}"),
             None => "the agent did not answer; see `unmoor status`".to_owned(),
@@ -150,7 +150,7 @@ impl<W: World> FenceReconciler<'_, W> {
 
     async fn await_shutdown(&self, mut stored: Stored, drill: Drill) -> Step {
         const WRONG: &str = "so it probably names another machine; correct it";
-        let node = self.target.world.node().await?;
+        let node = self.world.node().await?;
         let refusal = node.answer.as_ref().and_then(|it| drill.request.reply(it)?.err());
         let why = if let Some(why) = refusal {
             let why = format!("the agent could not shut the node down: {why}");
@@ -162,7 +162,7 @@ impl<W: World> FenceReconciler<'_, W> {
         } else if self.target.read_power().await?.power == Power::Off {
             return self.watch_while_off(stored, drill).await;
         } else if !self.has_lasted(&drill, SHUTDOWN_LIMIT) {
-            return wait();
+            return soon("a drill");
         } else if self.target.is_renewing() {
             return self
                 .fail(stored, drill, "the node has not shut down in 8 minutes".into())
@@ -189,12 +189,12 @@ impl<W: World> FenceReconciler<'_, W> {
             return self.abandon(stored, drill, INTERRUPTED).await;
         };
         sleep(IN_FLIGHT).await;
-        drill.lease = self.target.world.lease().await?;
+        drill.lease = self.world.lease().await?;
         let line = "the node's entry reads off; watching that the Lease stops";
         self.enter(&mut stored, &mut drill, DrillStage::Off, line).await?;
         let off = Instant::now();
         while off.elapsed() < MUST_STAY_SILENT || self.target.silence().is_none() {
-            if self.target.world.lease().await? != drill.lease {
+            if self.world.lease().await? != drill.lease {
                 let why = "the kubelet went on renewing its Lease, so the node's entry under machines \
                     names another machine; correct it";
                 stored.state.refute(drill.mapping.clone());
@@ -221,7 +221,7 @@ impl<W: World> FenceReconciler<'_, W> {
         if self.target.read_power().await?.power == Power::On {
             return self.abandon(stored, drill, BACK_ON).await;
         }
-        match self.target.world.switch(Power::Off).await {
+        match self.world.switch(Power::Off).await {
             Ok(false) => {}
             Ok(true) => return self.abandon(stored, drill, BACK_ON).await,
             // The failed `off` may still take effect, so the next step waits for it to settle.
@@ -242,9 +242,9 @@ impl<W: World> FenceReconciler<'_, W> {
         let end = Instant::now() + SHUTDOWN_LIMIT;
         while Instant::now() < end {
             // Repeat: the machine may still be shutting down, and then `on` does nothing.
-            if self.target.world.switch(Power::On).await == Ok(true) {
+            if self.world.switch(Power::On).await == Ok(true) {
                 let why = "the Node was deleted in the middle of a drill";
-                return self.target.world.report(Event::MachinePoweredOn, why.into());
+                return self.world.report(Event::MachinePoweredOn, why.into());
             }
             sleep(HEARING).await;
         }
@@ -270,7 +270,7 @@ impl<W: World> FenceReconciler<'_, W> {
             }
         };
         self.enter(&mut stored, &mut drill, stage, &line).await?;
-        self.target.world.report(event, line);
+        self.world.report(event, line);
         Ok(Next::Now)
     }
 
@@ -281,14 +281,10 @@ impl<W: World> FenceReconciler<'_, W> {
         stage: DrillStage,
         line: &str,
     ) -> Result<(), Failure> {
-        (drill.stage, drill.since) = (stage, self.target.world.wall_clock());
+        (drill.stage, drill.since) = (stage, self.world.wall_clock());
         drill.log.push(line.to_owned());
         stored.state.drill = Some(drill.clone());
-        self.target.world.show(&format!("a drill: {line}"), false);
+        self.world.show(&format!("a drill: {line}"), false);
         self.target.save(stored).await
     }
-}
-
-fn wait() -> Step {
-    Ok(Next::After(MIN_REST, "a drill".into()))
 }

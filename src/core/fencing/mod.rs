@@ -70,6 +70,7 @@ pub struct FenceTarget<'a, W> {
 /// The reconciler's in-memory state. Losing it costs time, and nothing else.
 struct FenceReconciler<'a, W> {
     target: &'a FenceTarget<'a, W>,
+    world: &'a W,
     question: Option<silent::Question>,
     /// The time of an attempt that was seen to power the machine off, until that is stored.
     confirmed: Option<u64>,
@@ -99,11 +100,17 @@ enum Next {
 /// An error is a hold: it is shown, and the step is tried again.
 type Step = Result<Next, Failure>;
 
+/// Shows `activity`, and takes the next step after the shortest rest.
+fn soon(activity: &str) -> Step {
+    Ok(Next::After(MIN_REST, activity.to_owned()))
+}
+
 impl<'a, W: World> FenceTarget<'a, W> {
     /// Reconciles until the node is deleted, or is no longer silent and has no work pending.
     pub async fn attend(&'a self) {
         let mut reconciler = FenceReconciler {
             target: self,
+            world: self.world,
             question: None,
             confirmed: None,
             rehearsed: None,
@@ -230,7 +237,7 @@ impl<'a, W: World> FenceTarget<'a, W> {
 
 impl<W: World> FenceReconciler<'_, W> {
     async fn step(&mut self) -> Step {
-        let mut stored = self.target.world.load().await?;
+        let mut stored = self.world.load().await?;
         if stored.state.drill.is_none() {
             self.end_lost_drill().await;
         }
@@ -269,15 +276,12 @@ impl<W: World> FenceReconciler<'_, W> {
     }
 
     async fn reopen(&mut self, mut stored: Stored) -> Step {
-        let wait =
-            |what: &str| Ok(Next::After(MIN_REST, format!("the node stays closed until {what}")));
-        if !self.target.is_renewing()
-            || self.target.world.lease().await? == stored.state.closed_at_lease
-        {
+        let wait = |what: &str| soon(&format!("the node stays closed until {what}"));
+        if !self.target.is_renewing() || self.world.lease().await? == stored.state.closed_at_lease {
             self.awaits_cleanup = None;
             return wait("the kubelet is back");
         }
-        let (node, snapshot) = self.target.world.node_and_pods().await?;
+        let (node, snapshot) = self.world.node_and_pods().await?;
         let waited = self.awaits_cleanup.get_or_insert_with(Instant::now).elapsed();
         let is_settled = node.is_ready && request::leftovers(&snapshot).is_empty();
         if !is_settled && Awaited::Cleanup.keeps_closed(waited) {
@@ -286,10 +290,10 @@ impl<W: World> FenceReconciler<'_, W> {
         if node.is_closed && node.awaits_cleanup && Awaited::Agent.keeps_closed(waited) {
             return wait("the agent has seen the kubelet remove the moved volumes' files");
         }
-        self.target.world.reopen().await?;
+        self.world.reopen().await?;
         self.awaits_cleanup = None;
         if node.is_closed {
-            self.target.world.report(Event::NodeReopened, "the kubelet is back".into());
+            self.world.report(Event::NodeReopened, "the kubelet is back".into());
         }
         stored.state.closed_at_lease = None;
         self.target.save(&mut stored).await.map(|()| Next::Now)

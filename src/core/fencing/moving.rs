@@ -7,7 +7,7 @@ use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::outcome::Ending;
-use super::{FenceReconciler, GLANCE, MIN_REST, Next, Step, World};
+use super::{FenceReconciler, GLANCE, Next, Step, World, soon};
 use crate::engine::Failure;
 use crate::model::power::{Move, Power, PowerOffStage, Stored};
 use crate::model::record::{self, StepTime};
@@ -23,7 +23,7 @@ impl<W: World> FenceReconciler<'_, W> {
     pub(super) fn new_move(&mut self, sighting: &Sighting, holds: Held, lease: &str) -> Move {
         (self.steps, self.obstacle) = (Vec::new(), None);
         let plan = self.target.plan(&sighting.snapshot, &holds);
-        let started_at = self.target.world.wall_clock();
+        let started_at = self.world.wall_clock();
         let mut moving = Move {
             boot_id: sighting.node.boot_id.clone(),
             lease: lease.to_owned(),
@@ -40,11 +40,11 @@ impl<W: World> FenceReconciler<'_, W> {
         let sighting = &self.target.sight().await?;
         let plan = &self.target.plan(&sighting.snapshot, &moving.holds);
         let ending = 'ending: {
-            if self.target.world.wall_clock() >= moving.deadline {
+            if self.world.wall_clock() >= moving.deadline {
                 break 'ending Ending::Over;
             }
             if stored.state.owes_power_on() {
-                self.target.world.keep_slot().await;
+                self.world.keep_slot().await;
             }
             if plan.releases_nothing() {
                 return self.await_detach(stored, &moving, sighting).await;
@@ -55,7 +55,7 @@ impl<W: World> FenceReconciler<'_, W> {
                 break 'ending Ending::CalledOff("the machine has booted".into());
             }
             // If it is unknown whether the mapping is shared, retry and keep the move.
-            self.target.world.shares_machine()?;
+            self.world.shares_machine()?;
             let mapping = match self.target.trusted_mapping(&sighting.node, &stored.state) {
                 Ok(mapping) => mapping,
                 Err(Failure(why)) => break 'ending Ending::CalledOff(why),
@@ -82,9 +82,7 @@ impl<W: World> FenceReconciler<'_, W> {
                     self.may_power_off().inspect_err(|_| self.question = None)?;
                     return match self.wait_before_power_off(&stored, sighting, &silence).await? {
                         Some(wait) => Ok(wait),
-                        None if is_in_flight => {
-                            Ok(Next::After(MIN_REST, "powering the machine off".into()))
-                        }
+                        None if is_in_flight => soon("powering the machine off"),
                         None => self.power_off(stored, mapping, moving).await,
                     };
                 }
@@ -108,8 +106,7 @@ impl<W: World> FenceReconciler<'_, W> {
         plan: &Plan,
         moving: &Move,
     ) -> Result<bool, Failure> {
-        let (world, pods, volumes) =
-            (self.target.world, proof.pods_released(plan), proof.released(plan));
+        let (world, pods, volumes) = (self.world, proof.pods_released(plan), proof.released(plan));
         let is_open = !proof.node().is_closed;
         let writes = async {
             if is_open {
@@ -147,7 +144,7 @@ impl<W: World> FenceReconciler<'_, W> {
         let end = Instant::now() + DETACH_ROUND;
         let offered = moving.volumes.iter().filter(|(id, _)| !sighting.snapshot.holds(id));
         for (id, name) in offered {
-            while self.target.world.attachment(id).await? != Attachment::Gone {
+            while self.world.attachment(id).await? != Attachment::Gone {
                 if Instant::now() >= end {
                     return Ok(Next::After(GLANCE, format!("waiting for the detach of {name}")));
                 }
@@ -159,7 +156,7 @@ impl<W: World> FenceReconciler<'_, W> {
     }
 
     fn note(&mut self, step: record::Step, moving: &Move) {
-        let at_ms = self.target.world.wall_clock().saturating_sub(moving.started_at);
+        let at_ms = self.world.wall_clock().saturating_sub(moving.started_at);
         StepTime { step, at_ms }.add_to(&mut self.steps);
     }
 }

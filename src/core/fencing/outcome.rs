@@ -46,22 +46,20 @@ impl<W: World> FenceReconciler<'_, W> {
         self.record(moving, sighting, volumes, outcome, cause).await?;
         stored.state.moving = None;
         self.target.save(&mut stored).await?;
-        self.target.world.give_back_slot().await;
+        self.world.give_back_slot().await;
         Ok(Next::Now)
     }
 
     pub(super) fn is_long_overdue(&self, moving: &Move) -> bool {
-        self.target.world.wall_clock() > moving.deadline.saturating_add(TIME_TO_RECORD_MS)
+        self.world.wall_clock() > moving.deadline.saturating_add(TIME_TO_RECORD_MS)
     }
 
     /// Ends the move with no record: a failure to write one must not keep the machine off.
     pub(super) async fn give_up(&self, mut stored: Stored, why: &str) -> Step {
         stored.state.moving = None;
         self.target.save(&mut stored).await?;
-        self.target.world.give_back_slot().await;
-        self.target
-            .world
-            .report(Event::FaultHeld, format!("the release ends with no record: {why}"));
+        self.world.give_back_slot().await;
+        self.world.report(Event::FaultHeld, format!("the release ends with no record: {why}"));
         Ok(Next::Now)
     }
 
@@ -95,7 +93,7 @@ impl<W: World> FenceReconciler<'_, W> {
             let why = "volumesInUse lists an in-tree volume, which unmoor cannot match to it";
             return short(VolumeState::Blocked, record::Step::RequestDetach, why);
         }
-        let why = match self.target.world.attachment(id).await? {
+        let why = match self.world.attachment(id).await? {
             Attachment::Gone => return Ok((VolumeState::Detached, None)),
             Attachment::Detaching { error: Some(error) } => error.message,
             _ => "the volume's attachment remains".to_owned(),
@@ -131,15 +129,15 @@ impl<W: World> FenceReconciler<'_, W> {
             by: Runner::Controller,
             outcome,
             started_at: format!("{:.3}", started.unwrap_or_default()),
-            duration_ms: self.target.world.wall_clock().saturating_sub(moving.started_at),
+            duration_ms: self.world.wall_clock().saturating_sub(moving.started_at),
             deadline_ms: moving.deadline.saturating_sub(moving.started_at),
             steps: self.steps.clone(),
             volumes,
             omitted_volumes: 0,
             notes: Vec::new(),
         };
-        self.target.world.record(&record).await?;
-        self.target.world.report(Event::ReleaseFinished, record.summary());
+        self.world.record(&record).await?;
+        self.world.report(Event::ReleaseFinished, record.summary());
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{FenceReconciler, MIN_REST, Next, Step, World};
+use super::{FenceReconciler, Next, Step, World, soon};
 use crate::engine::Failure;
 use crate::model::Event;
 use crate::model::power::{NodeView, Power, Retraction, Stored};
@@ -39,7 +39,7 @@ impl<W: World> FenceReconciler<'_, W> {
         stored: &mut Stored,
     ) -> Result<(), Failure> {
         let Some(retraction) = &stored.state.retraction else { return Ok(()) };
-        if self.target.world.node().await?.boot_id != retraction.boot_id {
+        if self.world.node().await?.boot_id != retraction.boot_id {
             stored.state.retraction = None;
             self.target.save(stored).await?;
         }
@@ -54,16 +54,13 @@ impl<W: World> FenceReconciler<'_, W> {
         let refuted = retracted.filter(|it| Some(it) == exact.as_ref());
         let heard_for = self.outlives_off.get_or_insert_with(Instant::now).elapsed();
         if !self.target.is_renewing() || (refuted.is_some() && heard_for < TIME_TO_REPORT) {
-            return Ok(Next::After(
-                MIN_REST,
-                "waiting for its kubelet to report a new boot".into(),
-            ));
+            return soon("waiting for its kubelet to report a new boot");
         }
         refuted.iter().for_each(|it| stored.state.refute(it.clone()));
         self.target.save(&mut stored).await?;
         if refuted.is_some() {
             let why = "the machine read off, but it has not rebooted; correct the node's entry under machines";
-            self.target.world.report(Event::MappingRefuted, why.into());
+            self.world.report(Event::MappingRefuted, why.into());
         }
         Ok(Next::Now)
     }

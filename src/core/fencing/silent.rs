@@ -35,7 +35,7 @@ impl<W: World> FenceReconciler<'_, W> {
     pub(super) async fn examine(&mut self, mut stored: Stored, silence: Silence) -> Step {
         // In a storm thousands of nodes may be on and silent, so avoid relisting their pods.
         if matches!(self.last_reading, Some((Power::On, _))) && self.check_calm().is_err() {
-            let node = self.target.world.node().await?;
+            let node = self.world.node().await?;
             self.target.trusted_mapping(&node, &stored.state)?;
             if self.read_power_noting_retraction(&mut stored, &node).await?.power == Power::On {
                 self.question = None;
@@ -79,7 +79,7 @@ impl<W: World> FenceReconciler<'_, W> {
         // The holds only decide whether to cut the power. Once it is cut, no pod is left to keep.
         let holds = Held::new();
         if self.target.plan(&sighting.snapshot, &kept).released_volumes().next().is_none() {
-            self.target.world.give_back_slot().await;
+            self.world.give_back_slot().await;
             return Err(Failure(
                 "the machine is on and silent, and stays on: each of its volumes is held".into(),
             ));
@@ -120,7 +120,7 @@ impl<W: World> FenceReconciler<'_, W> {
     }
 
     async fn permit(&self, snapshot: &Snapshot) -> Result<Held, Failure> {
-        match self.target.world.permit(snapshot).await {
+        match self.world.permit(snapshot).await {
             Answer::Permit { holds } => Ok(holds),
             Answer::Wait(why) => Err(Failure(why)),
         }
@@ -155,7 +155,7 @@ impl<W: World> FenceReconciler<'_, W> {
         stored.state.begin(moving);
         self.target.save(&mut stored).await?;
         let message = format!("{} says that it is off; its volumes move", mapping.agent);
-        self.target.world.report(Event::MachineFoundOff, message);
+        self.world.report(Event::MachineFoundOff, message);
         Ok(Next::Now)
     }
 
@@ -188,7 +188,7 @@ impl<W: World> FenceReconciler<'_, W> {
                 "the machine is on and silent; the agent and the guard get 60 s to answer",
             );
         }
-        self.target.world.needed_storage(pods).await?.map_or(Ok(None), |why| Err(refusal(&why)))
+        self.world.needed_storage(pods).await?.map_or(Ok(None), |why| Err(refusal(&why)))
     }
 
     /// Asks the node's agent if need be. Returns how long it has not answered, or None if it has.
@@ -202,7 +202,7 @@ impl<W: World> FenceReconciler<'_, W> {
             Some(question) if node.answer.as_ref() == Some(&question.text) => Ok(None),
             Some(question) => Ok(Some(self.question.insert(question).put.elapsed())),
             None => {
-                let text = self.target.world.ask().await?;
+                let text = self.world.ask().await?;
                 self.question = Some(Question { text, put: Instant::now(), lease: lease.into() });
                 Ok(Some(Duration::ZERO))
             }

@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::{FenceReconciler, MIN_REST, Next, Step, World};
+use super::{FenceReconciler, Next, Step, World, soon};
 use crate::engine::Failure;
 use crate::model::Event;
 use crate::model::power::{Mapping, Move, Power, PowerOff, PowerOffStage, Stored};
@@ -19,23 +19,20 @@ impl<W: World> FenceReconciler<'_, W> {
         mut moving: Move,
     ) -> Step {
         let heard = Instant::now();
-        let (node, lease) = (self.target.world.node().await?, self.target.world.lease().await?);
+        let (node, lease) = (self.world.node().await?, self.world.lease().await?);
         let is_silent = self.is_unanswered(&node)
             && lease.as_ref() == Some(&moving.lease)
             && self.may_power_off().is_ok()
-            && self.target.world.shares_machine() == Ok(false);
+            && self.world.shares_machine() == Ok(false);
         let Some(boot_id) =
             node.boot_id.filter(|it| is_silent && Some(it) == moving.boot_id.as_ref())
         else {
-            self.target.world.give_back_slot().await;
-            return Ok(Next::After(
-                MIN_REST,
-                "the power-off is called off: the node may be alive".into(),
-            ));
+            self.world.give_back_slot().await;
+            return soon("the power-off is called off: the node may be alive");
         };
         let earlier = stored.state.power_off.take().filter(|it| it.boot_id == boot_id);
         let attempts = earlier.map_or(1, |it| it.attempts.saturating_add(1));
-        let (attempted_at, stage) = (self.target.world.wall_clock(), PowerOffStage::Intended);
+        let (attempted_at, stage) = (self.world.wall_clock(), PowerOffStage::Intended);
         let intent = PowerOff { boot_id, mapping: mapping.hash(), stage, attempts, attempted_at };
         moving.extend_past(self.settles_at(attempted_at));
         stored.state.power_off = Some(intent);
@@ -45,10 +42,10 @@ impl<W: World> FenceReconciler<'_, W> {
         if heard.elapsed() > READING_IS_FRESH {
             return Err(Failure("the API server was too slow for a power-off".into()));
         }
-        if self.target.world.switch(Power::Off).await? {
+        if self.world.switch(Power::Off).await? {
             (self.confirmed, self.last_reading) = (Some(attempted_at), None);
             let why = "the kubelet, agent and guard were silent for 60 s; the node's volumes move";
-            self.target.world.report(Event::MachinePoweredOff, why.into());
+            self.world.report(Event::MachinePoweredOff, why.into());
         }
         Ok(Next::Now)
     }
@@ -72,7 +69,7 @@ impl<W: World> FenceReconciler<'_, W> {
 
     pub(super) fn may_be_in_flight(&self, power_off: &PowerOff) -> bool {
         power_off.stage == PowerOffStage::Intended
-            && self.target.world.wall_clock() < self.settles_at(power_off.attempted_at)
+            && self.world.wall_clock() < self.settles_at(power_off.attempted_at)
     }
 
     pub(super) async fn power_on(&mut self, mut stored: Stored) -> Step {
@@ -80,25 +77,21 @@ impl<W: World> FenceReconciler<'_, W> {
         self.last_reading = None;
         let Some(power_off) = &mut stored.state.power_off else { return Ok(Next::Now) };
         if self.may_be_in_flight(power_off) {
-            return Ok(Next::After(
-                MIN_REST,
-                "an order to power the machine off may be under way".into(),
-            ));
+            return soon("an order to power the machine off may be under way");
         }
         let left_off = if !self.target.mapping.is_ok_and(|it| it.hash() == power_off.mapping) {
             Some("the node's entry under machines has changed; power it on yourself")
         } else if !self.target.rules.power_on {
             Some("powerOn is false")
         } else {
-            self.target.world.is_being_deleted().await?.then_some("the node is being deleted")
+            self.world.is_being_deleted().await?.then_some("the node is being deleted")
         };
         match left_off {
-            Some(why) => self.target.world.report(Event::MachineLeftOff, why.into()),
-            None => match self.target.world.switch(Power::On).await {
-                Ok(true) => self
-                    .target
-                    .world
-                    .report(Event::MachinePoweredOn, "the release has ended".into()),
+            Some(why) => self.world.report(Event::MachineLeftOff, why.into()),
+            None => match self.world.switch(Power::On).await {
+                Ok(true) => {
+                    self.world.report(Event::MachinePoweredOn, "the release has ended".into())
+                }
                 Err(Failure(why)) if !self.has_booted_since(&power_off.boot_id).await? => {
                     return Err(Failure(format!(
                         "unmoor cannot power the machine on again: {why}"
@@ -115,6 +108,6 @@ impl<W: World> FenceReconciler<'_, W> {
     pub(super) async fn has_booted_since(&self, boot_id: &str) -> Result<bool, Failure> {
         Ok(self.target.is_renewing()
             && self.target.is_heard_anew().await?
-            && self.target.world.node().await?.boot_id.is_some_and(|it| it != boot_id))
+            && self.world.node().await?.boot_id.is_some_and(|it| it != boot_id))
     }
 }

@@ -39,4 +39,13 @@ impl Event {
         let of_power = matches!(self, MachineFoundOff | MachinePoweredOff | MachineLeftOff);
         of_release || of_fault || of_power || matches!(self, DrillFailed | MappingRefuted)
     }
+
+    /// `node` is for the controller, which logs the events of many.
+    pub fn log(self, node: Option<&str>, message: &str) {
+        if self.is_warning() {
+            tracing::warn!(node, event = %self, "{message}");
+        } else {
+            tracing::info!(node, event = %self, "{message}");
+        }
+    }
 }

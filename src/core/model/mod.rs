@@ -66,6 +66,11 @@ named! {
     pub enum Role { Agent, Guard }
 }
 
+/// The start of `text`, with no more than `bytes` and no broken character.
+pub fn cut(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
 /// One node's pods and volumes at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {

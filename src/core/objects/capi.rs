@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use derive_more::Display;
 use k8s_openapi::api::core::v1::Node;
 use kube_core::{DynamicObject, ResourceExt};
 use serde::{Deserialize, Serialize};
@@ -25,16 +26,7 @@ pub const HOOK_STATUS: &str = "unmoor.io/pre-terminate-status";
 pub const ACCEPT: &str = "unmoor.io/accept";
 
 #[derive(
-    Clone,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    derive_more::Display,
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display,
 )]
 #[display("{namespace}/{name}")]
 pub struct Key {

@@ -1,4 +1,4 @@
-//! What starts a release. Pure decisions over readings; `daemon` takes the readings, and acts.
+//! What starts a release. Pure decisions over readings; the agent takes the readings, and acts.
 
 pub mod brakes;
 pub mod kubelet_down;

@@ -48,18 +48,18 @@ fn content(mount: &Mount, path: &Path) -> nix::Result<Option<&'static str>> {
     let top = open(&mount.point, only_name, Mode::empty())?;
     let rest = Path::new(".").join(path.strip_prefix(&mount.point).unwrap_or(path));
     let how = OpenHow::new().flags(only_name).resolve(ResolveFlag::RESOLVE_NO_XDEV);
-    let found = match openat2(&top, &rest, how) {
+    let opened = match openat2(&top, &rest, how) {
+        // Before Linux 5.6.
+        Err(Errno::ENOSYS) => nix::fcntl::openat(&top, &rest, only_name, Mode::empty()),
+        opened => opened,
+    };
+    let found = match opened {
         Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::ENAMETOOLONG) => {
             return Ok(None);
         }
         Err(Errno::EXDEV) => return Ok(Some("it leads to a filesystem that is not looked into")),
-        // Before Linux 5.6.
-        Err(Errno::ENOSYS) => {
-            nix::fcntl::openat(&top, &rest, only_name, Mode::empty()).map(Some).or_else(absent)?
-        }
-        found => Some(found?),
+        found => found?,
     };
-    let Some(found) = found else { return Ok(None) };
     let status = fstat(&found)?;
     let is_used = match status.st_mode & libc::S_IFMT {
         libc::S_IFREG => status.st_size > 0,
@@ -75,10 +75,6 @@ fn content(mount: &Mount, path: &Path) -> nix::Result<Option<&'static str>> {
         _ => false,
     };
     Ok(is_used.then_some("it is not empty"))
-}
-
-fn absent<T>(error: Errno) -> nix::Result<Option<T>> {
-    if matches!(error, Errno::ENOENT | Errno::ENOTDIR) { Ok(None) } else { Err(error) }
 }
 
 #[cfg(test)]

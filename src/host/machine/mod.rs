@@ -270,7 +270,9 @@ impl Host for Machine {
     async fn tear_down(&self, of: &UsedVolume, how: Teardown) -> Result<(), Failure> {
         match how {
             // Only CSI has a driver to call: an in-tree plugin is part of the kubelet.
-            Teardown::Driver if of.volume.id.is_csi() => self.tear_down_by_driver(of).await,
+            Teardown::Driver if of.volume.id.is_csi() => {
+                self.call_driver(of, self.local(of).await.map_err(Failure::new)?).await
+            }
             _ => self.unmount(of).await.map_err(anyhow::Error::from),
         }
         .map_err(Failure::new)

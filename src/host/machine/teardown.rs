@@ -36,7 +36,7 @@ pub(super) struct Lookups {
 }
 
 impl Machine {
-    async fn local(&self, of: &UsedVolume) -> io::Result<LocalVolume> {
+    pub(super) async fn local(&self, of: &UsedVolume) -> io::Result<LocalVolume> {
         let mut inventory = self.inventory_of(from_ref(of)).await?;
         Ok(inventory.volumes.remove(&of.volume.id).unwrap_or_default())
     }
@@ -72,10 +72,6 @@ impl Machine {
         .await
     }
 
-    pub(super) async fn tear_down_by_driver(&self, of: &UsedVolume) -> anyhow::Result<()> {
-        self.call_driver(of, self.local(of).await?).await
-    }
-
     /// The fast path: calls the driver, then removes the empty staging directory. A kubelet that
     /// thinks the volume is still staged would have that directory bound into a new pod; without
     /// it, the mount fails. Many drivers remove it themselves. The kubelet's `vol_data.json` stays.
@@ -92,7 +88,11 @@ impl Machine {
         Ok(self.unmounting(of, move || points.iter().try_for_each(remove)).await?)
     }
 
-    async fn call_driver(&self, of: &UsedVolume, mut local: LocalVolume) -> anyhow::Result<()> {
+    pub(super) async fn call_driver(
+        &self,
+        of: &UsedVolume,
+        mut local: LocalVolume,
+    ) -> anyhow::Result<()> {
         let slots = std::mem::take(&mut local.slots);
         if slots.is_empty() {
             return Ok(());

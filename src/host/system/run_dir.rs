@@ -3,7 +3,6 @@
 //! Files are replaced atomically, and a lock is released when its holder dies.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -53,7 +52,7 @@ impl RunDir {
     }
 
     pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_str(&self.read(name)?).ok()
+        files::load(&self.path(name))
     }
 
     pub fn write(&self, name: &str, text: &str) -> anyhow::Result<()> {
@@ -74,10 +73,8 @@ impl RunDir {
     }
 
     pub fn remove_all(&self) -> anyhow::Result<()> {
-        match fs::remove_dir_all(&self.0) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => removed.with_context(|| format!("cannot remove {}", self.0.display())),
-        }
+        let removed = files::present(fs::remove_dir_all(&self.0));
+        removed.map(drop).with_context(|| format!("cannot remove {}", self.0.display()))
     }
 
     /// Returns the path of a lock file, and creates the file if possible.
@@ -118,11 +115,8 @@ pub fn write_file(path: &Path, text: &str, mode: u32) -> anyhow::Result<bool> {
 
 /// Returns whether the file existed.
 pub fn remove_file(path: &Path) -> anyhow::Result<bool> {
-    match fs::remove_file(path) {
-        Ok(()) => Ok(true),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-        Err(error) => Err(error).with_context(|| format!("cannot remove {}", path.display())),
-    }
+    let removed = files::present(fs::remove_file(path));
+    Ok(removed.with_context(|| format!("cannot remove {}", path.display()))?.is_some())
 }
 
 #[cfg(test)]

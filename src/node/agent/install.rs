@@ -13,8 +13,9 @@ use tracing::info;
 use super::pod::AgentPod;
 use crate::host::guard::{self, UNIT};
 use crate::host::system::{self, RunDir, systemd};
-use crate::node::changes::Changes;
+use crate::node::changes::until;
 use crate::node::credential::{self, Renewal};
+use crate::node::daemon::Daemon;
 use crate::node::handover::{self, AUTHORITY, GuardSpec, REPORT, SPEC, TOKEN};
 use crate::node::readiness::GuardStatus;
 use crate::node::state::Context;
@@ -38,16 +39,12 @@ pub async fn keep(context: &Context, pod: &AgentPod) -> ! {
         match pending::<std::convert::Infallible>().await {}
     }
     let known = || context.live.is_synced() && context.machine.get().is_some();
-    let _ = timeout(
-        FACTS_WAIT,
-        Changes::of(&[&context.live, &context.machine]).until(Changes::NO_LIMIT, known),
-    )
-    .await;
+    let _ = timeout(FACTS_WAIT, until(&[&context.live, &context.machine], known)).await;
 
     let mut installer = Installer::default();
     let started = Instant::now();
     loop {
-        Changes::of(&[&*context.watch]).until(Changes::NO_LIMIT, || !context.is_going_down()).await;
+        until(&[&*context.watch], || !context.is_going_down()).await;
         let misled = context.is_misnamed() || matches!(context.machine.get(), Some(Err(_)));
         let converged = if misled {
             // This agent is misconfigured, so it must not replace a guard that works.

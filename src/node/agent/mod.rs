@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use self::start::{RunMode, Started};
-use super::changes::Changes;
+use super::changes::until;
 use super::monitors::scale_down::delay_while_attached;
 use super::monitors::{faults, holders, inventory};
 use super::reconciler::Reconciler;
@@ -22,6 +22,7 @@ use super::state::Context;
 use super::{handover, publish, uninstall};
 use crate::host::system::{self, logind};
 use crate::node;
+use crate::node::daemon::Daemon;
 use crate::telemetry::{Health, logging, warn_of};
 
 pub use start::Options;
@@ -58,9 +59,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             context.metrics.set_armed(false);
             leave(context, why).await;
             let recalled = async {
-                Changes::of(&[&context.live])
-                    .until(Changes::NO_LIMIT, || retiring().is_none())
-                    .await;
+                until(&[&context.live], || retiring().is_none()).await;
                 sleep(RETIRED_REST).await;
             };
             tokio::select! {

@@ -20,7 +20,7 @@ use crate::host::system::{self, FileLock, RunDir, SIGHUP, Signals};
 use crate::node;
 use crate::node::handover::{ALIVE_LOCK, Owner};
 use crate::node::readiness::{CHECKS, Check, GuardStatus};
-use crate::node::state::{Context, Parts};
+use crate::node::state::Context;
 use crate::telemetry::{Health, LogOnce, Metrics, Webhook, http};
 
 const LOCK_RETRY: Duration = Duration::from_millis(200);
@@ -113,22 +113,12 @@ pub async fn start(
         ready = ready => ready,
         () = ended => return Ok(None),
     };
-    let guard_status = match mode {
-        RunMode::Pod(_) => GuardStatus::Installing,
-        RunMode::Host | RunMode::Denied(_) => GuardStatus::NotNeeded,
-    };
-    let parts = Parts {
-        role: Role::Agent,
-        node,
-        namespace,
-        settings,
-        client,
-        metrics,
-        webhook,
-        host_access: mode.check(),
-        guard_status,
-    };
-    Ok(Some(Started { context: Context::start(parts, signals, None), health, _alive: alive }))
+    let context = Context::new(Role::Agent, node, namespace, settings, client, None);
+    let context = Context { metrics, webhook, host_access: mode.check(), ..context };
+    if let RunMode::Pod(_) = mode {
+        context.guard_status.set(GuardStatus::Installing);
+    }
+    Ok(Some(Started { context: context.start(signals), health, _alive: alive }))
 }
 
 /// Retries in the background: a release needs no HTTP, so a port that is taken stops nothing else.

@@ -18,14 +18,13 @@ use super::credential::Renewal;
 use super::handover::{ALIVE_LOCK, AUTHORITY, GuardReport, GuardSpec, LOCK, REPORT, SPEC, TOKEN};
 use super::monitors::faults;
 use super::publish;
-use super::readiness::GuardStatus;
 use super::reconciler::Reconciler;
-use super::state::{Context, Parts};
+use super::state::Context;
 use crate::cluster::Credentials;
 use crate::host::guard::replace;
 use crate::host::system::{self, FileLock, RunDir};
 use crate::node;
-use crate::telemetry::{LogOnce, Metrics, Webhook, logging, warn_of};
+use crate::telemetry::{LogOnce, Webhook, logging, warn_of};
 
 pub use crate::host::guard::replace::adopt;
 
@@ -60,21 +59,9 @@ pub async fn run(inherited_lock: Option<OwnedFd>) -> anyhow::Result<()> {
     let client = Credentials { server: spec.server.clone(), ca_file, token_file }.connect()?;
     // The agent has already logged what is wrong with a bad URL.
     let webhook = spec.webhook.as_ref().and_then(|url| Webhook::new(url, &spec.node).ok());
-    let (node, namespace, metrics) =
-        (spec.node.clone(), spec.namespace.clone(), Metrics::default());
-    let webhook = webhook.unwrap_or_default();
-    let parts = Parts {
-        role: Role::Guard,
-        node,
-        namespace,
-        settings,
-        client,
-        metrics,
-        webhook,
-        host_access: Ok(()),
-        guard_status: GuardStatus::NotNeeded,
-    };
-    let context = Context::start(parts, signals, inherited_lock);
+    let (node, namespace) = (spec.node.clone(), spec.namespace.clone());
+    let context = Context::new(Role::Guard, node, namespace, settings, client, inherited_lock);
+    let context = Context { webhook: webhook.unwrap_or_default(), ..context }.start(signals);
     let retiring = tokio::select! {
         biased;
         retiring = serve(&context, &spec) => retiring,

@@ -10,7 +10,7 @@ use unmoor_core::engine::Cluster;
 use unmoor_core::model::{Pod, PodUid};
 
 use crate::host::Machine;
-use crate::node::changes::Changes;
+use crate::node::changes::{Changes, until};
 use crate::node::readiness::{Cgroups, Check};
 use crate::node::state::Context;
 
@@ -20,7 +20,7 @@ const RETRY: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn follow(context: &Context, machine: &Machine) -> ! {
-    Changes::of(&[&context.live]).until(Changes::NO_LIMIT, || context.live.is_synced()).await;
+    until(&[&context.live], || context.live.is_synced()).await;
     let (mut changes, mut matched) =
         (Changes::of(&[&context.live, &*context.watch]), BTreeSet::new());
     let mut last: Option<(BTreeSet<PodUid>, Instant)> = None;

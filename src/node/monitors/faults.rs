@@ -14,7 +14,7 @@ use crate::cluster::node;
 use crate::host::Machine;
 use crate::host::system::{systemd, uptime};
 use crate::host::write_probe::Probe;
-use crate::node::changes::Changes;
+use crate::node::changes::{Changes, Source, until};
 use crate::node::state::Context;
 use crate::telemetry::LogOnce;
 
@@ -28,14 +28,15 @@ const SYSTEMD_LIMIT: Duration = Duration::from_secs(5);
 /// Keeps `context.faults` current, for as long as it is polled.
 pub async fn watch(context: &Context) -> ! {
     context.faults.set(FaultStates::default());
-    let mut changes = Changes::of(&[&context.machine]);
+    let sources: &[&dyn Source] = &[&context.machine];
+    let mut changes = Changes::of(sources);
     loop {
         if let Some(machine) = context.machine() {
             let is_replaced = || context.machine().is_none_or(|now| !Rc::ptr_eq(&now, &machine));
             tokio::select! {
                 never = read_only(context, &machine) => never,
                 never = kubelet_down(context, &machine) => never,
-                () = Changes::of(&[&context.machine]).until(Changes::NO_LIMIT, is_replaced) => continue,
+                () = until(sources, is_replaced) => continue,
             }
         }
         // An agent that cannot check for faults must not keep the node tainted.

@@ -111,8 +111,8 @@ pub struct Remaining {
     pub object: String,
     /// `cause` and `remedy` in one sentence.
     pub reason: String,
-    pub cause: String,
-    pub remedy: Option<String>,
+    #[serde(flatten)]
+    pub parts: Reason,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -183,32 +183,20 @@ pub(crate) async fn look_for_data(
     Ok(FoundData { unaccepted, guesses, shown_by_pods: data.shown_by_pods(longhorn) })
 }
 
-pub async fn release(
+pub(crate) async fn release(
     client: &Client,
     order: &Order,
+    hook: Option<&Hook<'_>>,
     progress: &mut dyn Progress,
 ) -> anyhow::Result<Report> {
-    let lists = &SharedLists::resting(Duration::ZERO);
-    run(client, order, lists, Preflight::read(client, order, lists), progress).await
-}
-
-pub(crate) async fn release_for_hook(
-    client: &Client,
-    order: &Order,
-    hook: &Hook<'_>,
-    progress: &mut dyn Progress,
-) -> anyhow::Result<Report> {
-    let preflight = Preflight::read_for_hook(client, &order.node, hook);
-    run(client, order, hook.lists, preflight, progress).await
-}
-
-async fn run(
-    client: &Client,
-    order: &Order,
-    lists: &SharedLists,
-    preflight: impl Future<Output = Result<Preflight, ApiError>>,
-    progress: &mut dyn Progress,
-) -> anyhow::Result<Report> {
+    let own_lists = SharedLists::resting(Duration::ZERO);
+    let lists = hook.map_or(&own_lists, |hook| hook.lists);
+    let preflight = async {
+        match hook {
+            Some(hook) => Preflight::read_for_hook(client, &order.node, hook).await,
+            None => Preflight::read(client, order, lists).await,
+        }
+    };
     let started = Instant::now();
     let limit = order.timeout.min(Duration::from_secs(u32::MAX.into()));
     let mut end = started + if limit.is_zero() { ONLY_PASS } else { limit + LAST_PASS };
@@ -271,11 +259,10 @@ async fn run(
         Err(Interruption::Withdrawn) => (Outcome::Withdrawn, Reasons::new()),
         Err(Interruption::Failed(error)) => return Err(error.into()),
     };
-    let remaining = remaining.into_iter().map(|(object, reason)| Remaining {
+    let remaining = remaining.into_iter().map(|(object, parts)| Remaining {
         object,
-        reason: reason.to_string(),
-        cause: reason.cause,
-        remedy: reason.remedy,
+        reason: parts.to_string(),
+        parts,
     });
     let (node, dry_run, remaining) = (order.node.clone(), order.dry_run, remaining.collect());
     Ok(Report { node, outcome, dry_run, findings, plan, remaining, checked, not_checked })

@@ -6,7 +6,7 @@ use std::fmt;
 /// By object, as `kind/name`.
 pub type Reasons = BTreeMap<String, Reason>;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Reason {
     pub cause: String,
     /// None if the only remedy is to wait, or if the reason was stored without one.

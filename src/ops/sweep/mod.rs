@@ -60,13 +60,14 @@ pub struct Sweeper {
 }
 
 impl Sweeper {
-    pub fn new(client: Client, grace: Duration, strippable: Vec<String>) -> Self {
-        Self { client, grace, strippable, since: BTreeMap::new(), watch: Watch::default() }
-    }
-
-    /// Sets the expected scan interval. A scan that comes much later restarts every grace.
-    pub(crate) fn looking_every(self, interval: Duration) -> Self {
-        Self { watch: Watch::every(interval), ..self }
+    /// A scan that comes much later than `interval` after the last restarts every grace.
+    pub fn new(
+        client: Client,
+        grace: Duration,
+        interval: Duration,
+        strippable: Vec<String>,
+    ) -> Self {
+        Self { client, grace, strippable, since: BTreeMap::new(), watch: Watch::every(interval) }
     }
 
     /// Scans for orphaned attachments. An attachment's grace restarts if a scan does not find it.

@@ -7,16 +7,15 @@ use tokio::time::Instant;
 /// A scan may always be this late.
 const SLACK: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
 pub struct Watch {
-    interval: Option<Duration>,
+    interval: Duration,
     /// When the last scan ended, and how long the quickest took.
     last: Option<(Instant, Duration)>,
 }
 
 impl Watch {
     pub fn every(interval: Duration) -> Self {
-        Self { interval: Some(interval), last: None }
+        Self { interval, last: None }
     }
 
     /// Notes a scan, and returns whether it ended too late, as after an outage, stall or SIGSTOP.
@@ -24,10 +23,8 @@ impl Watch {
         let took = ended - began;
         let (previous, quickest) = self.last.unwrap_or((ended, took));
         self.last = Some((ended, quickest.min(took)));
-        self.interval.is_some_and(|interval| {
-            let unseen = (ended - previous).saturating_sub(interval);
-            unseen > SLACK.max(interval / 2) + 3 * quickest
-        })
+        let unseen = (ended - previous).saturating_sub(self.interval);
+        unseen > SLACK.max(self.interval / 2) + 3 * quickest
     }
 }
 

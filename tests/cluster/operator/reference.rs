@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use clap::{CommandFactory, Parser, ValueEnum};
+use clap::{CommandFactory, Parser};
+use strum::VariantArray;
 use unmoor::cli::Cli;
 use unmoor_core::doctor::Check;
 
@@ -32,8 +33,7 @@ fn every_flag_and_check_is_documented() {
         let own: BTreeSet<_> = flags.filter(|flag| !common.contains(flag)).collect();
         assert_eq!(first_cells(name, "| Flag |"), own, "{name}");
     }
-    let checks = Check::value_variants().iter().map(|check| check.name());
-    let checks = checks.chain(["hard-power-off".into()]).collect();
+    let checks = Check::VARIANTS.iter().map(Check::to_string).collect();
     assert_eq!(first_cells("doctor", "| Check |"), checks);
 }
 

@@ -70,10 +70,7 @@ impl PodConstraints {
     }
 
     /// Why the pod's selectors, volumes or tolerations rule this node out, whatever its health.
-    pub(super) fn mismatch<'a>(
-        &'a self,
-        candidate: &'a CandidateNode,
-    ) -> Option<Obstacle<&'a str>> {
+    pub(super) fn mismatch<'a>(&'a self, candidate: &'a CandidateNode) -> Option<Obstacle<'a>> {
         let outside = |selector: &Option<NodeSelector>| {
             selector.as_ref().is_some_and(|selector| !candidate.matches(selector))
         };
@@ -90,14 +87,11 @@ impl PodConstraints {
             !mirrors_a_condition(taint)
                 && (taint.key == marks::TAINT || !self.tolerates_taint(taint))
         };
-        candidate.taints.iter().find(keeps_out).map(|taint| Obstacle::Taint { key: &*taint.key })
+        candidate.taints.iter().find(keeps_out).map(|taint| Obstacle::Taint { key: &taint.key })
     }
 
     /// Why the pod could not run on this node, even if no other pod did.
-    pub(super) fn obstacle<'a>(
-        &'a self,
-        candidate: &'a CandidateNode,
-    ) -> Option<Obstacle<&'a str>> {
+    pub(super) fn obstacle<'a>(&'a self, candidate: &'a CandidateNode) -> Option<Obstacle<'a>> {
         if let Some(mismatch) = self.mismatch(candidate) {
             return Some(mismatch);
         }

@@ -13,7 +13,7 @@ const MARGIN: f64 = 1e-9;
 
 /// A node's resource, port or attach limit that is too small for the pod and all its rivals.
 pub(super) struct Shortage<'a> {
-    pub obstacle: Obstacle<&'a str>,
+    pub obstacle: Obstacle<'a>,
     pub spare: i64,
     /// How much each rival wants, by the rival's index.
     pub wanted: Vec<i64>,
@@ -35,7 +35,7 @@ impl Shortage<'_> {
 /// Rivals that would rule a node out by landing anywhere in its domain.
 pub(super) struct Pressure<'a> {
     /// The rule at stake. Each pressure on a node has a different one.
-    pub obstacle: Obstacle<&'a str>,
+    pub obstacle: Obstacle<'a>,
     pub domain: &'a str,
     pub rivals: i64,
     /// How many rivals the domain can take and still admit the pod.
@@ -49,7 +49,7 @@ pub(super) struct Opening<'a> {
 }
 
 impl<'a> Opening<'a> {
-    pub fn threat(&self) -> Option<Obstacle<&'a str>> {
+    pub fn threat(&self) -> Option<Obstacle<'a>> {
         let shortages = self.shortages.iter().map(|it| it.obstacle);
         shortages.chain(self.pressures.iter().map(|it| it.obstacle)).next()
     }
@@ -118,7 +118,7 @@ impl<'a> Contest<'a> {
     }
 
     /// The domains with an opening that nothing but `rule` could rule out.
-    pub fn open_but_for(&self, rule: &Obstacle<&'a str>) -> BTreeSet<&'a str> {
+    pub fn open_but_for(&self, rule: &Obstacle<'a>) -> BTreeSet<&'a str> {
         let domain = |opening: &Opening<'a>| match (&opening.shortages[..], &opening.pressures[..])
         {
             ([], [only]) if only.obstacle == *rule => Some(only.domain),

@@ -11,24 +11,24 @@ use crate::model::Pod;
 
 /// Why a pod may not run elsewhere.
 #[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
-pub enum Hindrance {
+pub enum Hindrance<'a> {
     #[display("nowhere to go: {_0}")]
-    Nowhere(Stranded),
+    Nowhere(Stranded<'a>),
     #[display("it may have nowhere to go if the other pods move first: {_0}")]
-    Contested(Stranded),
+    Contested(Stranded<'a>),
     #[display("it may have nowhere to go: {_0}")]
     Doubt(String),
 }
 
 impl<'a> Departure<'a> {
     /// The pods that would find no node even if each were scheduled first.
-    pub fn hopeless(self, going: &[Mover<'a>]) -> Vec<(&'a Pod, Hindrance)> {
+    pub fn hopeless(self, going: &[Mover<'a>]) -> Vec<(&'a Pod, Hindrance<'a>)> {
         sift(&mut going.to_vec(), |mover, going| self.hindrance_alone(mover, going))
     }
 
     /// The pods that have to stay, so that each of the others finds a node whatever the scheduler
     /// does. Those that stay still count where they are.
-    pub fn hindered(self, going: &[Mover<'a>]) -> Vec<(&'a Pod, Hindrance)> {
+    pub fn hindered(self, going: &[Mover<'a>]) -> Vec<(&'a Pod, Hindrance<'a>)> {
         if going.iter().all(|mover| self.hindrance_in_company(*mover, going).is_none()) {
             return Vec::new();
         }
@@ -42,7 +42,7 @@ impl<'a> Departure<'a> {
     }
 
     /// The pods that may find no node if all of `going` leave, as they do when the node goes down.
-    pub fn at_risk(self, going: &[Mover<'a>]) -> Vec<(&'a Pod, Hindrance)> {
+    pub fn at_risk(self, going: &[Mover<'a>]) -> Vec<(&'a Pod, Hindrance<'a>)> {
         let judge = |mover: &Mover<'a>| {
             let in_company = self.hindrance_in_company(*mover, going)?;
             Some((mover.0, self.hindrance_alone(*mover, going).unwrap_or(in_company)))
@@ -50,13 +50,13 @@ impl<'a> Departure<'a> {
         going.iter().filter(|(pod, _)| pod.could_stay()).filter_map(judge).collect()
     }
 
-    fn hindrance_in_company(self, mover: Mover<'a>, going: &[Mover<'a>]) -> Option<Hindrance> {
+    fn hindrance_in_company(self, mover: Mover<'a>, going: &[Mover<'a>]) -> Option<Hindrance<'a>> {
         let placed = || self.place(mover, going, &self.rivals(mover.0, going));
         self.doubt(mover).or_else(|| placed().err().map(Hindrance::Contested))
     }
 
     /// Holds a pod back if it could take the room of a pod that is already being deleted.
-    fn must_give_way(self, going: &[Mover<'a>]) -> Option<Hindrance> {
+    fn must_give_way(self, going: &[Mover<'a>]) -> Option<Hindrance<'a>> {
         let gone = Vec::from_iter(going.iter().copied().filter(|(pod, _)| !pod.could_stay()));
         let (first, _) = gone.iter().filter(|it| !is_replaced(it.0)).find(|mover| {
             self.hindrance_in_company(**mover, going).is_some()
@@ -65,12 +65,12 @@ impl<'a> Departure<'a> {
         Some(Hindrance::Doubt(format!("{first} has left already, and needs the room first")))
     }
 
-    fn hindrance_alone(self, mover: Mover<'a>, going: &[Mover<'a>]) -> Option<Hindrance> {
+    fn hindrance_alone(self, mover: Mover<'a>, going: &[Mover<'a>]) -> Option<Hindrance<'a>> {
         self.doubt(mover).or_else(|| self.place(mover, going, &[]).err().map(Hindrance::Nowhere))
     }
 
     /// Why the pod's placement cannot be predicted. Ignored for a Pending pod, which serves nobody.
-    fn doubt(self, (pod, constraints): Mover) -> Option<Hindrance> {
+    fn doubt(self, (pod, constraints): Mover) -> Option<Hindrance<'a>> {
         let is_pinned = constraints.is_placed_by_owner(pod, self.candidates.get(self.from));
         let pinned = is_pinned.then(|| "its owner pins it to this node".to_owned());
         let doubt = pinned.or_else(|| constraints.doubt.clone().or(self.residents.unread.clone()));
@@ -89,7 +89,7 @@ impl<'a> Departure<'a> {
         mover: Mover<'a>,
         going: &[Mover],
         rivals: &[Mover<'a>],
-    ) -> Result<(), Stranded> {
+    ) -> Result<(), Stranded<'a>> {
         let (constraints, neighbours) = (mover.1, Neighbours::of(self, mover, going, rivals));
         let supplies = Supply::wanted_by(constraints);
         let (mut contest, mut obstacles) = (Contest::against(rivals.len()), BTreeMap::new());
@@ -125,14 +125,10 @@ impl<'a> Departure<'a> {
             }
         }
         let is_safe = contest.outweighs() || neighbours.evens_out(|it| contest.open_but_for(it));
-        if is_safe { Ok(()) } else { Err(Stranded::of(obstacles)) }
+        if is_safe { Ok(()) } else { Err(Stranded(obstacles)) }
     }
 
-    fn trouble(
-        self,
-        candidate: &CandidateNode,
-        pod: &'a PodConstraints,
-    ) -> Option<Obstacle<&'a str>> {
+    fn trouble(self, candidate: &CandidateNode, pod: &'a PodConstraints) -> Option<Obstacle<'a>> {
         if let Some(volume_needs) =
             pod.volume_needs.iter().find(|volume_needs| !candidate.is_in(&volume_needs.places))
         {
@@ -201,8 +197,8 @@ fn is_replaced(pod: &Pod) -> bool {
 /// that stays may block another that had passed.
 fn sift<'a>(
     going: &mut Vec<Mover<'a>>,
-    hindrance: impl Fn(Mover<'a>, &[Mover<'a>]) -> Option<Hindrance>,
-) -> Vec<(&'a Pod, Hindrance)> {
+    hindrance: impl Fn(Mover<'a>, &[Mover<'a>]) -> Option<Hindrance<'a>>,
+) -> Vec<(&'a Pod, Hindrance<'a>)> {
     let mut staying = Vec::new();
     loop {
         let before = staying.len();
@@ -248,7 +244,7 @@ impl<'a> Supply<'a> {
         }
     }
 
-    fn obstacle(self) -> Obstacle<&'a str> {
+    fn obstacle(self) -> Obstacle<'a> {
         match self {
             Self::Resource(name) => Obstacle::Resource { name },
             Self::Port(port) => Obstacle::HostPort { port: port.number },

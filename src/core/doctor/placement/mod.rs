@@ -44,7 +44,7 @@ pub fn stranded<'a>(
     from: &'a str,
     going: &[Mover<'a>],
     candidates: &'a Candidates,
-) -> Vec<(&'a Pod, Stranded)> {
+) -> Vec<(&'a Pod, Stranded<'a>)> {
     let mut fit = FirstFit::new(from, candidates);
     going
         .iter()
@@ -65,7 +65,7 @@ impl<'a> FirstFit<'a> {
     }
 
     /// Puts the pod on the first node that fits.
-    fn place(&mut self, constraints: &'a PodConstraints) -> Result<(), Stranded> {
+    fn place(&mut self, constraints: &'a PodConstraints) -> Result<(), Stranded<'a>> {
         let mut obstacles = BTreeMap::new();
         for candidate in self.candidates.values().filter(|candidate| candidate.name != self.from) {
             let mut drivers = constraints.csi_volumes().map(|volume| volume.driver.as_str());
@@ -79,7 +79,7 @@ impl<'a> FirstFit<'a> {
             };
             *obstacles.entry(obstacle).or_default() += 1;
         }
-        Err(Stranded::of(obstacles))
+        Err(Stranded(obstacles))
     }
 
     fn exceeds_limit(&self, candidate: &CandidateNode, driver: &str, pod: &PodConstraints) -> bool {

@@ -68,7 +68,7 @@ impl<'a> Neighbours<'a> {
         Self { affinity, wanted, barred, skews: skews.collect(), foes }
     }
 
-    pub fn obstacle(&self, candidate: &CandidateNode) -> Option<Obstacle<&'a str>> {
+    pub fn obstacle(&self, candidate: &CandidateNode) -> Option<Obstacle<'a>> {
         let is_in = |domains: &Domains, key: &str| {
             domains.get(key).zip(candidate.domain(key)).is_some_and(|(all, own)| all.contains(own))
         };
@@ -112,10 +112,7 @@ impl<'a> Neighbours<'a> {
     ///
     /// The emptiest domain always takes a pod. So to rule out all of those domains, the rivals must
     /// fill each to more than the allowed skew above the emptiest of the others.
-    pub fn evens_out(
-        &self,
-        open_but_for: impl Fn(&Obstacle<&'a str>) -> BTreeSet<&'a str>,
-    ) -> bool {
+    pub fn evens_out(&self, open_but_for: impl Fn(&Obstacle<'a>) -> BTreeSet<&'a str>) -> bool {
         self.skews.iter().any(|skew| {
             let open = open_but_for(&skew.obstacle());
             let closing =
@@ -206,7 +203,7 @@ impl<'a> Skew<'a> {
         least + self.rule.max_skew - count
     }
 
-    fn obstacle(&self) -> Obstacle<&'a str> {
+    fn obstacle(&self) -> Obstacle<'a> {
         Obstacle::Spread { key: &self.rule.key }
     }
 }

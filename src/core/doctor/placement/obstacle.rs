@@ -5,13 +5,13 @@ use std::fmt;
 
 /// Why a node cannot take a pod. In the order of the checks, so a greater one was a nearer miss.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
-pub enum Obstacle<Name = String> {
+pub enum Obstacle<'a> {
     #[display("outside the pod's node selector or affinity")]
     Affinity,
     #[display("outside the topology of volume {volume}")]
-    Topology { volume: Name },
+    Topology { volume: &'a str },
     #[display("with the untolerated taint {key}")]
-    Taint { key: Name },
+    Taint { key: &'a str },
     #[display("not Ready")]
     NotReady,
     #[display("cordoned")]
@@ -19,63 +19,37 @@ pub enum Obstacle<Name = String> {
     #[display("without a pod network")]
     Network,
     #[display("without the driver {driver}")]
-    Driver { driver: Name },
+    Driver { driver: &'a str },
     #[display("silent")]
     Silent,
     #[display("with a disk that refuses writes")]
     ReadOnly,
     #[display("with no free attach slot for {driver}")]
-    AttachLimit { driver: Name },
+    AttachLimit { driver: &'a str },
     #[display("with host port {port} taken")]
     HostPort { port: i32 },
     #[display("short of {name}")]
-    Resource { name: Name },
+    Resource { name: &'a str },
     #[display("outside the pod's affinity to other pods")]
     PodAffinity,
     #[display("barred by anti-affinity on {key}")]
-    AntiAffinity { key: Name },
+    AntiAffinity { key: &'a str },
     #[display("barred by the topology spread on {key}")]
-    Spread { key: Name },
-}
-
-impl Obstacle<&str> {
-    fn into_owned(self) -> Obstacle {
-        match self {
-            Self::Affinity => Obstacle::Affinity,
-            Self::Topology { volume } => Obstacle::Topology { volume: volume.into() },
-            Self::Taint { key } => Obstacle::Taint { key: key.into() },
-            Self::NotReady => Obstacle::NotReady,
-            Self::Cordoned => Obstacle::Cordoned,
-            Self::Network => Obstacle::Network,
-            Self::Driver { driver } => Obstacle::Driver { driver: driver.into() },
-            Self::AttachLimit { driver } => Obstacle::AttachLimit { driver: driver.into() },
-            Self::Silent => Obstacle::Silent,
-            Self::ReadOnly => Obstacle::ReadOnly,
-            Self::HostPort { port } => Obstacle::HostPort { port },
-            Self::Resource { name } => Obstacle::Resource { name: name.into() },
-            Self::PodAffinity => Obstacle::PodAffinity,
-            Self::AntiAffinity { key } => Obstacle::AntiAffinity { key: key.into() },
-            Self::Spread { key } => Obstacle::Spread { key: key.into() },
-        }
-    }
+    Spread { key: &'a str },
 }
 
 /// How many of the other nodes each obstacle rules out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Stranded(BTreeMap<Obstacle, usize>);
+pub struct Stranded<'a>(pub(super) BTreeMap<Obstacle<'a>, usize>);
 
-impl Stranded {
-    pub(super) fn of(counts: BTreeMap<Obstacle<&str>, usize>) -> Self {
-        Self(counts.into_iter().map(|(obstacle, count)| (obstacle.into_owned(), count)).collect())
-    }
-
+impl Stranded<'_> {
     /// What rules out the node that came nearest. `None` when there is no other node.
-    pub fn nearest(&self) -> Option<&Obstacle> {
+    pub fn nearest(&self) -> Option<&Obstacle<'_>> {
         self.0.keys().next_back()
     }
 }
 
-impl fmt::Display for Stranded {
+impl fmt::Display for Stranded<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 4;
         if self.0.is_empty() {

@@ -44,7 +44,7 @@ fn carrying(driver: &str, handle: &str) -> PodConstraints {
     PodConstraints { volume_needs: vec![volume_needs(driver, handle)], ..PodConstraints::default() }
 }
 
-fn obstacle(other: Value, mut pod: Value, driver: &str) -> Option<Obstacle> {
+fn obstacle(other: Value, mut pod: Value, driver: &str) -> Option<String> {
     let candidates = BTreeMap::from([candidate("here", json!({})), candidate("other", other)]);
     pod["containers"] = json!([]);
     let constraints = PodConstraints {
@@ -52,7 +52,7 @@ fn obstacle(other: Value, mut pod: Value, driver: &str) -> Option<Obstacle> {
         ..PodConstraints::of(&from(json!({"spec": pod})))
     };
     let placed = FirstFit::new("here", &candidates).place(&constraints);
-    placed.err().map(|stranded| stranded.nearest().unwrap().clone())
+    placed.err().map(|stranded| stranded.nearest().unwrap().to_string())
 }
 
 #[test]
@@ -70,20 +70,20 @@ fn each_obstacle_is_told_apart() {
     let cases = [
         (json!({}), None),
         (taint("gpu", "PreferNoSchedule"), None),
-        (taint("gpu", "NoSchedule"), Some(Obstacle::Taint { key: "gpu".into() })),
-        (json!({"metadata": {"labels": {}}}), Some(Obstacle::Topology { volume: "pv".into() })),
+        (taint("gpu", "NoSchedule"), Some(Obstacle::Taint { key: "gpu" })),
+        (json!({"metadata": {"labels": {}}}), Some(Obstacle::Topology { volume: "pv" })),
         (json!({"spec": {"unschedulable": true}}), Some(Obstacle::Cordoned)),
         (conditions(json!([])), Some(Obstacle::NotReady)),
         (conditions(no_cni), Some(Obstacle::Network)),
         (conditions(no_routes), Some(Obstacle::Network)),
-        (full, Some(Obstacle::AttachLimit { driver: "d".into() })),
+        (full, Some(Obstacle::AttachLimit { driver: "d" })),
     ];
     for (other, expected) in cases {
-        assert_eq!(obstacle(other.clone(), json!({}), "d"), expected, "{other}");
+        assert_eq!(obstacle(other, json!({}), "d"), expected.map(|it| it.to_string()));
     }
-    assert_eq!(obstacle(json!({}), json!({}), "e"), Some(Obstacle::Driver { driver: "e".into() }));
+    assert_eq!(obstacle(json!({}), json!({}), "e").unwrap(), "without the driver e");
     let picky = json!({"nodeSelector": {"disk": "ssd"}});
-    assert_eq!(obstacle(json!({}), picky, "d"), Some(Obstacle::Affinity));
+    assert_eq!(obstacle(json!({}), picky, "d"), Some(Obstacle::Affinity.to_string()));
 }
 
 #[test]
