@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::ops::Range;
 
 use serde_json::json;
 use unmoor::telemetry::Metrics;
@@ -11,9 +12,9 @@ use super::machine::{Agent, Machine};
 use super::release::assert_released;
 use super::stage::{Stage, run};
 
-const RELEASES: usize = 40;
-/// By then the caches and the connection's buffers have their size.
-const WARM_UP: usize = 10;
+/// The releases to measure, after a warm-up. The second span is played only if the first grew: a
+/// connection's table may grow once at any time, whereas a leaking collection doubles in each span.
+const SPANS: [Range<usize>; 2] = [10..40, 40..100];
 const VOLUMES: usize = 2;
 /// Bytes a release.
 const LEAK: isize = 64;
@@ -64,35 +65,40 @@ fn the_heap_does_not_grow_from_release_to_release() {
         let stage = Stage::shared().await;
         let agent = Agent::start(stage.add_agent("busy").await, "busy").await;
         let (machine, metrics) = (Machine::boot(&stage, "busy", 0).await, Metrics::default());
-        let mut in_use = Vec::with_capacity(RELEASES);
-        for release in 1..=RELEASES {
-            for pod in 0..VOLUMES {
-                stage.add_pod(&format!("busy-{release}-{pod}"), "busy", json!({})).await;
+        let mut in_use = Vec::with_capacity(SPANS[1].end);
+        for span in SPANS {
+            for release in in_use.len()..span.end {
+                for pod in 0..VOLUMES {
+                    stage.add_pod(&format!("busy-{release}-{pod}"), "busy", json!({})).await;
+                }
+                machine.await_volumes(VOLUMES).await;
+                let record = machine.release_by(&agent, Trigger::Shutdown).await;
+                assert_released(&record, VOLUMES);
+                metrics.observe_release(&record);
+                machine.forget_pods();
+                in_use.push(IN_USE.get());
             }
-            machine.await_volumes(VOLUMES).await;
-            let record = machine.release_by(&agent, Trigger::Shutdown).await;
-            assert_released(&record, VOLUMES);
-            metrics.observe_release(&record);
-            machine.forget_pods();
-            in_use.push(IN_USE.get());
+            if growth(&in_use[span]) < LEAK {
+                return;
+            }
         }
-        let growth = growth(&in_use[WARM_UP..]);
-        eprintln!("HEAP {growth} {in_use:?}");
-        assert!(growth < LEAK, "{growth} bytes a release: {in_use:?}");
+        panic!("the heap keeps growing: {in_use:?}");
     });
 }
 
 #[test]
 fn a_growing_list_is_told_from_buffers_that_come_and_go() {
-    let growth_with = |release: &mut dyn FnMut(usize)| {
+    const RELEASES: usize = SPANS[1].end;
+    let leaks = |release: &mut dyn FnMut(usize)| {
         let mut in_use = Vec::with_capacity(RELEASES);
         for number in 0..RELEASES {
             release(number);
             in_use.push(IN_USE.get());
         }
-        growth(&in_use[WARM_UP..])
+        SPANS.into_iter().all(|span| growth(&in_use[span]) >= LEAK)
     };
-    let (mut buffers, mut list) = (Vec::with_capacity(RELEASES), Vec::new());
-    assert!(growth_with(&mut |number| buffers.resize(number / 10, vec![0_u8; 8192])) < LEAK);
-    assert!(growth_with(&mut |number| list.push([number; 8])) >= LEAK);
+    let (mut buffers, mut table, mut list) = (Vec::with_capacity(RELEASES), Vec::new(), Vec::new());
+    assert!(!leaks(&mut |number| buffers.resize(number / 10, vec![0_u8; 8192])));
+    assert!(!leaks(&mut |number| table.resize(if number < 20 { 0 } else { 7000 }, 0_u8)));
+    assert!(leaks(&mut |number| list.push([number; 8])));
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::world::World;
 use crate::objects::*;
-use crate::support::source;
+use crate::support::{eventually, source};
 
 /// Each field of `old` that `new` lacks, or has with another type. A null may be of any type.
 fn lost(path: &str, old: &Value, new: Option<&Value>) -> Vec<String> {
@@ -24,15 +24,15 @@ fn lost(path: &str, old: &Value, new: Option<&Value>) -> Vec<String> {
     }
 }
 
+fn fixture(commit: &str, name: &str) -> Value {
+    let text = std::fs::read_to_string(source(&format!("tests/released/{commit}/{name}.json")));
+    serde_json::from_str(&text.unwrap()).unwrap()
+}
+
 #[tokio::test]
 async fn no_field_of_the_json_is_lost() {
     for commit in ["e3bf2f3", "0853813"] {
-        let fixture = |name: &str| -> Value {
-            let text =
-                std::fs::read_to_string(source(&format!("tests/released/{commit}/{name}.json")));
-            serde_json::from_str(&text.unwrap()).unwrap()
-        };
-        let mut marks = fixture("node");
+        let mut marks = fixture(commit, "node");
         marks["status"]["conditions"]
             .as_array_mut()
             .unwrap()
@@ -49,10 +49,22 @@ async fn no_field_of_the_json_is_lost() {
             ("restore", "restore b"),
         ] {
             let printed = world.unmoor(&format!("{command} -o json")).await.json();
-            let missing = lost(name, &fixture(&format!("output/{name}")), Some(&printed));
+            let missing = lost(name, &fixture(commit, &format!("output/{name}")), Some(&printed));
             assert_eq!(missing, [""; 0], "{commit}: {printed:#}");
         }
     }
+}
+
+#[tokio::test]
+async fn no_field_of_whys_json_is_lost() {
+    let world = World::of(&healthy_but([super::why::next()])).await;
+    let old = fixture("0853813", "output/why");
+    // It reads from the API server's cache.
+    eventually(async || {
+        let missing = lost("why", &old, Some(&world.unmoor("why next -o json").await.json()));
+        missing.is_empty().then_some(()).ok_or(format!("{missing:?}"))
+    })
+    .await;
 }
 
 #[test]

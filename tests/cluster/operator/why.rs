@@ -14,7 +14,7 @@ fn pending(pod: Value) -> Value {
 }
 
 /// The successor of `db`, which waits on `b`.
-fn next() -> Value {
+pub(super) fn next() -> Value {
     pending(pod("db", "b")).with(json!({"metadata": {"name": "next"}}))
 }
 
