@@ -1,6 +1,7 @@
 //! The fast path's conditions, each left out in turn.
 
 use super::*;
+use crate::model::Access;
 use crate::model::Acknowledgement::{self, Awaited, Given, LastStatusWanted};
 
 const POD_STARTED: u64 = 500;
@@ -130,12 +131,44 @@ fn no_mount_is_pending() {
 }
 
 #[test]
-fn a_volume_with_no_attachment_is_left_to_the_kubelet() {
+fn with_no_attachment_only_a_share_on_a_read_only_root_goes_ahead() {
+    for (trigger, access, why) in [
+        (Trigger::Shutdown, Access::OneNode, Some(NotAhead::Unattached)),
+        (Trigger::Shutdown, Access::Shared, Some(NotAhead::Unattached)),
+        (Trigger::ReadOnly, Access::OneNode, Some(NotAhead::Unattached)),
+        (Trigger::ReadOnly, Access::Shared, None),
+    ] {
+        let mut ledger = refreshed(trigger, &[]);
+        assert_eq!(ledger.node_goes_down(), trigger == Trigger::Shutdown);
+        let volumes = [(id(), Volume { access, ..Volume::bare(id()) })].into();
+        let snapshot = Snapshot { pods: vec![deleted()], volumes, ..Default::default() };
+        ledger.see_cluster(snapshot, |_| Given);
+        ledger.see_pending_mount(&uid(), None, ledger.round());
+        ledger.reading(0, OWN, 0, 2);
+        assert_eq!(ledger.why_not(), why, "{trigger:?} {access:?}");
+    }
+}
+
+#[test]
+fn a_deletion_is_unacknowledged_only_while_the_first_answer_is_awaited() {
     let mut ledger = refreshed(Trigger::Shutdown, &[]);
-    ledger.see_cluster(Snapshot { pods: vec![deleted()], ..Default::default() }, |_| Given);
-    ledger.see_pending_mount(&uid(), None, ledger.round());
-    ledger.reading(0, OWN, 0, 2);
-    assert_eq!(ledger.why_not(), Some(NotAhead::Unattached));
+    for (seen, expected) in
+        [(Unsupported, false), (Awaited, true), (Given, false), (Awaited, false)]
+    {
+        ledger.listing(&[deleted()], seen);
+        assert_eq!(ledger.pods()[&uid()].termination.is_unacknowledged(), expected, "{seen:?}");
+    }
+}
+
+#[test]
+fn a_volume_is_ahead_of_the_kubelet_until_its_pod_is_settled_and_the_sandbox_has_stopped() {
+    let is_ahead = |ledger: &Ledger| ledger.ahead(&id()).unwrap().unused().is_ahead_of_kubelet();
+    let mut ledger = overtaken();
+    ledger.listing(&[], Unsupported);
+    ledger.reading(0, OWN, 0, 0);
+    assert!(ledger.may_stop() && is_ahead(&ledger));
+    ledger.host(Answering, 0, 0);
+    assert!(!is_ahead(&ledger));
 }
 
 #[test]

@@ -285,6 +285,7 @@ fn each_finding_of_a_scan_blocks_the_volume_and_withdraws_an_earlier_scan() {
         (backed(Backing::NeverSeen { set_up: true }), Blocked::Unseen),
     ] {
         let mut ledger = proven();
+        assert_eq!(evidence.obstacle().as_ref(), Some(&blocked));
         assert_eq!(ledger.scan(&evidence), ScanVerdict::Blocked(blocked));
         assert!(!ledger.has_proof());
     }
@@ -419,7 +420,7 @@ fn a_pod_ends_with_its_deletion_or_its_last_container_and_may_write_until_it_is_
         ledger.see_host(host, &[uid()], ledger.round());
         assert_eq!(ledger.pods()[&uid()].may_write(), writers == 1);
     }
-    assert!(ledger.has_read_host());
+    assert!(ledger.has_read_host() && ledger.host_read() == Some(ledger.round()));
 }
 
 #[test]
@@ -443,6 +444,7 @@ fn a_volume_that_leaves_volumes_in_use_is_still_followed() {
     assert!(ledger.is_in_volumes_in_use(&id()));
     ledger.cluster(&[]);
     assert!(!ledger.is_in_volumes_in_use(&id()) && ledger.snapshot().in_use.contains(&id()));
+    assert!(ledger.snapshot().volumes[&id()].has_attachment);
 }
 
 #[test]
@@ -501,5 +503,6 @@ fn a_kubelet_that_may_have_mounted_and_unstaged_it_between_two_readings_calls_fo
     assert_eq!(ledger.see_scan(earlier.unused(), Ok(&free())), ScanVerdict::Outdated);
     ledger.scan(&free());
     ledger.host(Answering, 0, 0);
-    assert!(ledger.may_detach());
+    assert_eq!(ledger.see_scan(earlier.unused(), Err(Blocked::Unseen)), ScanVerdict::Outdated);
+    assert!(ledger.may_detach(), "the older scan says nothing against the newer");
 }

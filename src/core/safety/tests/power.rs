@@ -82,8 +82,12 @@ impl Case {
 
 #[test]
 fn each_condition_of_the_proof_is_needed() {
-    assert!(case("fence_ipmilan").prove().is_ok());
-    let flaws: [(Flaw, NotOff); 9] = [
+    assert_eq!(case("fence_ipmilan").prove().unwrap().node().boot_id.as_deref(), Some("boot"));
+    let retract: Flaw = |it| {
+        it.state.retraction = Some(Retraction { mapping: it.mapping.hash(), boot_id: None });
+    };
+    let flaws: [(Flaw, NotOff); 10] = [
+        (retract, Untrusted::Retracted.into()),
         (|it| it.power.power = Power::On, NotOff::On),
         (|it| it.lease.version = Some("8".into()), NotOff::Renewed),
         (|it| it.lease.version = None, NotOff::Renewed),
@@ -166,6 +170,10 @@ fn the_out_of_service_taint_needs_every_volume_to_be_released() {
         case.allows_out_of_service()
     };
     assert!(emptied("fence_ipmilan", |_| ()));
+    assert!(emptied("fence_ipmilan", |it| {
+        it.sighting.snapshot.in_use.pop_last();
+        it.sighting.node.names_in_use.pop();
+    }));
     assert!(!emptied("fence_virsh", |_| ()));
     let flaws: [Flaw; 4] = [
         |it| it.sighting.node.is_closed = false,
