@@ -34,6 +34,10 @@ fn snapshot(pods: Vec<Pod>) -> Snapshot {
     }
 }
 
+fn by_default(snapshot: &Snapshot, occasion: Occasion) -> Plan {
+    Plan::new(snapshot, occasion, PodRules::default(), Holds::new())
+}
+
 fn released(plan: &Plan) -> Vec<&str> {
     plan.released_volumes().map(VolumePlan::name).collect()
 }
@@ -60,22 +64,18 @@ fn the_pod_table_holds_under_default_and_widest_rules() {
         (Pod { finished: true, ..pod("p", Some("Job"), &["v"]) }, Ignore, Ignore),
         (Pod { finished: true, ..with() }, Release, Release),
     ];
-    for (pod, by_default, at_widest) in cases {
+    for (pod, usual, at_widest) in cases {
         let snapshot = snapshot(vec![pod.clone()]);
         let action =
             |rules| Plan::new(&snapshot, Occasion::PowerOff, rules, Holds::new()).pods[0].action;
-        assert_eq!(
-            (action(PodRules::default()), action(widest)),
-            (by_default, at_widest),
-            "{pod:?}"
-        );
+        assert_eq!((action(PodRules::default()), action(widest)), (usual, at_widest), "{pod:?}");
     }
 }
 
 #[test]
 fn a_volume_moves_only_if_all_its_pods_do() {
     let pods = vec![managed("a", &["own", "shared", "local"]), pod("bare", None, &["shared"])];
-    let plan = Plan::new(&snapshot(pods), Occasion::PowerOff, PodRules::default(), Holds::new());
+    let plan = by_default(&snapshot(pods), Occasion::PowerOff);
     assert_eq!(released(&plan), ["own"]);
     assert!(plan.volumes[2].reason.contains("/bare is kept"), "{:?}", plan.volumes[2]);
 }
@@ -85,21 +85,14 @@ fn a_volume_in_use_moves_without_a_pod_and_a_finished_job_leaves_no_work() {
     let job = |name, volume| Pod { finished: true, ..pod(name, Some("Job"), &[volume]) };
     let mut snapshot = snapshot(vec![job("old", "long-gone"), job("new", "still-mounted")]);
     snapshot.in_use = [id("staged"), id("still-mounted")].into();
-    assert_eq!(
-        released(&Plan::new(&snapshot, Occasion::PowerOff, PodRules::default(), Holds::new())),
-        ["staged", "still-mounted"]
-    );
+    assert_eq!(released(&by_default(&snapshot, Occasion::PowerOff)), ["staged", "still-mounted"]);
 }
 
 #[test]
 fn a_storage_pod_and_its_volume_go_last() {
     let server = Pod { serves_storage: true, ..managed("server", &["backing"]) };
-    let plan = Plan::new(
-        &snapshot(vec![server, managed("client", &["share"])]),
-        Occasion::PowerOff,
-        PodRules::default(),
-        Holds::new(),
-    );
+    let plan =
+        by_default(&snapshot(vec![server, managed("client", &["share"])]), Occasion::PowerOff);
     let waves: Vec<_> = plan.volumes.iter().map(|volume| (volume.name(), volume.wave)).collect();
     assert_eq!(waves, [("backing", Wave::Last), ("share", Wave::First)]);
 }
@@ -154,9 +147,7 @@ fn who_may_be_deleted_depends_on_what_becomes_of_the_node() {
     ] {
         let snapshot = with_volumes(vec![pod.clone()], [ephemeral.clone(), attached("v")]);
         let mut kept = vec![Reboot, PowerOff, ProvenOff, Fault, Request];
-        kept.retain(|it| {
-            Plan::new(&snapshot, *it, PodRules::default(), Holds::new()).pods[0].action == Keep
-        });
+        kept.retain(|it| by_default(&snapshot, *it).pods[0].action == Keep);
         assert_eq!(kept, kept_on, "{pod:?}");
     }
 }
@@ -166,9 +157,7 @@ fn an_eviction_from_a_dead_node_does_not_give_up_a_pods_host_data() {
     let local = LocalData { host_paths: vec!["/srv/db".into()], ..LocalData::default() };
     let evicted = Pod { local, deleting: Some(Duration::from_secs(30)), ..managed("p", &["v"]) };
     let node = despite_evictions(&snapshot(vec![evicted]), PodRules::default());
-    assert!(
-        Plan::new(&node, Occasion::ProvenOff, PodRules::default(), Holds::new()).releases_nothing()
-    );
+    assert!(by_default(&node, Occasion::ProvenOff).releases_nothing());
 }
 
 #[test]
@@ -183,14 +172,9 @@ fn a_fault_still_keeps_a_pod_that_kubernetes_has_evicted_from_under_a_dead_kubel
     ] {
         let deleting = Some(Duration::from_secs(30));
         let node = snapshot(vec![Pod { deleting, is_evicted_by_taint, ..pod("p", owner, &["v"]) }]);
-        assert_eq!(
-            Plan::new(&node, Occasion::Fault, PodRules::default(), holds.clone()).pods[0].action,
-            action
-        );
-        assert_eq!(
-            Plan::new(&node, Occasion::PowerOff, PodRules::default(), Holds::new()).pods[0].action,
-            Release
-        );
+        let in_a_fault = Plan::new(&node, Occasion::Fault, PodRules::default(), holds.clone());
+        assert_eq!(in_a_fault.pods[0].action, action);
+        assert_eq!(by_default(&node, Occasion::PowerOff).pods[0].action, Release);
     }
 }
 

@@ -74,8 +74,12 @@ fn held(mut ledger: Ledger) -> Ledger {
 }
 
 impl Ledger {
+    fn see(&mut self, snapshot: Snapshot) {
+        self.see_cluster(snapshot, |_| Unsupported);
+    }
+
     fn cluster(&mut self, pods: &[Pod]) {
-        self.see_cluster(Snapshot { pods: pods.to_vec(), ..Snapshot::default() }, |_| Unsupported);
+        self.see(Snapshot { pods: pods.to_vec(), ..Snapshot::default() });
     }
 
     fn host(&mut self, kubelet: Kubelet, processes: usize, mounts: usize) {
@@ -206,10 +210,7 @@ fn a_volume_keeps_the_best_name_that_it_was_given() {
             node_bound: true,
             ..Volume::bare(id())
         };
-        ledger.see_cluster(
-            Snapshot { volumes: [(id(), volume)].into(), ..Snapshot::default() },
-            |_| Unsupported,
-        );
+        ledger.see(Snapshot { volumes: [(id(), volume)].into(), ..Snapshot::default() });
         let volume = &ledger.volumes()[&id()].volume;
         assert_eq!((volume.persistent_volume.as_deref(), volume.node_bound), (known, true));
     }
@@ -267,8 +268,7 @@ fn a_volume_is_idle_only_when_every_user_is_known_stoppable_and_empty() {
     unrefreshed.cluster(&[deleted()]);
     unrefreshed.host(Absent, 0, 0);
     let mut host_unread = refreshed(Trigger::KubeletDown, &[]);
-    host_unread
-        .see_cluster(Snapshot { in_use: [id()].into(), ..Snapshot::default() }, |_| Unsupported);
+    host_unread.see(Snapshot { in_use: [id()].into(), ..Snapshot::default() });
     for (index, ledger) in [busy, shared, unsettled, unrefreshed, host_unread].iter().enumerate() {
         assert!(ledger.idle(&id()).is_none(), "{index}");
     }
@@ -440,7 +440,7 @@ fn an_unlisted_holder_has_the_default_grace_and_is_explained_by_the_next_refresh
 #[test]
 fn a_volume_that_leaves_volumes_in_use_is_still_followed() {
     let mut ledger = refreshed(Trigger::Shutdown, &[]);
-    ledger.see_cluster(Snapshot { in_use: [id()].into(), ..Snapshot::default() }, |_| Unsupported);
+    ledger.see(Snapshot { in_use: [id()].into(), ..Snapshot::default() });
     assert!(ledger.is_in_volumes_in_use(&id()));
     ledger.cluster(&[]);
     assert!(!ledger.is_in_volumes_in_use(&id()) && ledger.snapshot().in_use.contains(&id()));
