@@ -184,7 +184,7 @@ fn partition(stage: &mut Stage) -> Result<()> {
 fn agent_answers(stage: &mut Stage) -> Result<()> {
     let power = one_volume(stage, POWER_OFF)?;
     stage.act(STOP_KUBELET)?;
-    stage.await_status("its agent or guard answers")?;
+    stage.await_status("agent or guard is alive")?;
     stage.await_move()?;
     let record = stage.await_record(&[("trigger", "kubelet-down"), ("outcome", "released")])?;
     ensure!(!record.to_string().contains("controller") && !stage.is_fenced()?, "{record}");
