@@ -337,3 +337,27 @@ fn a_pod_that_a_kubelet_starts_again_during_its_release_gets_a_new_signal() {
         assert!(!world.pods[0].was_killed);
     });
 }
+
+#[test]
+fn a_live_kubelet_that_could_get_a_new_pod_loses_no_volume_to_unmoor() {
+    let openings: [fn(&mut World); 2] = [
+        |world| world.broken.denied = Some(Call::Taint),
+        |world| {
+            let pod = &mut world.pods[0].object;
+            (pod.tolerates_our_taint, pod.deleting) = (true, Some(seconds(5)));
+        },
+    ];
+    for (open, is_driver_dead) in openings.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let story = after(|world| {
+            world.broken.driver = is_driver_dead;
+            open(world);
+        });
+        on_nodes(Shutdown, is_single, story, |world, record| {
+            let stopped = calls(world, Call::StopKubelet).first().copied().unwrap_or(u128::MAX);
+            for call in [Call::TearDown, Call::RemoveFromVolumesInUse] {
+                assert!(calls(world, call).iter().all(|at| *at > stopped), "{call:?}");
+            }
+            finished_within(30)(world, record);
+        });
+    }
+}

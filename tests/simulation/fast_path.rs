@@ -11,7 +11,7 @@ use unmoor_core::model::{Record, Trigger};
 use crate::schedule::{order, release, release_until, simulate};
 use crate::seams::{Flaw, Sim};
 use crate::story::{
-    TIME, after, all_move, calls, finished_within, hold, is_single, on_nodes, said,
+    TIME, after, all_move, calls, finished_within, hold, is_single, on_nodes, said, times_said,
 };
 use crate::world::{Call, KubeletState, World, seconds};
 
@@ -85,7 +85,8 @@ fn each_obstacle_leaves_the_volume_to_the_kubelet_and_is_named() {
         on_nodes(Trigger::Shutdown, is_single, story, |world, record| {
             finished_within(10)(world, record);
             assert!(!said(world, "tear "));
-            assert!(!said(world, "TookOver"));
+            let may_return = world.pods[0].object.tolerates_our_taint;
+            assert_eq!(times_said(world, "TookOver"), usize::from(may_return), "of the kubelet");
             assert!(has_path(record, &format!("ordinary path ({why}")));
         });
     }

@@ -58,6 +58,19 @@ fn every_schedule_keeps_the_promises() {
 }
 
 #[test]
+fn the_rare_schedules_that_once_broke_a_promise_hold() {
+    for (seed, what) in [
+        (8761, "a pod comes back before the taint has landed"),
+        (8764, "someone else deletes a pod that tolerates the taint"),
+        (18085, "an overtaken pod shares a volume with one that stops first"),
+        (34006, "a leftover directory makes a volume look kept"),
+        (55360, "the kubelet returns to a pod whose sharer has left"),
+    ] {
+        assert_eq!(run_schedule(seed, None).borrow().violations, [""; 0], "{what}");
+    }
+}
+
+#[test]
 fn an_engine_that_drops_any_one_condition_is_caught() {
     for (flaw, broken) in [
         (Flaw::SkipsProof, "promise 1"),

@@ -496,6 +496,7 @@ impl World {
     /// made on the last reading. Here it may be, for a pod that it does not know to be deleted.
     pub fn was_outrun(&self, pod: usize, returns_seen: u32) -> bool {
         let is_wanted = self.pods[pod].object.deleting.is_none() && !self.pods[pod].object.finished;
+        let is_wanted = is_wanted || self.kubelet.wanted.iter().any(|it| it.contains(&pod));
         let was_outrun = self.pods[pod].ended_by_unmoor == Some(Ending::Outrun);
         self.kubelet.returns > returns_seen && (is_wanted || was_outrun)
     }

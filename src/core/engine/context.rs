@@ -11,7 +11,7 @@ use super::schedule::Schedule;
 use super::tasks::Tasks;
 use crate::model::Trigger;
 use crate::plan::{KubeletRole, Policy, Stage};
-use crate::safety::{Kubelet, Round};
+use crate::safety::{KnownVolume, Kubelet, Ledger, Round};
 
 /// The longest that deletions wait for the taint and for the check of the disruption budgets.
 pub const PREPARATION_WAIT: Duration = Duration::from_secs(3);
@@ -142,6 +142,19 @@ impl<'a> Context<'a> {
         let has_read = self.tasks.has_ended(&Key::ReadHost);
         (self.tainted.is_some() && has_read && !self.tasks.is_running(&Key::CheckBudgets))
             || self.now >= self.schedule.start + PREPARATION_WAIT.min(self.stall_timeout())
+    }
+
+    /// Whether the node is tainted, and the pods that came just before the taint have been seen.
+    pub fn is_closed(&self, ledger: &Ledger) -> bool {
+        self.tainted.is_some() && ledger.cluster_read() >= self.tainted
+    }
+
+    /// Whether a live kubelet could be given a new pod for this volume. If unmoor unmounted the
+    /// volume or gave it up meanwhile, that pod would write to a bare directory or a leaving disk.
+    pub fn may_get_new_pod(&self, ledger: &Ledger, known: &KnownVolume) -> bool {
+        let may_return = |uid| ledger.pod(uid).is_some_and(|it| it.pod.tolerates_our_taint);
+        self.kubelet != KubeletHealth::Absent
+            && (!self.is_closed(ledger) || known.users.iter().any(may_return))
     }
 
     /// Whether the kubelet is absent or unresponsive, so that unmoor has to do its work.

@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::action::{Action, Key};
-use super::context::{Context, KubeletHealth};
+use super::context::{Context, KubeletHealth, PREPARATION_WAIT};
 use super::facts::Facts;
 use super::pods::Pods;
-use super::volume::Refusal;
+use super::volume::{Refusal, VolumePhase};
 use super::volumes::Volumes;
 use crate::model::Event;
 use crate::plan::{KubeletRole, StagedPlan};
@@ -86,6 +86,25 @@ pub fn may_remount_in_vain(cx: &Context, facts: &Facts) -> bool {
     (cx.policy.is_final || cx.is_stalled())
         && facts.staged_volumes().any(|(_, known, volume)| {
             known.may_be_remounted && volume.stage <= cx.stage && known.users.iter().all(has_exited)
+        })
+}
+
+/// Whether a volume waits only because the kubelet could start a new pod on it. The taint gets time
+/// to land. On a node that stays up, the kubelet gets time to give the volume up by itself.
+pub fn may_start_new_pod(cx: &Context, facts: &Facts, volumes: &Volumes) -> bool {
+    let has_waited = if cx.policy.is_final {
+        cx.now >= cx.schedule.start + PREPARATION_WAIT.min(cx.stall_timeout())
+    } else {
+        cx.tainted.is_some() && cx.now >= cx.progressed + cx.stall_timeout() * 2
+    };
+    has_waited
+        && facts.staged_volumes().any(|(id, known, volume)| {
+            let waits = volumes.get(id).is_some_and(|machine| match machine.state {
+                VolumePhase::TeardownDue(..) => true,
+                VolumePhase::Free(_) => volume.moves() && facts.ledger.is_in_volumes_in_use(id),
+                _ => false,
+            });
+            waits && cx.may_get_new_pod(&facts.ledger, known)
         })
 }
 

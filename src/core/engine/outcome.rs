@@ -33,7 +33,7 @@ pub fn record(engine: Engine, is_cancelled: bool) -> Record {
     let failed = |(id, known, _)| machines.get(id)?.failed_teardown(&facts.ledger, known);
     facts.staged_volumes().filter_map(failed).for_each(|note| cx.log.note(note));
     if let Some(failure) = cx.tasks.failure(&Key::ReadHost) {
-        fell_short |= !facts.ledger.has_read_host();
+        fell_short |= facts.ledger.host_read().is_none();
         cx.log.note(format!("the host could not be read: {failure}"));
     }
     if let Some(failure) = cx.tasks.failure(&Key::Taint) {
@@ -111,7 +111,7 @@ fn why_not_free(engine: &Engine, volume: &StagedVolume, known: &KnownVolume) -> 
     }
     let running = known.users.iter().find(|uid| !ledger.is_stopped(uid));
     let Some(pod) = running.and_then(|uid| ledger.pod(uid)) else {
-        let keys = [Key::TearDown(volume.plan.id.clone()), Key::ReadHost, Key::Refresh];
+        let keys = [Key::TearDown(volume.plan.id.clone()), Key::ReadHost, Key::Refresh, Key::Taint];
         let reason = match of_a_pod {
             Some(holder) => held_by(ledger, holder),
             None if known.may_be_remounted => explain(
@@ -158,7 +158,7 @@ fn why_not_detached(engine: &Engine, volume: &StagedVolume, detach: &Detach) -> 
     if detach.requested.is_none() {
         let of_pod = |uid: &PodUid| [Key::Delete(uid.clone()), Key::ForceDelete(uid.clone())];
         let mut keys = Vec::from_iter(volume.plan.users.iter().flat_map(of_pod));
-        keys.extend([Key::ReadHost, Key::RemoveFromVolumesInUse]);
+        keys.extend([Key::ReadHost, Key::RemoveFromVolumesInUse, Key::Taint]);
         let waiting = || explain(engine, "a pod that uses it is not gone yet".to_owned(), &keys);
         return (Step::RequestDetach, in_vain.unwrap_or_else(waiting));
     }

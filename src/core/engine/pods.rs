@@ -157,7 +157,9 @@ impl Pods {
             let gets_on = if cx.policy.is_final {
                 pod.moving.iter().any(is_busy_ahead)
             } else {
-                pod.moving.iter().all(may_go_ahead)
+                // A volume of a later stage is not unmounted until this pod has stopped.
+                let later = || plan.volumes.iter().filter(|volume| volume.stage > cx.stage);
+                pod.moving.iter().all(|id| may_go_ahead(id) && later().all(|it| it.plan.id != *id))
             };
             let needs_no_kubelet = ledger.overtaken(known).is_ok()
                 && gets_on

@@ -12,7 +12,9 @@ use super::context::{Context, PREPARATION_WAIT};
 use super::facts::Facts;
 use super::fast_path;
 use super::holders::Holders;
-use super::kubelet::{KubeletUnit, may_give_up_held_volume, may_remount_in_vain};
+use super::kubelet::{
+    KubeletUnit, may_give_up_held_volume, may_remount_in_vain, may_start_new_pod,
+};
 use super::outlook::Outlook;
 use super::pods::{self, Pods};
 use super::poll::Poll;
@@ -133,6 +135,7 @@ impl<'a> Engine<'a> {
         let kubelet_is_in_the_way = pods.stop(cx, facts, holders, volumes, outlook);
         if kubelet_is_in_the_way
             || may_remount_in_vain(cx, facts)
+            || may_start_new_pod(cx, facts, volumes)
             || may_give_up_held_volume(cx, facts, volumes)
         {
             kubelet.stop(cx, facts, pods, volumes);
@@ -205,14 +208,14 @@ impl<'a> Engine<'a> {
 
     pub fn is_finished(&self) -> bool {
         let Self { cx, facts: facts @ Facts { ledger, plan }, .. } = self;
-        let (waited, has_looked) = (cx.now - cx.schedule.start, ledger.has_read_host());
+        let (waited, has_looked) = (cx.now - cx.schedule.start, ledger.host_read().is_some());
         if self.order.dry_run {
             let has_read = has_looked && ledger.cluster_read().is_some();
             let is_asking = cx.tasks.is_running(&Key::CheckPlacement);
             return (has_read || waited >= EMPTY_NODE_WAIT) && !is_asking;
         }
         let is_explained = !ledger.has_unexplained_pod() || cx.is_api_lost();
-        let saw_late_pods = cx.tainted.is_some() && ledger.cluster_read() >= cx.tainted;
+        let saw_late_pods = cx.is_closed(ledger);
         if plan.is_empty() {
             let has_asked = saw_late_pods && !cx.tasks.is_running(&Key::CheckData);
             let is_empty = is_explained && (has_asked || waited >= EMPTY_NODE_WAIT);
@@ -276,7 +279,7 @@ impl<'a> Engine<'a> {
     fn advance_stage(&mut self) {
         let Self { cx, facts: Facts { ledger, plan }, .. } = self;
         let is_unsure = ledger.cluster_read().is_none() || ledger.has_unexplained_pod();
-        if !ledger.has_read_host() || (is_unsure && !cx.is_api_lost()) {
+        if ledger.host_read().is_none() || (is_unsure && !cx.is_api_lost()) {
             return;
         }
         let is_awaited = |StagedVolume { plan, stage }: &&StagedVolume| {

@@ -135,12 +135,16 @@ impl VolumeMachine {
     }
 
     /// Advances the fast path for a volume that is not idle. Returns the witness if a scan is due.
-    pub fn go_ahead(&mut self, cx: &mut Context, ahead: Result<Ahead, NotAhead>) -> Option<Unused> {
+    pub fn go_ahead(
+        &mut self,
+        cx: &mut Context,
+        ahead: Result<Ahead, NotAhead>,
+        may_unmount: bool,
+    ) -> Option<Unused> {
         match (&self.path, &self.state, ahead) {
-            // Taint first: a pod that came back would get a volume that the kubelet thinks staged.
             (Path::Ordinary(_), VolumePhase::Waiting, Ok(ahead)) => {
                 let teardown = Action::TearDownAhead(ahead, driver_limit(cx));
-                if cx.tainted.is_some() && cx.ask(teardown) {
+                if may_unmount && cx.ask(teardown) {
                     self.path = Path::Ahead;
                     self.state = VolumePhase::TearingDown(Teardown::Driver);
                 }
@@ -170,10 +174,8 @@ impl VolumeMachine {
     ) {
         let VolumePhase::Waiting = self.state else { return };
         let was_torn_down = self.last_teardown.is_some() && known.footprint.mounts == 0;
-        // A kubelet with no disk will not unmount the volume, and still considers it staged. So the
-        // taint must keep new pods away meanwhile.
-        let is_left_to_unmoor =
-            !cx.policy.is_final && idle.unused().is_ahead_of_kubelet() && cx.tainted.is_some();
+        // A kubelet with no disk will not unmount the volume.
+        let is_left_to_unmoor = !cx.policy.is_final && idle.unused().is_ahead_of_kubelet();
         if ledger.is_unstaged(known) || was_torn_down {
             self.state = VolumePhase::ScanDue;
         } else if was_taken_over || is_left_to_unmoor || cx.is_kubelet_out() || cx.is_stalled() {

@@ -62,9 +62,10 @@ impl Volumes {
         let (mut to_scan, stage) = (Vec::new(), cx.stage);
         for (id, known, volume) in facts.staged_volumes().filter(|it| it.2.stage <= stage) {
             let machine = self.machine(id);
+            let may_unmount = !cx.may_get_new_pod(&facts.ledger, known);
             let Some(idle) = facts.ledger.idle(id) else {
                 if volume.moves() && !holders.delay_teardown(cx, &facts.ledger, volume) {
-                    to_scan.extend(machine.go_ahead(cx, facts.ledger.ahead(id)));
+                    to_scan.extend(machine.go_ahead(cx, facts.ledger.ahead(id), may_unmount));
                 }
                 continue;
             };
@@ -73,7 +74,15 @@ impl Volumes {
             let is_due = |at| cx.now >= at && !holders.delay_teardown(cx, &facts.ledger, volume);
             match machine.state {
                 VolumePhase::ScanDue => to_scan.push(idle.unused().clone()),
-                VolumePhase::TeardownDue(how, at) if is_due(at) => machine.tear_down(cx, idle, how),
+                VolumePhase::TeardownDue(how, at) if may_unmount && is_due(at) => {
+                    machine.tear_down(cx, idle, how);
+                }
+                // The kubelet has unmounted the volume after all, so only a scan is left to do.
+                VolumePhase::TeardownDue(_, at)
+                    if facts.ledger.is_unstaged(known) && is_due(at) =>
+                {
+                    to_scan.push(idle.unused().clone());
+                }
                 _ => {}
             }
         }
@@ -148,7 +157,8 @@ impl Volumes {
             let VolumePhase::Free(detach) = &mut self.machine(id).state else { continue };
             let is_listed = ledger.is_in_volumes_in_use(id);
             let is_due = |at: Instant| !detach.has_begun() && cx.now >= at + REMOVE_AGAIN_AFTER;
-            if is_listed && detach.removed.is_none_or(is_due) {
+            let may_return = ledger.volume(id).is_some_and(|it| cx.may_get_new_pod(ledger, it));
+            if is_listed && !may_return && detach.removed.is_none_or(is_due) {
                 to_remove.push(released);
                 is_repeat |= detach.removed.is_some();
             }

@@ -60,7 +60,8 @@ impl Ledger {
     /// volume never listed there is left to the kubelet. The exception is a multi-node share on a
     /// read-only root: that kubelet would never unmount it, and a second mount does no harm.
     pub fn may_go_ahead(&self, known: &KnownVolume) -> bool {
-        known.was_listed || (!self.node_goes_down && known.volume.access == Access::Shared)
+        known.volume.has_attachment
+            || (!self.node_goes_down && known.volume.access == Access::Shared)
     }
 
     pub fn ahead(&self, id: &VolumeId) -> Result<Ahead, NotAhead> {

@@ -85,8 +85,6 @@ pub struct KnownVolume {
     pub footprint: Footprint,
     /// The volume has been seen in use, so it is tracked until the release ends.
     pub was_in_use: bool,
-    /// It has been seen in `volumesInUse`, so it has an attachment.
-    pub(super) was_listed: bool,
     /// The current kubelet started before all users had ended, and has not unstaged the volume.
     pub may_be_remounted: bool,
     /// Counts the host readings before which such a kubelet may have mounted it, seen or not.
@@ -179,12 +177,12 @@ impl Ledger {
         for (id, volume) in snapshot.volumes {
             let known = self.volumes.entry(id).or_default();
             if volume.persistent_volume.is_some() || known.volume.persistent_volume.is_none() {
-                known.volume = volume;
+                known.volume = Volume { has_attachment: known.volume.has_attachment, ..volume };
             }
         }
         for id in &snapshot.in_use {
             let known = self.volume_entry(id);
-            (known.was_in_use, known.was_listed) = (true, true);
+            (known.was_in_use, known.volume.has_attachment) = (true, true);
         }
         (self.node, self.in_use) = (snapshot.node, snapshot.in_use);
         self.is_not_ready = snapshot.is_not_ready;
@@ -379,10 +377,6 @@ impl Ledger {
         self.host_read
     }
 
-    pub const fn has_read_host(&self) -> bool {
-        self.host_read.is_some()
-    }
-
     pub const fn cluster_read(&self) -> Option<Round> {
         self.cluster_read
     }
@@ -409,14 +403,12 @@ impl Ledger {
             pod.volumes.extend(others.cloned());
             pod
         };
-        let as_known =
-            |it: &KnownVolume| Volume { has_attachment: it.was_listed, ..it.volume.clone() };
         let volumes = || self.volumes.iter();
         Snapshot {
             node: self.node.clone(),
             is_not_ready: self.is_not_ready,
             pods: self.pods.values().map(with_all_volumes).collect(),
-            volumes: volumes().map(|(id, known)| (id.clone(), as_known(known))).collect(),
+            volumes: volumes().map(|(id, known)| (id.clone(), known.volume.clone())).collect(),
             in_use: volumes().filter(|(_, it)| it.was_in_use).map(|(id, _)| id.clone()).collect(),
         }
     }

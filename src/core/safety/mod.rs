@@ -8,7 +8,7 @@
 //!
 //! | Witness | Allows | Needs |
 //! |---|---|---|
-//! | [`Deletable`] | a graceful deletion, after which a live kubelet unmounts and gives up the volumes | a search of the last 2 s found no other holder of any that moves; for a pod that *stops first*, it is stopped and each is *free* |
+//! | [`Deletable`] | a graceful deletion, after which a live kubelet unmounts and gives up the volumes | a search of the last 2 s found no other holder of any that moves; for a pod that *stops first*, it is stopped and each is *free*, as are those of the pods tied to it |
 //! | [`Stoppable`] | stopping a pod behind the kubelet's back | the pod is *settled*; or the kubelet is *held* |
 //! | [`Idle`] | unmounting a volume, and scanning it | all its users are known, stoppable and without a process; on a read-only root, or overtaken |
 //! | [`Ahead`] | the driver's teardown under a live kubelet, and a scan | each of its users is stopped or *overtaken* |
@@ -73,8 +73,9 @@
 //!
 //! # What is assumed
 //!
-//! The taint keeps new pods off the node. A pod that gets past it and names a released volume finds
-//! it detached or is a new user, which withdraws the witness but cannot undo a write already sent.
+//! The taint keeps new pods off the node. Without it, or if a volume's user tolerates it, the engine
+//! unmounts and gives up that volume only while no kubelet runs. Any other pod that gets past it and
+//! names a released volume is a new user, which withdraws the witness but cannot undo a write.
 //!
 //! A kubelet that starts in the instant before a forced deletion lands may still mount the pod's
 //! volumes, with no container. A volume with an attachment stays in `volumesInUse` meanwhile.

@@ -1,6 +1,6 @@
 //! Each witness, and the one function that makes it. Their fields are private to this folder.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -105,16 +105,31 @@ impl Evidence {
 impl Ledger {
     /// A live kubelet gives up a volume once its own mount is gone, whoever else has it open, so a
     /// deletion needs a search that found no holder. Shortening a deletion that is under way adds
-    /// no risk. For a pod that stops first, the volumes must be free before the deletion.
+    /// no risk. A pod that stops first needs its volumes free, and those of the pods tied to it.
     pub fn deletable(&self, uid: &PodUid, plan: &Plan, now: Instant) -> Option<Deletable> {
         let known = self.pods.get(uid)?;
         let is_safe = if plan.pods.iter().any(|pod| pod.uid == *uid && pod.stops_first) {
-            self.is_stopped(uid) && moving(known, plan).all(|id| self.is_free(id))
+            let has_free_volumes = |pod| moving(pod, plan).all(|id| self.is_free(id));
+            self.is_stopped(uid) && self.tied_to(known).into_iter().all(has_free_volumes)
         } else {
             known.pod.deleting.is_some()
                 || moving(known, plan).all(|id| self.has_no_holder(id, now))
         };
         is_safe.then(|| Deletable(Box::new(known.pod.clone())))
+    }
+
+    /// The pod, and the live pods that unguarded volumes link it to. If one of those could not be
+    /// deleted, a kubelet that came back would start it beside the others' successors.
+    fn tied_to<'a>(&'a self, pod: &'a KnownPod) -> Vec<&'a KnownPod> {
+        let (mut tied, mut next) = (BTreeMap::new(), vec![pod]);
+        while let Some(pod) = next.pop() {
+            if tied.insert(&pod.pod.uid, pod).is_none() {
+                let volumes = pod.volumes.iter().filter_map(|id| self.volume(id));
+                let users = volumes.filter(|it| it.volume.is_unguarded()).flat_map(|it| &it.users);
+                next.extend(users.filter_map(|uid| self.pod(uid)).filter(|it| !it.is_ending()));
+            }
+        }
+        tied.into_values().collect()
     }
 
     /// Whether a recent search found that only the volume's own pods have it open.
@@ -210,6 +225,8 @@ impl Ledger {
         let is_overtaken = is_urgent && self.overtaken(known).is_ok();
         ((has_stopped || is_overtaken)
             && self.cluster_read.is_some()
+            // Until it is explained, the plan keeps such a pod's volumes, which may yet have to move.
+            && !self.has_unexplained_pod()
             && moving(known, plan).all(|id| self.is_proven(id)))
         .then(|| PodReleased(known.pod.clone()))
     }

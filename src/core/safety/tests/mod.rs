@@ -241,6 +241,30 @@ fn a_pod_that_stops_first_is_deleted_only_once_its_volume_is_free() {
 }
 
 #[test]
+fn a_pod_that_stops_first_waits_for_each_live_pod_that_unguarded_volumes_link_it_to() {
+    let [link, blocked] = ["link", "blocked"].map(|handle| VolumeId::new("driver", handle));
+    let on = |name: &str, volumes| Pod { uid: PodUid(name.into()), volumes, ..running() };
+    for (has_attachment, deleting, may_delete) in
+        [(false, None, false), (true, None, true), (false, deleted().deleting, true)]
+    {
+        let far = Pod { deleting, ..on("far", vec![link.clone(), blocked.clone()]) };
+        let pods = vec![running(), on("near", vec![id(), link.clone()]), far];
+        let uids = Vec::from_iter(pods.iter().map(|pod| pod.uid.clone()));
+        let in_use = has_attachment.then(|| link.clone()).into_iter().collect();
+        let mut ledger = refreshed(Trigger::KubeletDown, &[]);
+        ledger.see_kubelet_stopped();
+        ledger.see(Snapshot { pods, in_use, ..Snapshot::default() });
+        ledger.see_host(HostSnapshot { kubelet: Absent, ..Default::default() }, &uids, 2);
+        for id in [id(), link.clone()] {
+            ledger.see_scan(ledger.idle(&id).unwrap().unused(), Ok(&free()));
+        }
+        let mut plan = ledger.plan();
+        plan.pods.iter_mut().for_each(|pod| pod.stops_first = true);
+        assert_eq!(ledger.deletable(&uid(), &plan, Instant::now()).is_some(), may_delete);
+    }
+}
+
+#[test]
 fn the_kubelet_is_held_only_from_a_later_reading_until_it_is_seen_again() {
     let mut ledger = refreshed(Trigger::Shutdown, &[running()]);
     ledger.host(Absent, 0, 0);
@@ -381,6 +405,9 @@ fn a_forced_deletion_needs_a_pod_seen_empty_after_it_settled_and_its_volumes_rel
     assert!(!idle().may_force_delete());
     let mut ledger = proven();
     assert_eq!(ledger.pod_released(&uid(), &ledger.plan()).unwrap().pod().uid, uid());
+    ledger.follow_pod(&PodUid("unlisted".into()));
+    assert!(!ledger.may_force_delete(), "the plan may keep its volumes for that pod");
+    let mut ledger = proven();
     ledger.cluster(&[]);
     assert!(!ledger.may_force_delete(), "its name may be another pod's by now");
 
@@ -413,14 +440,14 @@ fn a_pod_ends_with_its_deletion_or_its_last_container_and_may_write_until_it_is_
         assert_eq!(refreshed(Trigger::Shutdown, &[pod]).pods()[&uid()].is_ending(), is_ending);
     }
     let mut ledger = refreshed(Trigger::Shutdown, &[running()]);
-    assert!(ledger.pods()[&uid()].may_write() && !ledger.has_read_host());
+    assert!(ledger.pods()[&uid()].may_write() && ledger.host_read().is_none());
     for writers in [1, 0] {
         let pods = [(uid(), Processes { all: 2, writers })].into();
         let host = HostSnapshot { pods, ..Default::default() };
         ledger.see_host(host, &[uid()], ledger.round());
         assert_eq!(ledger.pods()[&uid()].may_write(), writers == 1);
     }
-    assert!(ledger.has_read_host() && ledger.host_read() == Some(ledger.round()));
+    assert_eq!(ledger.host_read(), Some(ledger.round()));
 }
 
 #[test]
