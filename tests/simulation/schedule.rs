@@ -74,9 +74,11 @@ pub async fn release_until(sim: &Sim, time: Duration, cancel: impl Future<Output
     world.require(is_on_time, 2, || format!("returned after {:?}", began.elapsed()));
     for volume in &record.volumes {
         let index = world.volumes.iter().position(|v| v.id.handle == volume.name).unwrap();
+        let seen = world.kubelet.returns_seen;
+        let was_outrun = world.users(index).any(|(pod, _)| world.was_outrun(pod, seen));
         let is_true = match volume.state {
             VolumeState::Detached => !world.can_write(index),
-            VolumeState::Unmounted => !world.is_live(index),
+            VolumeState::Unmounted => !world.is_live(index) || was_outrun,
             VolumeState::Blocked => volume.step.is_some() && volume.reason.is_some(),
             VolumeState::Kept | VolumeState::WouldRelease => true,
         };
