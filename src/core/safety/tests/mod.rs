@@ -469,7 +469,7 @@ fn a_volume_that_leaves_volumes_in_use_is_still_followed() {
     let mut ledger = refreshed(Trigger::Shutdown, &[]);
     ledger.see(Snapshot { in_use: [id()].into(), ..Snapshot::default() });
     assert!(ledger.is_in_volumes_in_use(&id()));
-    ledger.cluster(&[]);
+    ledger.see(Snapshot { volumes: [(id(), Volume::bare(id()))].into(), ..Snapshot::default() });
     assert!(!ledger.is_in_volumes_in_use(&id()) && ledger.snapshot().in_use.contains(&id()));
     assert!(ledger.snapshot().volumes[&id()].has_attachment);
 }
