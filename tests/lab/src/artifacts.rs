@@ -51,6 +51,7 @@ pub enum Root {
     Worker,
     NewerWorker,
     Servers,
+    Longhorn,
 }
 
 impl Root {
@@ -59,6 +60,7 @@ impl Root {
             Self::Worker => ("node/build-root.sh", "workers'"),
             Self::NewerWorker => ("node/build-newer-root.sh", "newer workers'"),
             Self::Servers => ("servers/build-root.sh", "servers'"),
+            Self::Longhorn => ("longhorn/build-root.sh", "Longhorn image's"),
         };
         let recipe = source("tests/lab").join(recipe);
         let root = cache_dir().join(format!("root-{}", fingerprint(&recipe)?));
@@ -191,7 +193,7 @@ pub fn image(
     Ok(Image { binary, archive, tag })
 }
 
-fn build(
+pub fn build(
     reference: &str,
     dockerfile: &Path,
     dir: &Path,
@@ -213,7 +215,7 @@ fn build(
     Ok(std::fs::rename(unfinished, archive)?)
 }
 
-fn fingerprint(file: &Path) -> Result<String> {
+pub fn fingerprint(file: &Path) -> Result<String> {
     let mut hasher = DefaultHasher::new();
     std::fs::read(file)?.hash(&mut hasher);
     Ok(format!("{:08x}", hasher.finish() as u32))

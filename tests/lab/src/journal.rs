@@ -79,6 +79,8 @@ pub enum Fact {
         node: Worker,
         state: PodState,
     },
+    /// The new state of one of Longhorn's objects.
+    Longhorn(String),
     /// An Event that unmoor posted. The referee takes its word for nothing.
     Said {
         node: Worker,
@@ -197,6 +199,7 @@ impl fmt::Display for Fact {
                 "cluster",
                 format!("pod {name} on {node}: {}", format!("{state:?}").to_lowercase()),
             ),
+            Self::Longhorn(state) => ("longhorn", state.clone()),
             Self::Said { reason, message, .. } => ("unmoor", format!("{reason}: {message}")),
         };
         write!(out, "{who:9} {what}")

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
@@ -15,6 +16,7 @@ use crate::artifacts::{self, Image, Root};
 use crate::cluster::{self, Order};
 use crate::paths;
 use crate::progress::{PATIENCE, step, wait};
+use crate::stacks::longhorn;
 use crate::worker::Worker;
 
 #[derive(clap::Args, Default)]
@@ -28,6 +30,9 @@ pub struct Options {
     /// Run the workers under KVM in place of emulation, if this starts the cluster (untried)
     #[arg(long, global = true)]
     pub kvm: bool,
+    /// Install Longhorn from the files in this directory, if this starts the cluster
+    #[arg(long, global = true, value_name = "DIR")]
+    pub longhorn: Option<PathBuf>,
 }
 
 pub struct Lab {
@@ -64,9 +69,15 @@ impl Lab {
             let is_emulated = running.is_some() && !paths::cluster("kvm").exists();
             ensure!(!is_emulated, "the lab runs under emulation: `cargo lab down` first");
         }
+        let lacks_longhorn = running.is_some() && !longhorn::is_in_lab();
+        ensure!(
+            !(options.longhorn.is_some() && lacks_longhorn),
+            "the lab runs without Longhorn: `cargo lab down` first"
+        );
+        let longhorn_image = options.longhorn.as_deref().map(longhorn::image).transpose()?;
         let unmoor = artifacts::unmoor(options.release)?;
         let owned = match running {
-            None => start(&kubernetes, options.kvm, lifetime)?,
+            None => start(&kubernetes, options, lifetime)?,
             Some(version) if version == kubernetes.version() => None,
             Some(version) => {
                 anyhow::bail!("the lab runs Kubernetes {version}: `cargo lab down` first")
@@ -74,7 +85,15 @@ impl Lab {
         };
         enter()?;
         let api = Api::connect(&paths::cluster("admin.kubeconfig"))?;
-        Ok(Self { api, unmoor, kubernetes, owned })
+        let lab = Self { api, unmoor, kubernetes, owned };
+        if let Some((parts, image)) = options.longhorn.as_deref().zip(longhorn_image) {
+            Worker::ALL.into_iter().try_for_each(|worker| Order::PowerOn(worker).send())?;
+            longhorn::install(&lab, parts, &image)?;
+        }
+        if longhorn::is_in_lab() {
+            longhorn::observe(&lab.api);
+        }
+        Ok(lab)
     }
 
     pub fn kubectl(&self, args: &[&str]) -> Result<String> {
@@ -139,12 +158,15 @@ pub fn enter() -> Result<()> {
     setns(namespace, CloneFlags::CLONE_NEWNET).context("cannot enter the lab's network")
 }
 
-fn start(kubernetes: &Kubernetes, kvm: bool, lifetime: Lifetime) -> Result<Option<Daemon>> {
+fn start(kubernetes: &Kubernetes, options: &Options, lifetime: Lifetime) -> Result<Option<Daemon>> {
     let (root, guest) = (Root::Worker.path()?, artifacts::guest()?);
     std::fs::create_dir(paths::fresh(paths::cluster(""))?.join("volumes"))?;
     std::fs::write(paths::cluster("version"), kubernetes.version())?;
     std::fs::write(paths::cluster("journal"), "")?;
-    if kvm {
+    if options.longhorn.is_some() {
+        std::fs::write(paths::cluster("longhorn"), "")?;
+    }
+    if options.kvm {
         std::fs::write(paths::cluster("kvm"), "")?;
     }
 

@@ -126,13 +126,19 @@ fn run(Cli { command, options }: Cli) -> Result<bool> {
         }
         Command::Run { list: true, .. } => {
             scenarios::all()
-                .for_each(|scenario| println!("{:20} {}", scenario.name, scenario.about));
+                .for_each(|scenario| println!("{:24} {}", scenario.name, scenario.about));
         }
         Command::Run { names, all, .. } => {
             let named = names.iter().map(|name| scenarios::find(name));
-            let chosen: Vec<_> =
-                if all { scenarios::all().collect() } else { named.collect::<Result<_>>()? };
-            return scenarios::run(&Lab::open(&options, Lifetime::ThisCommand)?, &chosen);
+            let mut chosen = named.collect::<Result<Vec<_>>>()?;
+            let lab = Lab::open(&options, Lifetime::ThisCommand)?;
+            for scenario in scenarios::all().filter(|_| all) {
+                match scenario.fits_lab() {
+                    Ok(()) => chosen.push(scenario),
+                    Err(why) => println!("not run {why}"),
+                }
+            }
+            return scenarios::run(&lab, &chosen);
         }
         Command::Bench(args) => bench::run(&args, options)?,
         Command::Torture { rounds, seed } => {

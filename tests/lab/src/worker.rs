@@ -45,6 +45,15 @@ impl Worker {
         Self::WITH_SPARE.into_iter().find(|worker| worker.name() == name)
     }
 
+    /// Does the same for both workers, at the same time.
+    pub fn each(work: impl Fn(Self) -> Result<()> + Sync) -> Result<()> {
+        let work = &work;
+        std::thread::scope(|scope| {
+            let threads = Self::ALL.map(|worker| scope.spawn(move || work(worker)));
+            threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+        })
+    }
+
     pub fn name(self) -> &'static str {
         ["worker-a", "worker-b", "worker-c"][self as usize]
     }
@@ -55,6 +64,11 @@ impl Worker {
 
     pub fn address(self) -> Ipv4Addr {
         Ipv4Addr::new(10, 77, 0, 11 + self as u8)
+    }
+
+    /// The addresses of its pods, in the scenarios that have a pod network.
+    pub fn pod_subnet(self) -> String {
+        format!("10.78.{}.0/24", self as u8)
     }
 
     /// The Node's path in the API.

@@ -13,6 +13,7 @@ use super::backend::{Backend, Calls, Next};
 use super::machines::Machines;
 use crate::api::{ATTACHMENTS, Api, is_deleting, name, text};
 use crate::journal::{DetachFailure, Fact, note};
+use crate::stacks::Storage;
 use crate::worker::Worker;
 
 pub struct Attacher {
@@ -85,11 +86,14 @@ impl Attacher {
     /// Upstream's attacher looks after it, and the referee still has to know.
     fn witness(&self, attachment: &Value, gone: bool) {
         let Some((volume, node)) = subject(attachment) else { return };
-        let noted = if gone {
+        if gone {
             note(Fact::AttachmentGone { volume: volume.to_owned(), node });
-            self.machines.detach(volume, node)
-        } else {
-            self.machines.attach(volume, node)
+        }
+        let noted = match (Storage::of(volume), gone) {
+            // Its attachments say little: the referee follows its engines.
+            (Storage::Longhorn, _) => return,
+            (_, true) => self.machines.detach(volume, node),
+            (_, false) => self.machines.attach(volume, node),
         };
         if let Err(error) = noted {
             eprintln!("{}: {error:#}", name(attachment));

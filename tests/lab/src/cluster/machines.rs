@@ -17,7 +17,7 @@ use unmoor_lab_control::process::Daemon;
 use crate::journal::{Fact, note};
 use crate::paths;
 use crate::progress::{PATIENCE, wait};
-use crate::stacks::Storage;
+use crate::stacks::{Storage, longhorn};
 use crate::worker::Worker;
 
 const KERNEL_OPTIONS: &str = "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 \
@@ -77,7 +77,7 @@ impl Machines {
         // With room for one processor only, QEMU 7 drops the guest's memory barriers. The root disk
         // can then miss a doorbell, and stands still until its driver's timeout.
         set("-smp", "1,maxcpus=2");
-        set("-m", "2G");
+        set("-m", if longhorn::is_in_lab() { "4G" } else { "2G" });
         set("-display", "none");
         set(
             "-append",

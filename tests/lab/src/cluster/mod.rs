@@ -25,9 +25,10 @@ pub use self::backend::Backend;
 pub use self::driver::{DISK_DRIVER, IMAGE, NFS_DRIVER};
 use self::machines::Machines;
 pub use self::machines::{times_mounted, was_unmounted};
+pub use self::observer::follow;
 use crate::api::Api;
 use crate::paths;
-use crate::stacks::Server;
+use crate::stacks::{Server, longhorn};
 use crate::worker::Worker;
 
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
@@ -76,7 +77,11 @@ pub fn serve(kubernetes: &str, root: &Path, guest_binary: &Path, guest_image: &P
         controller_manager: true,
         scheduler: true,
         audit: true,
-        ..Options::default()
+        // With no kube-proxy of its own, it must call a webhook at its pod's address.
+        extra_flags: Vec::from_iter(
+            longhorn::is_in_lab()
+                .then(|| (Component::ApiServer, "--enable-aggregator-routing".into())),
+        ),
     }))?;
     let roots = disk::Contents { kernel_root: root, binary: guest_binary, image: guest_image };
     roots.make(&plane, root, &Worker::WITH_SPARE, "disk")?;
@@ -156,6 +161,9 @@ fn make_network() -> Result<()> {
     for worker in Worker::WITH_SPARE {
         ip(&format!("tuntap add {worker} mode tap"))?;
         ip(&format!("link set {worker} master lab up"))?;
+        ip(&format!("route add {} via {}", worker.pod_subnet(), worker.address()))?;
     }
+    // One worker's pods reach the other's through here. The setting is this namespace's own.
+    std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
     Ok(())
 }

@@ -22,8 +22,10 @@ pub fn start(api: &Api) -> Result<()> {
             });
         }
     });
-    follow(api, PODS, pod);
-    follow(api, NODES, |node, _| Some(Fact::Ready(Worker::named(name(node))?, is(node, "Ready"))));
+    follow(api, PODS.into(), pod);
+    follow(api, NODES.into(), |node, _| {
+        Some(Fact::Ready(Worker::named(name(node))?, is(node, "Ready")))
+    });
     let api = api.clone();
     std::thread::spawn(move || {
         let mut seen = HashSet::new();
@@ -38,11 +40,15 @@ pub fn start(api: &Api) -> Result<()> {
 }
 
 /// Notes each object's fact whenever it changes.
-fn follow(api: &Api, path: &'static str, fact_of: fn(&Value, bool) -> Option<Fact>) {
+pub fn follow(
+    api: &Api,
+    path: String,
+    fact_of: impl Fn(&Value, bool) -> Option<Fact> + Send + 'static,
+) {
     let api = api.clone();
     std::thread::spawn(move || {
         let mut last = HashMap::new();
-        api.watch(path, |object, gone| {
+        api.watch(&path, |object, gone| {
             let uid = text(&object["metadata"]["uid"]).to_owned();
             if let Some(fact) = fact_of(object, gone)
                 && last.insert(uid, fact.clone()).as_ref() != Some(&fact)

@@ -5,6 +5,7 @@ mod fast_path;
 mod hosts;
 mod inventory;
 mod kept_pods;
+mod longhorn;
 mod machines;
 mod operating;
 mod platforms;
@@ -51,6 +52,14 @@ const fn scenario(
     Scenario { name, about, play }
 }
 
+impl Scenario {
+    /// Longhorn leaves an emulated worker too little time for the other scenarios.
+    pub fn fits_lab(&self) -> Result<()> {
+        let needs_longhorn = longhorn::ALL.iter().any(|it| it.name == self.name);
+        crate::stacks::longhorn::fits(self.name, needs_longhorn)
+    }
+}
+
 pub fn all() -> impl Iterator<Item = &'static Scenario> {
     [shutdown::ALL, broken::ALL, ways_down::ALL, operating::ALL, volumes::ALL, hosts::ALL]
         .into_iter()
@@ -68,6 +77,7 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         .chain(inventory::ALL)
         .chain(power::ALL)
         .chain(machines::ALL)
+        .chain(longhorn::ALL)
 }
 
 pub fn find(name: &str) -> Result<&'static Scenario> {
@@ -77,6 +87,7 @@ pub fn find(name: &str) -> Result<&'static Scenario> {
 
 /// Plays each scenario, whatever became of those before it, and says whether they all held.
 pub fn run(lab: &Lab, scenarios: &[&Scenario]) -> Result<bool> {
+    scenarios.iter().try_for_each(|scenario| scenario.fits_lab())?;
     let mut failed = Vec::new();
     for scenario in scenarios {
         eprintln!("--- {}: {}", scenario.name, scenario.about);
@@ -119,6 +130,7 @@ fn holds(lab: &Lab, name: &str, play: impl FnOnce(&mut Stage) -> Result<()>) -> 
 
 /// Plays one scenario with its timeline on show.
 pub fn demo(lab: &Lab, scenario: &Scenario, with_unmoor: bool) -> Result<bool> {
+    scenario.fits_lab()?;
     let mut stage = Stage::new(lab, scenario.name)?;
     (stage.timeline.is_live, stage.with_unmoor) = (true, with_unmoor);
     let played = (scenario.play)(&mut stage);

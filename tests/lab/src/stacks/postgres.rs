@@ -12,6 +12,7 @@ use unmoor_lab_control::process::run;
 
 use super::{program, program_in};
 use crate::journal::{Fact, note};
+use crate::progress::{PATIENCE, wait};
 use crate::referee::SLOT;
 use crate::worker::Worker;
 
@@ -34,8 +35,21 @@ pub fn create(directory: &Path) -> Result<()> {
 
 /// The rows of the database in `directory/data`, laid out as a writer's log.
 pub fn records(directory: &Path) -> Result<Vec<u8>> {
+    as_log(&script(directory, "rows", "data")?)
+}
+
+/// The same, of the database that some worker serves on `port`.
+pub fn served_records(port: u16) -> Result<Vec<u8>> {
+    let ask = |worker: Worker| {
+        drop(TcpStream::connect_timeout(&(worker.address(), port).into(), PAUSE)?);
+        run(psql(worker, port)?.arg("--command=COPY records TO STDOUT"))
+    };
+    as_log(&wait("the database", PATIENCE, || ask(Worker::A).or_else(|_| ask(Worker::B)))?)
+}
+
+fn as_log(rows: &str) -> Result<Vec<u8>> {
     let mut log = Vec::new();
-    for row in script(directory, "rows", "data")?.lines() {
+    for row in rows.lines() {
         let (slot, record) = row.split_once('\t').context("a row has two columns")?;
         let at = slot.parse::<usize>()? * SLOT;
         log.resize(log.len().max(at + SLOT), 0);

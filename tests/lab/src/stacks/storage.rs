@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use unmoor_lab_control::Tool;
 use unmoor_lab_control::process::run;
 
@@ -23,22 +23,26 @@ pub enum Storage {
     Rbd,
     /// LUKS on a logical unit with two paths.
     Iscsi,
+    /// Replicas on the workers' own disks.
+    Longhorn,
 }
 
 impl Storage {
-    /// The end of a volume's handle, and the name of its script in `tests/lab/backends`.
+    /// The end of a volume's handle, and but for Longhorn the name of its script in
+    /// `tests/lab/backends`.
     pub const fn backend(self) -> Option<&'static str> {
         match self {
             Self::Disk => None,
             Self::Slow => Some("slow"),
             Self::Rbd => Some("rbd"),
             Self::Iscsi => Some("iscsi"),
+            Self::Longhorn => Some("longhorn"),
         }
     }
 
     pub fn of(handle: &str) -> Self {
         let suffix = handle.rsplit('-').next();
-        let all = [Self::Slow, Self::Rbd, Self::Iscsi];
+        let all = [Self::Slow, Self::Rbd, Self::Iscsi, Self::Longhorn];
         all.into_iter().find(|storage| storage.backend() == suffix).unwrap_or(Self::Disk)
     }
 
@@ -50,7 +54,8 @@ impl Storage {
     pub fn import(self, handle: &str) -> Result<()> {
         let file = paths::volume(handle);
         match self {
-            Self::Disk | Self::Slow => return Ok(()),
+            // Longhorn first has to say where the replicas go.
+            Self::Disk | Self::Slow | Self::Longhorn => {}
             Self::Rbd => {
                 ceph::start()?;
                 let features = "--image-feature=layering,exclusive-lock";
@@ -76,6 +81,7 @@ impl Storage {
         let file = paths::volume(handle);
         match self {
             Self::Disk | Self::Slow => drop(std::fs::copy(file, to)?),
+            Self::Longhorn => bail!("only a worker can read {handle}"),
             Self::Rbd => {
                 let head = if only_head { "2>/dev/null | head -c 1M" } else { "" };
                 let export = format!("timeout 120 rbd export --no-progress \"$0\" - {head}");
@@ -102,7 +108,7 @@ impl Storage {
     /// The server's part of a detach. Returns what `node` still has there that keeps others out.
     pub fn revoke(self, handle: &str, node: Worker) -> Result<Vec<String>> {
         match self {
-            Self::Disk | Self::Slow => Ok(Vec::new()),
+            Self::Disk | Self::Slow | Self::Longhorn => Ok(Vec::new()),
             Self::Rbd => ceph::claims(handle, node),
             Self::Iscsi => run_script("iscsi", &["detach", handle]).map(|_| Vec::new()),
         }

@@ -10,7 +10,7 @@ use super::workload::{Volume, writer};
 use crate::cluster::DISK_DRIVER;
 use crate::progress::step;
 use crate::stacks::upstream::Upstream;
-use crate::stacks::{Storage, ceph, postgres};
+use crate::stacks::{Storage, ceph, longhorn, postgres};
 use crate::worker::Worker;
 use crate::{artifacts, paths};
 
@@ -52,7 +52,9 @@ impl Stage<'_> {
     /// Gives a new volume its PersistentVolume and its claim, and the node the means to mount it.
     pub fn provide(&mut self, volume: &Volume) -> Result<()> {
         let mut csi = json!({"driver": DISK_DRIVER, "volumeHandle": volume.handle});
-        if Storage::of(&volume.handle) == Storage::Rbd {
+        if Storage::of(&volume.handle) == Storage::Longhorn {
+            csi = self.replicate(&volume.handle)?;
+        } else if Storage::of(&volume.handle) == Storage::Rbd {
             match Upstream::find()? {
                 Some(upstream) => {
                     eprintln!(
@@ -69,6 +71,17 @@ impl Stage<'_> {
         self.equip(self.node)
     }
 
+    /// Makes the Longhorn volume, with a replica on each worker, and returns its `csi`.
+    fn replicate(&self, handle: &str) -> Result<Value> {
+        // A cordoned node gets neither a replica nor an instance manager.
+        self.cordon(self.other, false)?;
+        Worker::ALL.into_iter().try_for_each(|worker| self.equip(worker))?;
+        longhorn::reset(self.api)?;
+        step("Making a Longhorn volume", || longhorn::create(self.api, handle))?;
+        self.cordon(self.other, true)?;
+        Ok(longhorn::source(handle))
+    }
+
     /// Loads the images and starts the storage clients that the volumes need, until the next boot.
     pub fn equip(&self, worker: Worker) -> Result<()> {
         self.lab.await_ready(worker)?;
@@ -81,6 +94,9 @@ impl Stage<'_> {
     }
 
     fn prepare(&self, worker: Worker, storage: Storage) -> Result<()> {
+        if storage == Storage::Longhorn {
+            return longhorn::await_ready(self.api, worker);
+        }
         let Some(name) = storage.backend() else { return Ok(()) };
         let script = format!("/usr/local/lib/lab/{name}.sh");
         let source = paths::source(&format!("tests/lab/backends/{name}.sh"));

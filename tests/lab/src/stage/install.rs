@@ -70,10 +70,7 @@ impl Stage<'_> {
 
     /// Stands in for a registry.
     pub fn load_image(&self, image: &Image) -> Result<()> {
-        std::thread::scope(|scope| {
-            let loading = Worker::ALL.map(|worker| scope.spawn(move || load(image, worker)));
-            loading.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
-        })
+        Worker::each(|worker| load(image, worker))
     }
 
     pub fn await_rollout(&self) -> Result<()> {
@@ -145,7 +142,7 @@ impl Stage<'_> {
     }
 }
 
-pub(super) fn load(image: &Image, worker: Worker) -> Result<()> {
+pub fn load(image: &Image, worker: Worker) -> Result<()> {
     // The newer disks are made anew each time.
     let made = worker.disk().metadata()?.created()?.duration_since(UNIX_EPOCH)?.as_nanos();
     let loaded = worker.file(&format!("{made}.image-{}", image.tag));

@@ -6,7 +6,7 @@
 mod controller;
 mod database;
 mod install;
-mod network;
+pub mod network;
 mod newer;
 mod observe;
 mod reset;
@@ -24,6 +24,7 @@ use serde_json::json;
 use unmoor_lab_control::tools::cache_dir;
 
 pub use self::controller::Controller;
+pub use self::install::load;
 use self::timeline::Timeline;
 pub use self::verdict::{Figures, uphold};
 pub use self::workload::Access;
@@ -32,7 +33,7 @@ use crate::cluster::Order;
 use crate::lab::Lab;
 use crate::paths;
 use crate::progress::{PATIENCE, step, wait};
-use crate::stacks::postgres;
+use crate::stacks::{Storage, longhorn, postgres};
 use crate::worker::Worker;
 
 pub struct Stage<'a> {
@@ -164,6 +165,9 @@ impl<'a> Stage<'a> {
             Ok(())
         })?;
         self.cordon(self.other, false)?;
+        for volume in volumes.iter().filter(|it| Storage::of(it) == Storage::Longhorn) {
+            longhorn::await_healthy(self.api, volume)?;
+        }
         if self.has_company {
             return Ok(());
         }

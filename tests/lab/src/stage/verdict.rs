@@ -158,6 +158,12 @@ impl Stage<'_> {
 
     /// Each volume's log as it would be after a power cut now.
     fn read_volumes(&self) -> Result<BTreeMap<String, Vec<u8>>> {
+        if let [volume] = &self.volumes[..]
+            && Storage::of(&volume.handle) == Storage::Longhorn
+        {
+            // Which replica counts is Longhorn's to say, so the rows are read through it.
+            return Ok([(volume.handle.clone(), postgres::served_records(self.port())?)].into());
+        }
         let copies = tempfile::tempdir()?;
         let tell_machines =
             |command| Worker::WITH_SPARE.map(|worker| worker.qmp(command, json!({})).ok());

@@ -192,28 +192,32 @@ impl Stage<'_> {
     }
 
     /// One pod with this template, run by a controller of this kind or (`Pod`) by nothing.
-    pub fn deploy(&self, kind: &str, name: &str, mut template: Value) -> Result<()> {
+    pub fn deploy(&self, kind: &str, name: &str, template: Value) -> Result<()> {
         // The namespace's own account appears a moment after the namespace.
         self.api.apply(&json!({
             "apiVersion": "v1",
             "kind": "ServiceAccount",
             "metadata": {"name": "default", "namespace": self.namespace},
         }))?;
-        let labels = json!({"app": name});
-        template["metadata"]["labels"] = labels.clone();
-        let mut object = match kind {
-            "Pod" => template,
-            _ => json!({"spec": {"selector": {"matchLabels": labels}, "template": template}}),
-        };
-        object["apiVersion"] = json!(if kind == "Pod" { "v1" } else { "apps/v1" });
-        object["kind"] = json!(kind);
-        object["metadata"]["name"] = json!(name);
-        object["metadata"]["namespace"] = json!(self.namespace);
-        if kind == "StatefulSet" {
-            object["spec"]["serviceName"] = json!(name);
-        }
-        self.api.apply(&object)
+        self.api.apply(&object(kind, &self.namespace, name, template))
     }
+}
+
+pub fn object(kind: &str, namespace: &str, name: &str, mut template: Value) -> Value {
+    let labels = json!({"app": name});
+    template["metadata"]["labels"] = labels.clone();
+    let mut object = match kind {
+        "Pod" => template,
+        _ => json!({"spec": {"selector": {"matchLabels": labels}, "template": template}}),
+    };
+    object["apiVersion"] = json!(if kind == "Pod" { "v1" } else { "apps/v1" });
+    object["kind"] = json!(kind);
+    object["metadata"]["name"] = json!(name);
+    object["metadata"]["namespace"] = json!(namespace);
+    if kind == "StatefulSet" {
+        object["spec"]["serviceName"] = json!(name);
+    }
+    object
 }
 
 fn claim_spec(class: &str, raw: bool) -> Value {
