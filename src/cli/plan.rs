@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use kube::Client;
 use serde::Serialize;
 use unmoor_core::doctor::survey::Overrides;
+use unmoor_core::model::longhorn::uses_longhorn;
 use unmoor_core::model::{Pod, Trigger, Volume};
 use unmoor_core::plan::{
     Holds, Observed, Occasion, Plan, PodAction, PodPlan, Policy, Stage, StagedPlan, VolumePlan,
@@ -106,6 +107,10 @@ async fn read(
         let stranded = landing::nowhere_to_go(client, name).await.map_err(|it| it.to_string());
         let stranded = stranded.as_ref().map_err(String::as_str);
         holds.extend(keeping::for_empty_dirs(&snapshot.pods, stranded));
+    }
+    if policy.reports_risks && snapshot.pods.iter().any(uses_longhorn) {
+        let replicas = longhorn::replicas(client, name).await.unwrap_or_default();
+        holds.extend(keeping::for_last_replicas(&snapshot.pods, &replicas));
     }
     let longhorn_drops_attachments = snapshot.volumes.values().any(Volume::is_longhorns)
         && longhorn::drops_attachments(client).await.unwrap_or(true);

@@ -13,6 +13,7 @@ use tracing::{info, warn};
 use unmoor_core::engine::Failure;
 use unmoor_core::fencing::ports::{Cluster, FenceAgent, Reporter};
 use unmoor_core::fencing::{FenceTarget, power_off};
+use unmoor_core::model::longhorn::Copies;
 use unmoor_core::model::power::{DrillRequest, Mapping, NodeView, Power, Stored};
 use unmoor_core::model::record::Runner;
 use unmoor_core::model::{Attachment, Event, Pod, Record, Snapshot, Trigger, VolumeId, marks};
@@ -191,7 +192,9 @@ impl Cluster for NodeClient {
         if let Some(served) = inventory.and_then(|it| power_off::served(&it)) {
             return Ok(Some(served));
         }
-        if let Some(volume) = longhorn::last_replicas(self.client(), &self.name).await?.first() {
+        let replicas = longhorn::replicas(self.client(), &self.name).await?;
+        if let Some((last, _)) = replicas.iter().find(|(_, copies)| **copies == Copies::OnlyHere) {
+            let volume = &last.handle;
             return Ok(Some(format!(
                 "Longhorn volume {volume} has its only healthy replica there"
             )));

@@ -25,6 +25,8 @@ pub struct Census {
     pub processes: Processes,
     /// The start time of the pod's sandbox, or else of its oldest process, in ticks since boot.
     pub started: Option<u64>,
+    /// The names of the containers' cgroups that hold a process, other than the sandbox's.
+    pub containers: BTreeSet<String>,
     /// The `cgroup.events` files, which change under cgroup v2 when a container becomes empty.
     pub events: Vec<PathBuf>,
 }
@@ -72,15 +74,31 @@ impl PodCgroups {
 
     pub fn count(&self, pod: &PodUid) -> io::Result<Census> {
         let groups = self.groups(pod)?;
-        let pids = pids_in(&groups)?;
-        let (scaffolding, writers): (Vec<u32>, Vec<u32>) =
-            pids.iter().partition(|pid| is_scaffolding(pod, **pid));
+        let (mut scaffolding, mut writers) = (BTreeSet::new(), BTreeSet::new());
+        let mut containers = BTreeSet::new();
+        for group in &groups {
+            for pid in pids_in(std::slice::from_ref(group))? {
+                if is_scaffolding(pod, pid) {
+                    scaffolding.insert(pid);
+                } else {
+                    writers.insert(pid);
+                    containers.extend(self.container(pod, group).map(str::to_owned));
+                }
+            }
+        }
         let oldest = if scaffolding.is_empty() { &writers } else { &scaffolding };
         Ok(Census {
-            processes: Processes { all: pids.len(), writers: writers.len() },
+            processes: Processes { all: scaffolding.len() + writers.len(), writers: writers.len() },
+            containers,
             started: oldest.iter().filter_map(|pid| Some(Process::read(*pid).ok()??.started)).min(),
             events: groups.iter().map(|group| group.join("cgroup.events")).collect(),
         })
+    }
+
+    /// The container that a cgroup belongs to. A container may make cgroups below its own.
+    fn container<'a>(&self, pod: &PodUid, group: &'a Path) -> Option<&'a str> {
+        let is_pods = |path: &Path| self.0.get(pod).into_iter().flatten().any(|it| it == path);
+        group.ancestors().find(|it| is_pods(it) || it.parent().is_some_and(is_pods)).map(name)
     }
 
     /// Each container's first process.

@@ -207,10 +207,11 @@ fn a_pods_first_process_is_asked_to_end_and_its_placeholder_is_killed() {
         fs::write(group.join("cgroup.procs"), child.id().to_string()).unwrap();
         child
     };
-    let (mut sandbox, mut app) = (start("sandbox", &[]), start("app", &["-s"]));
+    let (mut sandbox, mut app) = (start("sandbox", &[]), start("app/inner", &["-s"]));
     let pods = PodCgroups::under(tree.path()).unwrap();
     let census = pods.count(&pod).unwrap();
     assert_eq!((census.processes.all, census.processes.writers), (2, 1));
+    assert_eq!(Vec::from_iter(&census.containers), ["app"]);
     assert_eq!(
         census.started,
         super::process::Process::read(sandbox.id()).unwrap().map(|it| it.started)

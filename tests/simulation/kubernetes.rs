@@ -17,6 +17,7 @@ impl World {
         if !self.broken.api {
             self.schedule();
             self.attach_and_detach();
+            self.run_longhorn();
             self.replace_pods();
         }
         if self.kubelet.state == KubeletState::Running {
@@ -212,6 +213,7 @@ impl World {
                 pod.sandbox_started = self.starts;
             }
             (pod.writes, pod.sandbox, pod.signalled) = (true, true, None);
+            pod.restarts += 1;
         }
     }
 

@@ -8,6 +8,7 @@ mod attachments;
 mod cluster_stories;
 mod fast_path;
 mod kubernetes;
+mod longhorn;
 mod pace;
 mod patience;
 mod power;
@@ -65,6 +66,8 @@ fn the_rare_schedules_that_once_broke_a_promise_hold() {
         (18085, "an overtaken pod shares a volume with one that stops first"),
         (34006, "a leftover directory makes a volume look kept"),
         (55360, "the kubelet returns to a pod whose sharer has left"),
+        (289448, "a kubelet restarts a container and dies, all between two readings"),
+        (350101, "the same"),
     ] {
         assert_eq!(run_schedule(seed, None).borrow().violations, [""; 0], "{what}");
     }
@@ -81,6 +84,7 @@ fn an_engine_that_drops_any_one_condition_is_caught() {
         (Flaw::IgnoresRestart, "promise 1"),
         (Flaw::BypassesDriver, "promise 9"),
         (Flaw::IgnoresSingleWriter, "two nodes write to"),
+        (Flaw::TrustsLonghornsAttachment, "the record misleads"),
     ] {
         let breaks_it = |seed: &u64| {
             run_schedule(*seed, Some(flaw)).borrow().violations.iter().any(|it| it.contains(broken))

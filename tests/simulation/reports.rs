@@ -1,8 +1,8 @@
 //! Promise 6: a release says what it did and, where it falls short, at which step and why.
 
 use unmoor_core::engine;
-use unmoor_core::model::Trigger;
 use unmoor_core::model::record::{Outcome, Step, VolumeState};
+use unmoor_core::model::{Trigger, VolumeId};
 
 use crate::schedule::order;
 use crate::seams::Sim;
@@ -228,8 +228,8 @@ fn a_taint_that_is_refused_is_noted_and_waited_for_only_briefly() {
 
 #[test]
 fn a_shutdown_names_data_at_risk_even_with_no_volume_to_release() {
-    let risk = "the last replica of db";
-    let story = after(|world| world.data_at_risk = vec![risk.to_owned()]);
+    let risk = "Longhorn volume db has its only healthy replica here";
+    let story = after(|world| world.data_at_risk = Some(VolumeId::longhorn("db")));
     let has_no_volume = |world: &World| world.volumes.is_empty();
     on_nodes(Trigger::Shutdown, has_no_volume, story, |world, record| {
         assert!(record.notes == [risk]);

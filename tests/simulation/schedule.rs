@@ -77,7 +77,7 @@ pub async fn release_until(sim: &Sim, time: Duration, cancel: impl Future<Output
         let seen = world.kubelet.returns_seen;
         let was_outrun = world.users(index).any(|(pod, _)| world.was_outrun(pod, seen));
         let is_true = match volume.state {
-            VolumeState::Detached => !world.can_write(index),
+            VolumeState::Detached => !world.can_write(index) && !world.has_engine(index),
             VolumeState::Unmounted => !world.is_live(index) || was_outrun,
             VolumeState::Blocked => volume.step.is_some() && volume.reason.is_some(),
             VolumeState::Kept | VolumeState::WouldRelease => true,
@@ -162,6 +162,7 @@ fn vary_workloads(world: &mut World, rng: &mut Rng) {
         let (often, slowly) = (Backend::Refuses(u32::MAX), Backend::Slow(seconds(20)));
         world.backend = rng.choice([Backend::Refuses(1), often, slowly, Backend::Defers]).unwrap();
     }
+    world.longhorn_takes = seconds(rng.choice([0, 2, 6]).unwrap());
     world.update_view();
 }
 
@@ -203,7 +204,7 @@ fn mishap(world: &mut World, kind: u8, from_the_start: bool) {
         6 => broken.runtime ^= true,
         7 => broken.driver ^= true,
         8 => broken.controller ^= true,
-        9 => broken.backend ^= true,
+        9 => (broken.backend, broken.longhorn) = (!broken.backend, !broken.longhorn),
         10 | 11 => {
             let (hidden, killable) = (world.rng.bool(), world.rng.bool());
             let mounted: Vec<_> = world.volumes.iter_mut().filter(|volume| volume.staged).collect();

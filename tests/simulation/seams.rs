@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 use unmoor_core::engine::ports::{Force, Stop, StopOrder, Teardown};
 use unmoor_core::engine::{Cluster, Failure, Host, Reporter};
+use unmoor_core::model::longhorn::{Copies, Handover, Replicas};
 use unmoor_core::model::{
     Access, Acknowledgement, Attachment, Event, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
 };
@@ -40,6 +41,7 @@ pub enum Flaw {
     BypassesDriver,
     RemovesNameOnce,
     IgnoresSingleWriter,
+    TrustsLonghornsAttachment,
 }
 
 type Answer<T> = Result<T, Failure>;
@@ -272,8 +274,23 @@ impl Cluster for Sim {
         self.api(|world| world.has_longhorn_deletion_policy).await
     }
 
-    async fn data_at_risk(&self) -> Answer<Vec<String>> {
-        self.api(|world| world.data_at_risk.clone()).await
+    async fn replicas(&self) -> Answer<Replicas> {
+        self.api(|world| {
+            let own =
+                world.volumes.iter().filter_map(|it| Some((it.id.clone(), it.longhorn?.copies)));
+            own.chain(world.data_at_risk.clone().map(|id| (id, Copies::OnlyHere))).collect()
+        })
+        .await
+    }
+
+    async fn handovers(&self, _: &[VolumeId]) -> Answer<BTreeMap<VolumeId, Handover>> {
+        self.begin(Call::CheckHandovers).await?;
+        let is_blind = self.has(Flaw::TrustsLonghornsAttachment);
+        self.api(move |world| {
+            let volumes = world.volumes.iter().filter(|_| !is_blind);
+            volumes.filter_map(|it| Some((it.id.clone(), it.longhorn?.handover))).collect()
+        })
+        .await
     }
 }
 
@@ -501,6 +518,9 @@ impl World {
             kubelet,
             kubelet_started: (kubelet != Kubelet::Absent).then_some(self.kubelet.started),
             pods_started: running.map(|it| (it.object.uid.clone(), it.sandbox_started)).collect(),
+            containers: (self.pods.iter().filter(|pod| pod.writes))
+                .map(|pod| (pod.object.uid.clone(), [pod.restarts.to_string()].into()))
+                .collect(),
             kubelet_hosts_api: self.kubelet.hosts_api,
             pods: pods.collect(),
             volumes: volumes.collect(),

@@ -1,6 +1,7 @@
 //! What the rest of the cluster does about a pod that ends: its controller makes a successor, the
 //! scheduler places that, and a second node, which is healthy, starts it.
 
+use unmoor_core::model::longhorn::Handover;
 use unmoor_core::model::{Access, Attachment, Pod, PodUid};
 
 use crate::world::{Ending, SimPod, World};
@@ -114,6 +115,8 @@ impl World {
             let is_let_go = volume.may_be_attached_twice() || volume.attachment == Attachment::Gone;
             volume.is_attached_elsewhere |= volume.attaches && is_let_go && !self.broken.controller;
             has_all &= !volume.attaches || volume.is_attached_elsewhere;
+            has_all &= volume.may_be_attached_twice()
+                || volume.longhorn.is_none_or(|it| it.handover == Handover::Done);
         }
         if has_all {
             *phase = Phase::Running;

@@ -10,6 +10,7 @@ use unmoor_core::model::{
 };
 
 use crate::attachments::{Backend, Detach};
+use crate::longhorn::SimLonghorn;
 use crate::successors::Successor;
 
 pub fn seconds(count: u64) -> Duration {
@@ -36,8 +37,10 @@ pub struct World {
     pub has_longhorn_deletion_policy: bool,
     /// How many pods a disruption budget over all of them lets go.
     pub budget: Option<usize>,
-    /// What the storage system says would be lost with this node.
-    pub data_at_risk: Vec<String>,
+    /// How long Longhorn takes to stop an engine, and again to attach.
+    pub longhorn_takes: Duration,
+    /// A Longhorn volume that is attached elsewhere, and has its only replica here.
+    pub data_at_risk: Option<VolumeId>,
     /// The gauge of blocked volumes, as last set.
     pub blocked: usize,
     /// The agent's cache, which may lag.
@@ -71,6 +74,7 @@ pub struct Broken {
     pub driver: bool,
     pub controller: bool,
     pub backend: bool,
+    pub longhorn: bool,
     /// It ran on this node and has stopped, so that no detach ends.
     pub attacher: bool,
     pub unstage_takes: Duration,
@@ -96,6 +100,7 @@ pub enum Call {
     Taint,
     Refresh,
     CheckAttacher,
+    CheckHandovers,
     CheckMounts,
     Delete,
     ForceDelete,
@@ -187,6 +192,7 @@ pub struct SimPod {
     pub writes: bool,
     pub sandbox: bool,
     pub sandbox_started: u64,
+    pub restarts: u32,
     pub sandbox_stops_after: Duration,
     pub sandbox_stop_began: Option<Instant>,
     /// When a kubelet first heard of its deletion.
@@ -220,6 +226,7 @@ pub struct SimVolume {
     pub attaches: bool,
     pub attachment: Attachment,
     pub is_attached_elsewhere: bool,
+    pub longhorn: Option<SimLonghorn>,
     /// Since when no pod holds it, as the attach/detach controller sees it.
     pub let_go: Option<Instant>,
     pub detach: Option<Detach>,
@@ -304,7 +311,8 @@ impl World {
             backend: Backend::Prompt,
             has_longhorn_deletion_policy: false,
             budget: None,
-            data_at_risk: Vec::new(),
+            longhorn_takes: Duration::ZERO,
+            data_at_risk: None,
             blocked: 0,
             view: Snapshot::default(),
             attachments: BTreeMap::new(),
@@ -396,15 +404,6 @@ impl World {
     pub fn make_share(&mut self, volume: usize) {
         let volume = &mut self.volumes[volume];
         (volume.attaches, volume.in_use, volume.attachment) = (false, false, Attachment::Gone);
-    }
-
-    /// Every volume is Longhorn's. For a world that the engine has not seen yet.
-    pub fn use_longhorn(&mut self, has_deletion_policy: bool) {
-        let of_pods = self.pods.iter_mut().flat_map(|pod| &mut pod.object.volumes);
-        for id in of_pods.chain(self.volumes.iter_mut().map(|volume| &mut volume.id)) {
-            id.driver = "driver.longhorn.io".to_owned();
-        }
-        self.has_longhorn_deletion_policy = has_deletion_policy;
     }
 
     pub fn hold_by_pod(&mut self, volume: usize, pod: usize) {

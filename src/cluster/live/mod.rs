@@ -17,7 +17,9 @@ use std::rc::Rc;
 use k8s_openapi::api::core::v1::Node;
 use kube::Client;
 use tokio::sync::watch;
+use unmoor_core::engine::ports::PerVolume;
 use unmoor_core::engine::{Cluster, Failure};
+use unmoor_core::model::longhorn::{Handover, Replicas};
 use unmoor_core::model::{Acknowledgement, Attachment, Pod, PodUid, Snapshot, Trigger, VolumeId};
 use unmoor_core::safety::{PodReleased, Released};
 
@@ -209,9 +211,11 @@ impl Cluster for Live {
         Ok(longhorn::drops_attachments(self.client()).await?)
     }
 
-    async fn data_at_risk(&self) -> Result<Vec<String>, Failure> {
-        let volumes = longhorn::last_replicas(self.client(), self.node_name()).await?;
-        let line = |name| format!("Longhorn volume {name} has its only healthy replica here");
-        Ok(volumes.into_iter().map(line).collect())
+    async fn replicas(&self) -> Result<Replicas, Failure> {
+        Ok(longhorn::replicas(self.client(), self.node_name()).await?)
+    }
+
+    async fn handovers(&self, moving: &[VolumeId]) -> PerVolume<Handover> {
+        Ok(longhorn::handovers(self.client(), self.node_name(), moving).await?)
     }
 }

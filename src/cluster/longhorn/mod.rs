@@ -8,34 +8,36 @@ use std::collections::{BTreeMap, BTreeSet};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
+use unmoor_core::model::VolumeId;
+use unmoor_core::model::longhorn::{Copies, Handover, Replicas};
 use unmoor_core::objects::longhorn::resources::{
     EngineSpec, EngineStatus, VolumeSpec, VolumeStatus,
 };
-use unmoor_core::objects::longhorn::{Layout, Node, Replica, ReplicaHealth, Volume};
+use unmoor_core::objects::longhorn::{Layout, Node, Replica, ReplicaHealth, Volume, handover};
 
 use super::lease::heartbeat;
-use super::{ApiError, collect, optional, permitted};
+use super::{ApiError, attachment, collect, optional, permitted};
 use crate::cluster::client::list::is_served;
 
 pub use eviction::{request_eviction, withdraw_eviction};
 pub(crate) use holdings::{Holding, Holdings, Kind, Resources};
 
-/// The volumes whose only healthy replica is on `node`. The agent may read all that this needs.
-pub async fn last_replicas(client: &Client, node: &str) -> Result<Vec<String>, ApiError> {
-    last_replicas_among(client, node, heartbeat::silent(client, None)).await
+/// The volumes with a replica on `node`. The agent may read all that this needs.
+pub async fn replicas(client: &Client, node: &str) -> Result<Replicas, ApiError> {
+    replicas_among(client, node, heartbeat::silent(client, None)).await
 }
 
 /// Replicas on `silent` nodes, which have missed a Lease renewal, do not count. Every shutdown
 /// calls this, so `silent` is awaited only if this node has a replica.
-pub(super) async fn last_replicas_among(
+pub(super) async fn replicas_among(
     client: &Client,
     node: &str,
     silent: impl Future<Output = Result<BTreeSet<String>, ApiError>>,
-) -> Result<Vec<String>, ApiError> {
+) -> Result<Replicas, ApiError> {
     let mut volumes = with_replicas(client, BTreeMap::new()).await?;
     volumes.retain(|_, volume| volume.has_replica_on(node));
     if volumes.is_empty() {
-        return Ok(Vec::new());
+        return Ok(Replicas::new());
     }
     let silent = silent.await?;
     let peers = volumes.values().flat_map(|volume| &volume.replicas).map(|it| it.node.clone());
@@ -47,8 +49,38 @@ pub(super) async fn last_replicas_among(
     let nodes = permitted(nodes(client).await)?;
     let mut layout = Layout { volumes, nodes: nodes.unwrap_or_default(), ..Layout::default() };
     layout.discount(Some(node), |peer| staying.contains(peer));
-    let volumes = layout.volumes.into_iter();
-    Ok(volumes.filter(|(_, volume)| volume.lives_only_on(node)).map(|(name, _)| name).collect())
+    let copies =
+        |it: &Volume| if it.lives_only_on(node) { Copies::OnlyHere } else { Copies::AlsoElsewhere };
+    Ok(layout.volumes.iter().map(|(name, it)| (VolumeId::longhorn(name), copies(it))).collect())
+}
+
+/// How far each volume has got on its way from `node`. For those that are `moving`, the
+/// VolumeAttachment of the next node counts too.
+pub async fn handovers(
+    client: &Client,
+    node: &str,
+    moving: &[VolumeId],
+) -> Result<BTreeMap<VolumeId, Handover>, ApiError> {
+    let listed = each(client, "Volume", |volume| {
+        let (spec, status) = parts(volume)?;
+        let (id, handover) =
+            (VolumeId::longhorn(volume.name_any()), handover(&spec, &status, node));
+        Ok((id, handover, status.current_node))
+    });
+    let mut all = BTreeMap::new();
+    for (id, mut handover, next) in listed.await? {
+        if handover == Handover::Done
+            && moving.contains(&id)
+            && let Some(name) = id.attachment_name(&next)
+            && attachment::get(client, &name)
+                .await?
+                .is_some_and(|it| !it.attached && it.deleted_at.is_none())
+        {
+            handover = Handover::Attaching;
+        }
+        all.insert(id, handover);
+    }
+    Ok(all)
 }
 
 /// Whether Longhorn deletes the attachments of a terminating pod on a node that is not Ready. It

@@ -12,6 +12,7 @@ use unmoor_core::doctor::placement::{
     VolumeConstraints,
 };
 use unmoor_core::model::Pod;
+use unmoor_core::model::longhorn::{Copies, only_replica};
 use unmoor_core::objects::convert;
 use unmoor_core::trigger::brakes::rules::Held;
 
@@ -180,13 +181,11 @@ async fn last_replicas(
     let volumes = running.flat_map(|pod| pod.volumes.iter().map(move |id| (pod, id)));
     let mut volumes = Vec::from_iter(volumes.filter(|(_, id)| id.is_longhorns()));
     if !volumes.is_empty() {
-        let last =
-            longhorn::last_replicas_among(client, node, async { Ok(silent.clone()) }).await?;
-        volumes.retain(|(_, id)| last.contains(&id.handle));
+        let replicas = longhorn::replicas_among(client, node, async { Ok(silent.clone()) }).await?;
+        volumes.retain(|(_, id)| replicas.get(id) == Some(&Copies::OnlyHere));
     }
-    let reason =
-        |name| format!("nowhere to go: Longhorn volume {name} has its only healthy replica here");
-    Ok(volumes.into_iter().map(|(pod, id)| (pod.uid.clone(), reason(&id.handle))).collect())
+    let reason = |id| format!("nowhere to go: {}", only_replica(id));
+    Ok(volumes.into_iter().map(|(pod, id)| (pod.uid.clone(), reason(id))).collect())
 }
 
 /// Reads the namespaces' labels, only if some pod's scheduling rule depends on them.

@@ -1,9 +1,11 @@
 //! The calls that the engine can make to the cluster and the host. Each has its own timeout.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::ports::{Cluster, Failure, Force, Host, PerVolume, Stop, StopOrder, Teardown};
+use crate::model::longhorn::{Handover, Replicas};
 use crate::model::{Pod, PodUid, Trigger, Volume, VolumeId};
 use crate::plan::Holds;
 use crate::safety::{
@@ -17,7 +19,8 @@ pub enum Action {
     Taint(Trigger),
     Refresh,
     CheckBudgets(Vec<Pod>),
-    CheckData,
+    CheckReplicas,
+    CheckHandovers(Vec<VolumeId>),
     CheckPlacement,
     CheckLonghorn,
     CheckAttacher(String),
@@ -46,7 +49,8 @@ pub enum Key {
     Taint,
     Refresh,
     CheckBudgets,
-    CheckData,
+    CheckReplicas,
+    CheckHandovers,
     CheckPlacement,
     CheckLonghorn,
     CheckAttacher(String),
@@ -74,7 +78,8 @@ pub enum Reply {
     Tainted,
     Refreshed,
     BudgetsBreached(Vec<String>),
-    DataAtRisk(Vec<String>),
+    Replicated(Replicas),
+    Handovers(BTreeMap<VolumeId, Handover>),
     Stranded(Result<Holds, Failure>),
     DropsAttachments(bool),
     Attacher(String, Option<String>),
@@ -123,6 +128,7 @@ impl Key {
             Taint
                 | Refresh
                 | CheckAttacher(_)
+                | CheckHandovers
                 | Delete(_)
                 | ForceDelete(_)
                 | RemoveFromVolumesInUse
@@ -142,7 +148,8 @@ impl Action {
             Self::Taint(_) => Key::Taint,
             Self::Refresh => Key::Refresh,
             Self::CheckBudgets(_) => Key::CheckBudgets,
-            Self::CheckData => Key::CheckData,
+            Self::CheckReplicas => Key::CheckReplicas,
+            Self::CheckHandovers(_) => Key::CheckHandovers,
             Self::CheckPlacement => Key::CheckPlacement,
             Self::CheckLonghorn => Key::CheckLonghorn,
             Self::CheckAttacher(driver) => Key::CheckAttacher(driver.clone()),
@@ -188,7 +195,8 @@ impl Action {
             Self::Taint(trigger) => cluster.close_node(trigger).await.map(|()| Tainted)?,
             Self::Refresh => cluster.refresh().await.map(|()| Refreshed)?,
             Self::CheckBudgets(pods) => BudgetsBreached(cluster.breached_budgets(&pods).await?),
-            Self::CheckData => DataAtRisk(cluster.data_at_risk().await?),
+            Self::CheckReplicas => Replicated(cluster.replicas().await?),
+            Self::CheckHandovers(moving) => Handovers(cluster.handovers(&moving).await?),
             Self::CheckPlacement => Stranded(Ok(cluster.nowhere_to_go().await?)),
             Self::CheckLonghorn => DropsAttachments(cluster.drops_attachments().await?),
             Self::CheckAttacher(it) => Attacher(it.clone(), cluster.missing_attacher(&it).await?),

@@ -8,6 +8,7 @@ mod action;
 mod context;
 mod facts;
 mod fast_path;
+mod handover;
 mod holders;
 mod kubelet;
 mod log;

@@ -7,6 +7,7 @@ use super::holders::held_by;
 use super::pod::PodMachine;
 use super::round::Engine;
 use super::volume::Detach;
+use crate::model::longhorn::Copies;
 use crate::model::record::{Outcome, Step, VolumeRecord, VolumeState, milliseconds};
 use crate::model::{Attachment, PodUid, Record, Trigger, marks};
 use crate::plan::{StagedVolume, VolumeAction, VolumePlan};
@@ -23,7 +24,14 @@ pub fn record(engine: Engine, is_cancelled: bool) -> Record {
     let volumes: Vec<VolumeRecord> = all.map(with_step).collect();
     let mut fell_short = volumes.iter().any(|volume| volume.step.is_some());
 
-    let Engine { order, mut cx, facts, volumes: machines, .. } = engine;
+    let Engine { order, mut cx, facts, volumes: machines, handovers, .. } = engine;
+    for (id, why) in handovers.shortfalls(&cx) {
+        if facts.staged_volumes().all(|(staged, ..)| *staged != id) {
+            cx.log.note(format!("{}: {why}", id.handle));
+        }
+        fell_short = true;
+    }
+    handovers.notes(&cx).into_iter().for_each(|note| cx.log.note(note));
     for (known, pod) in facts.staged_pods() {
         if pod.leaves && pod.moving.is_empty() && !known.is_gone() && !order.dry_run {
             cx.log.note(format!("pod {} is not gone", known.pod));
@@ -75,7 +83,12 @@ fn judge(engine: &Engine, volume: &StagedVolume) -> VolumeRecord {
         (_, None) => (VolumeState::Blocked, Some(why_not_free(engine, volume, known))),
         (false, Some(_)) if unfinished.is_none() => return as_kept,
         (false, Some(_)) => (VolumeState::Kept, unfinished),
-        (true, Some(detach)) if detach.is_done() => (VolumeState::Detached, unfinished),
+        (true, Some(detach)) if detach.is_done() => {
+            match engine.handovers.shortfall(&engine.cx, id) {
+                Some(why) => (VolumeState::Unmounted, Some((Step::Detach, why))),
+                None => (VolumeState::Detached, unfinished),
+            }
+        }
         (true, Some(detach)) => {
             let why = unfinished.unwrap_or_else(|| why_not_detached(engine, volume, detach));
             (VolumeState::Unmounted, Some(why))
@@ -85,11 +98,13 @@ fn judge(engine: &Engine, volume: &StagedVolume) -> VolumeRecord {
     VolumeRecord { state, step, reason, ..as_kept }
 }
 
-/// Whether the volume stays only because its pod has data on the host. That counts as incomplete:
+/// Whether the volume stays only because data is on the host. That counts as incomplete:
 /// the pod's owner expects it to move, and whoever deletes the machine must know it is attached.
-fn is_kept_for_data(Engine { order, facts, .. }: &Engine, volume: &VolumePlan) -> bool {
+fn is_kept_for_data(Engine { order, facts, outlook, .. }: &Engine, volume: &VolumePlan) -> bool {
     let has_data = |known: &KnownPod| {
-        known.pod.is_evictable() && known.pod.is_active() && !known.pod.local.host_paths.is_empty()
+        let is_here = outlook.replicas.get(&volume.id) == Some(&Copies::OnlyHere)
+            || !known.pod.local.host_paths.is_empty();
+        known.pod.is_evictable() && known.pod.is_active() && is_here
     };
     !order.dry_run
         && order.trigger != Trigger::Request

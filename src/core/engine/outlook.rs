@@ -1,5 +1,6 @@
 //! Checks what the rest of the cluster would do after a deletion. A pod waits only for the checks
-//! that concern it. A check that fails is given the more cautious result.
+//! that concern it. A check that fails is given the more cautious result. But if Longhorn's replicas
+//! cannot be read, the pods go: keeping them all would turn one slow list into an outage.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +9,7 @@ use super::context::Context;
 use super::facts::Facts;
 use super::ports::Failure;
 use crate::model::PodUid;
+use crate::model::longhorn::{Replicas, uses_longhorn};
 use crate::plan::{Holds, KubeletRole, keeping};
 use crate::safety::{KnownPod, Ledger, NotAhead};
 
@@ -16,6 +18,8 @@ pub struct Outlook {
     /// The pods that no other node could take.
     pub stranded: Option<Result<Holds, Failure>>,
     pub longhorn_drops_attachments: Option<bool>,
+    /// Empty until it has been read, and if it cannot be.
+    pub replicas: Replicas,
     /// Why the kubelet may yet mount one of a pod's volumes.
     pub pending_mounts: BTreeMap<PodUid, Option<String>>,
 }
@@ -38,9 +42,13 @@ impl Outlook {
     }
 
     pub fn holds(&self, ledger: &Ledger) -> Holds {
-        let Some(stranded) = &self.stranded else { return Holds::new() };
-        let pods = ledger.pods().values().map(|known| &known.pod);
-        keeping::for_empty_dirs(pods, stranded.as_ref().map_err(|failure| &*failure.0))
+        let pods = || ledger.pods().values().map(|known| &known.pod);
+        let mut holds = keeping::for_last_replicas(pods(), &self.replicas);
+        if let Some(stranded) = &self.stranded {
+            let stranded = stranded.as_ref().map_err(|failure| &*failure.0);
+            holds.extend(keeping::for_empty_dirs(pods(), stranded));
+        }
+        holds
     }
 
     /// The pods that cannot take the fast path on a read-only root, each with the reason. A kubelet
@@ -74,11 +82,19 @@ impl Outlook {
         if self.longhorn_drops_attachments.is_none() && volumes.any(|it| it.volume.is_longhorns()) {
             questions.push(Action::CheckLonghorn);
         }
+        if uses_longhorn(pod) && awaits_replicas(cx) {
+            questions.push(Action::CheckReplicas);
+        }
         if lacks_disk(cx) && !self.pending_mounts.contains_key(&pod.uid) {
             questions.push(Action::CheckMounts(Box::new(pod.clone())));
         }
         questions
     }
+}
+
+/// The brakes on a fault release have read the replicas before it began.
+pub fn awaits_replicas(cx: &Context) -> bool {
+    cx.policy.reports_risks && !cx.tasks.has_ended(&Key::CheckReplicas)
 }
 
 fn lacks_disk(cx: &Context) -> bool {

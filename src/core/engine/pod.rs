@@ -53,6 +53,8 @@ struct Takeover {
     /// When the stop signal was delivered for certain. The grace counts from then.
     signalled: Option<Instant>,
     writers_gone: Option<Instant>,
+    /// How many containers of the pod had been seen when it began.
+    containers: usize,
 }
 
 /// Whether a pod that was to be deleted is only to be stopped.
@@ -156,19 +158,21 @@ impl PodMachine {
 
     /// Stops the pod, escalating from the runtime to signals to killing the cgroup.
     pub fn take_over(&mut self, cx: &mut Context, known: &KnownPod, pod: Stoppable, stage: Stage) {
-        let (now, uid) = (cx.now, &known.pod.uid);
+        let (now, uid, containers) = (cx.now, &known.pod.uid, known.containers.len());
         let mut takeover = match self.state {
             _ if known.is_empty() => return,
-            PodState::TakenOver(takeover, _) => takeover,
-            PodState::Running | PodState::Terminating(_) => {
+            PodState::TakenOver(takeover, _) if takeover.containers == containers => takeover,
+            // A kubelet that came and went between two readings may have restarted a container,
+            // which needs a stop signal and a grace period of its own.
+            _ => {
                 cx.log.report(Event::TookOver, format!("stopping pod {}", known.pod));
-                Takeover { began: now, signalled: None, writers_gone: None }
+                Takeover { began: now, signalled: None, writers_gone: None, containers }
             }
         };
         takeover.writers_gone = (!known.may_write()).then(|| takeover.writers_gone.unwrap_or(now));
         self.state = PodState::TakenOver(takeover, self.deletion());
 
-        let Takeover { began, signalled, writers_gone } = takeover;
+        let Takeover { began, signalled, writers_gone, .. } = takeover;
         // A kubelet that answers but cannot reach the API server has not seen the deletion.
         let runs_hooks = !known.kubelet_runs_prestop || known.termination.is_unacknowledged();
         let order = StopOrder { sidecars: known.pod.sidecars.clone(), runs_hooks };
@@ -201,8 +205,11 @@ impl PodMachine {
         }
     }
 
-    pub fn see_stop(&mut self, how: Stop, now: Instant) {
-        if let (PodState::TakenOver(takeover, _), Stop::Terminate) = (&mut self.state, how) {
+    /// `sent` is when the last signal was requested. One from before this takeover does not count.
+    pub fn see_stop(&mut self, how: Stop, sent: Option<Instant>, now: Instant) {
+        if let (PodState::TakenOver(takeover, _), Stop::Terminate) = (&mut self.state, how)
+            && sent >= Some(takeover.began)
+        {
             takeover.signalled = Some(now);
         }
     }

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use crate::model::longhorn::{Handover, Replicas};
 use crate::model::{
     Acknowledgement, Attachment, Event, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
 };
@@ -63,8 +64,11 @@ pub trait Cluster {
     async fn nowhere_to_go(&self) -> Result<BTreeMap<PodUid, String>, Failure>;
     /// Whether Longhorn deletes a terminating pod's attachments once the Node is not Ready.
     async fn drops_attachments(&self) -> Result<bool, Failure>;
-    /// A line for each volume whose only healthy copy is on this node.
-    async fn data_at_risk(&self) -> Result<Vec<String>, Failure>;
+    /// Empty where Longhorn is not installed.
+    async fn replicas(&self) -> Result<Replicas, Failure>;
+    /// Where each of Longhorn's volumes stands, as read now. One that is `moving` is done only once
+    /// Kubernetes has it attached too: the attacher that has to say so may run on this node.
+    async fn handovers(&self, moving: &[VolumeId]) -> PerVolume<Handover>;
 }
 
 pub type PerVolume<T> = Result<BTreeMap<VolumeId, T>, Failure>;

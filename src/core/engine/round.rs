@@ -11,16 +11,18 @@ use super::action::{Action, Completion, Key, Reply};
 use super::context::{Context, PREPARATION_WAIT};
 use super::facts::Facts;
 use super::fast_path;
+use super::handover::Handovers;
 use super::holders::Holders;
 use super::kubelet::{
     KubeletUnit, may_give_up_held_volume, may_remount_in_vain, may_start_new_pod,
 };
-use super::outlook::Outlook;
+use super::outlook::{Outlook, awaits_replicas};
 use super::pods::{self, Pods};
 use super::poll::Poll;
 use super::ports::{Cluster, Reporter};
 use super::volume::VolumeMachine;
 use super::volumes::Volumes;
+use crate::model::longhorn::{Copies, only_replica};
 use crate::model::record::Step;
 use crate::model::{Attachment, Event, PodRules, PodUid, Role, Snapshot, Trigger};
 use crate::plan::{KubeletRole, Observed, Stage, StagedPlan, StagedVolume, Wave};
@@ -58,8 +60,9 @@ pub struct Engine<'a> {
     pub volumes: Volumes,
     pub kubelet: KubeletUnit,
     pub poll: Poll,
+    pub handovers: Handovers,
+    pub outlook: Outlook,
     holders: Holders,
-    outlook: Outlook,
     /// The inputs of the current plan. Most rounds change none of them, and reuse the plan.
     planned_for: Option<(Snapshot, BTreeMap<PodUid, String>, Observed)>,
 }
@@ -70,8 +73,20 @@ impl<'a> Engine<'a> {
         (cx.policy, cx.detach_wait) = (cx.policy.for_reboot(order.is_reboot), order.detach_wait);
         cx.policy.allows_fast_path &= order.fast_path;
         let facts = Facts { ledger: Ledger::new(cx.policy), plan: StagedPlan::default() };
-        let (pods, volumes, kubelet, poll, holders, outlook, planned_for) = Default::default();
-        Self { order, cx, facts, pods, volumes, kubelet, poll, holders, outlook, planned_for }
+        let (pods, volumes, kubelet, poll, handovers, outlook, holders) = Default::default();
+        Self {
+            order,
+            cx,
+            facts,
+            pods,
+            volumes,
+            kubelet,
+            poll,
+            handovers,
+            outlook,
+            holders,
+            planned_for: None,
+        }
     }
 
     /// Reads the cached view of the cluster, and plans again if anything has changed.
@@ -123,8 +138,8 @@ impl<'a> Engine<'a> {
         if self.cx.tainted.is_none() {
             self.cx.ask(Action::Taint(self.order.trigger));
         }
-        if self.cx.policy.reports_risks && !self.cx.tasks.has_ended(&Key::CheckData) {
-            self.cx.ask(Action::CheckData);
+        if awaits_replicas(&self.cx) {
+            self.cx.ask(Action::CheckReplicas);
         }
         self.advance_stage();
 
@@ -144,6 +159,7 @@ impl<'a> Engine<'a> {
         volumes.free(cx, facts, holders, |uid| pods.is_taken_over(uid));
         pods::force_delete(cx, facts);
         volumes.request_detaches(cx, facts);
+        self.handovers.follow(cx, facts, volumes, &outlook.replicas);
     }
 
     pub fn apply(&mut self, completion: Completion, now: Instant) {
@@ -172,7 +188,12 @@ impl<'a> Engine<'a> {
             }
             Reply::Refreshed => ledger.see_refresh(asked_in),
             Reply::BudgetsBreached(lines) => cx.log.warn(Event::BudgetBreached, lines),
-            Reply::DataAtRisk(lines) => cx.log.warn(Event::DataAtRisk, lines),
+            Reply::Replicated(replicas) => {
+                let last = replicas.iter().filter(|(_, copies)| **copies == Copies::OnlyHere);
+                cx.log.warn(Event::DataAtRisk, last.map(|(id, _)| only_replica(id)).collect());
+                self.outlook.replicas = replicas;
+            }
+            Reply::Handovers(all) => self.handovers.see(cx, &all, asked_in),
             Reply::Stranded(pods) => self.outlook.stranded = Some(pods),
             Reply::DropsAttachments(drops) => self.outlook.longhorn_drops_attachments = Some(drops),
             Reply::Attacher(driver, missing) => {
@@ -199,7 +220,7 @@ impl<'a> Engine<'a> {
             Reply::KubeletStopped => ledger.see_kubelet_stopped(),
             Reply::PodStopped { uid, how, lacks } => {
                 let Some(KnownPod { pod, .. }) = ledger.pod(&uid) else { return };
-                pods.machine(&uid).see_stop(how, now);
+                pods.machine(&uid).see_stop(how, cx.tasks.began(&Key::Signal(uid.clone())), now);
                 lacks.into_iter().for_each(|lack| cx.log.note(format!("pod {pod}: {lack}")));
             }
             Reply::TornDown(id, shortfall) => volumes.machine(&id).see_teardown(cx, shortfall),
@@ -211,20 +232,24 @@ impl<'a> Engine<'a> {
         let (waited, has_looked) = (cx.now - cx.schedule.start, ledger.host_read().is_some());
         if self.order.dry_run {
             let has_read = has_looked && ledger.cluster_read().is_some();
-            let is_asking = cx.tasks.is_running(&Key::CheckPlacement);
+            let checks = [Key::CheckPlacement, Key::CheckLonghorn, Key::CheckReplicas];
+            let is_asking = checks.iter().any(|check| cx.tasks.is_running(check));
             return (has_read || waited >= EMPTY_NODE_WAIT) && !is_asking;
         }
         let is_explained = !ledger.has_unexplained_pod() || cx.is_api_lost();
         let saw_late_pods = cx.is_closed(ledger);
+        let is_handed_over = self.handovers.are_settled(cx, facts);
         if plan.is_empty() {
-            let has_asked = saw_late_pods && !cx.tasks.is_running(&Key::CheckData);
+            let has_asked = saw_late_pods && !cx.tasks.is_running(&Key::CheckReplicas);
             let is_empty = is_explained && (has_asked || waited >= EMPTY_NODE_WAIT);
-            return if has_looked { is_empty } else { waited >= cx.stall_timeout() };
+            let is_done = if has_looked { is_empty } else { waited >= cx.stall_timeout() };
+            return is_done && is_handed_over;
         }
         self.leaves_it_to_next_pass()
             || (has_looked
                 && is_explained
                 && (saw_late_pods || waited >= PREPARATION_WAIT)
+                && is_handed_over
                 && pods::are_finished(cx, facts)
                 && plan.volumes.iter().all(|volume| self.volumes.is_finished(cx, volume)))
     }

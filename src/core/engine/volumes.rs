@@ -14,7 +14,7 @@ use super::ports::PerVolume;
 use super::volume::{Detach, Refusal, VolumeMachine, VolumePhase};
 use crate::model::record::Step;
 use crate::model::{Event, PodUid, VolumeId};
-use crate::plan::StagedVolume;
+use crate::plan::{StagedVolume, VolumePlan};
 use crate::safety::{Blocked, Evidence, KnownPod, Ledger, Released, ScanVerdict};
 
 /// A live kubelet puts a name back in `volumesInUse` while it still counts the volume.
@@ -172,7 +172,7 @@ impl Volumes {
             };
             if (!is_listed || detach.removed.is_some()) && volume.plan.users.iter().all(has_let_go)
             {
-                report_request(cx, detach, volume.plan.name());
+                report_request(cx, detach, &volume.plan);
             }
         }
         if !to_remove.is_empty() {
@@ -222,13 +222,15 @@ impl Volumes {
     }
 }
 
-fn report_request(cx: &mut Context, detach: &mut Detach, name: &str) {
+fn report_request(cx: &mut Context, detach: &mut Detach, volume: &VolumePlan) {
+    let name = volume.name();
     detach.requested.get_or_insert(cx.now);
     if cx.log.report_once(Event::DetachRequested, format!("{name} may be detached")) {
         cx.log.step(Step::RequestDetach, cx.now);
     }
-    if detach.is_done() && cx.log.report_once(Event::VolumeDetached, format!("{name} is detached"))
-    {
+    // Longhorn's volumes are detached only once their engines have stopped.
+    let is_detached = detach.is_done() && !volume.id.is_longhorns();
+    if is_detached && cx.log.report_once(Event::VolumeDetached, format!("{name} is detached")) {
         cx.log.step(Step::Detach, cx.now);
     }
 }

@@ -4,6 +4,7 @@ pub mod backoff;
 mod event;
 pub mod host_paths;
 pub mod inventory;
+pub mod longhorn;
 pub mod marks;
 mod pod;
 pub mod power;

@@ -123,7 +123,7 @@ named! {
     pub enum VolumeState {
         /// Not proven free, so it stays in `volumesInUse`.
         Blocked,
-        /// Proven free, but its attachment remains.
+        /// Proven free, but its attachment remains, or Longhorn's engine may.
         Unmounted,
         Kept,
         /// A dry run would have released it.

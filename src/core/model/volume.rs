@@ -41,10 +41,6 @@ impl VolumeId {
         self.in_tree_plugin().is_none()
     }
 
-    pub fn is_longhorns(&self) -> bool {
-        self.driver == "driver.longhorn.io"
-    }
-
     /// The name that its VolumeAttachment for `node` has, if its driver attaches at all.
     pub fn attachment_name(&self, node: &str) -> Option<String> {
         let hash = || Sha256::digest([&self.handle, &self.driver, node].concat());

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::{Occasion, Plan, PodAction, PodPlan, is_going};
+use crate::model::longhorn::{Copies, Replicas, only_replica, shared_volume};
 use crate::model::{Access, Pod, PodUid, Snapshot, VolumeId};
 
 /// Why the pod must stay, if it must. `movable` are its volumes that are not bound to the node.
@@ -56,6 +57,21 @@ pub fn for_empty_dirs<'a>(
     };
     let at_stake = pods.into_iter().filter(|pod| depends_on_placement(pod, Occasion::Reboot));
     at_stake.filter_map(hold).collect()
+}
+
+/// The pods that a shutdown keeps, since their successors could only wait for this node, or start
+/// on a replica that is about to go.
+pub fn for_last_replicas<'a>(
+    pods: impl IntoIterator<Item = &'a Pod>,
+    replicas: &Replicas,
+) -> BTreeMap<PodUid, String> {
+    let hold = |pod: &Pod| {
+        let served = shared_volume(pod);
+        let mut volumes = pod.volumes.iter().chain(&served);
+        let last = volumes.find(|id| replicas.get(id) == Some(&Copies::OnlyHere))?;
+        Some((pod.uid.clone(), only_replica(last)))
+    };
+    pods.into_iter().filter(|pod| pod.is_active()).filter_map(hold).collect()
 }
 
 /// Keeps each pod that shares a Longhorn volume with a kept pod. If Longhorn drops a terminating

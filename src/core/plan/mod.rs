@@ -164,7 +164,7 @@ impl VolumePlan {
 }
 
 fn plan_pod(pod: &Pod, snapshot: &Snapshot, selection: &Selection) -> PodPlan {
-    let Selection { rules, occasion, holds, holders, evicted_servers } = selection;
+    let Selection { rules, occasion, holds, holders, .. } = selection;
     let can_move = |id: &&VolumeId| !snapshot.volumes.get(id).is_some_and(|v| v.node_bound);
     let volumes: Vec<VolumeId> = pod.volumes.iter().filter(can_move).cloned().collect();
     let is_going = is_going(pod, *occasion);
@@ -174,8 +174,7 @@ fn plan_pod(pod: &Pod, snapshot: &Snapshot, selection: &Selection) -> PodPlan {
     } else {
         with_volumes(pod, *rules, is_going)
     };
-    let eviction = (evicted_servers.as_ref().filter(|_| action == PodAction::Ignore))
-        .and_then(|servers| why_evicted(pod, servers));
+    let eviction = why_evicted(pod, selection).filter(|_| action == PodAction::Ignore);
     let held =
         || keeping::why_kept(pod, &volumes, snapshot, *occasion).or(holds.get(&pod.uid).cloned());
     let held = (action == PodAction::Release && !is_going).then(held).flatten();
@@ -207,13 +206,20 @@ fn is_going(pod: &Pod, occasion: Occasion) -> bool {
     pod.deleting.is_some() && !(occasion == Occasion::Fault && pod.could_stay())
 }
 
-fn why_evicted(pod: &Pod, servers: &BTreeSet<PodUid>) -> Option<&'static str> {
+/// Why a pod that serves storage goes, although it has no volume of its own.
+fn why_evicted(pod: &Pod, selection: &Selection) -> Option<&'static str> {
+    let servers = selection.evicted_servers.as_ref();
+    // Until the Node is not Ready, its clients everywhere would wait for it.
+    let moves_in_shutdown = matches!(selection.occasion, Occasion::Reboot | Occasion::PowerOff)
+        && (pod.deleting.is_some()
+            || !(pod.tolerates_our_taint || selection.holds.contains_key(&pod.uid)));
     if !pod.is_evictable() || pod.finished {
         None
-    } else if servers.contains(&pod.uid) {
+    } else if servers.is_some_and(|servers| servers.contains(&pod.uid)) {
         Some("keeps other pods' data, and stops when its budget allows")
     } else {
-        systems::is_longhorn(&pod.labels, "share-manager")
+        (systems::is_longhorn(&pod.labels, "share-manager")
+            && (servers.is_some() || moves_in_shutdown))
             .then_some("serves a shared volume, and Longhorn starts it elsewhere")
     }
 }

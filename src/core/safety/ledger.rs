@@ -61,6 +61,8 @@ pub struct KnownPod {
     pub termination: Termination,
     /// The pod's processes, with the round in which that reading was requested.
     pub processes: Option<(Round, Processes)>,
+    /// Every container of the pod that a reading has shown. One that is restarted gets a new name.
+    pub containers: BTreeSet<String>,
     /// A kubelet has answered since the pod's deletion, so that kubelet runs the preStop hooks.
     pub kubelet_runs_prestop: bool,
     /// Every volume that the pod has ever named, or had a directory for.
@@ -215,12 +217,16 @@ impl Ledger {
         self.refreshed = Some(asked_in);
     }
 
+    pub const fn is_not_ready(&self) -> bool {
+        self.is_not_ready
+    }
+
     pub fn see_kubelet_stopped(&mut self) {
         self.kubelet_stopped = Some(self.round + 1);
     }
 
     /// `asked_for` are the pods that the snapshot would list if they had a process.
-    pub fn see_host(&mut self, host: HostSnapshot, asked_for: &[PodUid], asked_in: Round) {
+    pub fn see_host(&mut self, mut host: HostSnapshot, asked_for: &[PodUid], asked_in: Round) {
         let kubelet = match host.kubelet {
             Kubelet::Absent => KubeletProcess::Absent,
             _ => KubeletProcess::Running { started: host.kubelet_started },
@@ -239,6 +245,7 @@ impl Ledger {
             let Some(known) = self.pods.get_mut(uid) else { continue };
             let processes = host.pods.get(uid).copied().unwrap_or_default();
             known.processes = Some((asked_in, processes));
+            known.containers.extend(host.containers.remove(uid).unwrap_or_default());
             known.termination.see_start(host.pods_started.get(uid).copied());
 
             let was_deleted = known.deleted.is_some_and(|since| since <= asked_in);

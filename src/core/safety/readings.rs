@@ -19,6 +19,8 @@ pub struct HostSnapshot {
     pub pods: BTreeMap<PodUid, Processes>,
     /// When each pod's oldest process began, in the same ticks.
     pub pods_started: BTreeMap<PodUid, u64>,
+    /// The names of the cgroups of each pod's running containers.
+    pub containers: BTreeMap<PodUid, BTreeSet<String>>,
     /// Volumes with a mount or a directory of the kubelet's. Inline CSI volumes are left out.
     pub volumes: BTreeMap<VolumeId, Footprint>,
 }

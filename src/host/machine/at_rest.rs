@@ -95,8 +95,10 @@ impl Machine {
                 LocalVolume::footprint(local, id).persistent_volume.unwrap_or(id.handle.clone());
             self.respond(local).await.map_err(about(format!("volume {name}")))
         };
-        let mut answers =
-            stream::iter(inventory.present()).map(ask).buffer_unordered(DEVICES_AT_ONCE);
+        // Longhorn's engine runs on this node, and dies when it cannot write its log. So its volumes
+        // fail with the node, and say nothing about the storage behind them.
+        let volumes = inventory.present().filter(|(id, _)| !id.is_longhorns());
+        let mut answers = stream::iter(volumes).map(ask).buffer_unordered(DEVICES_AT_ONCE);
         while let Some(answer) = answers.next().await {
             answer.map_err(Failure::new)?;
         }

@@ -190,18 +190,20 @@ impl Machine {
         let count = move || {
             let cgroups = PodCgroups::find(&inventory.mounts)?;
             let mut pods = BTreeMap::new();
-            let mut pods_started = BTreeMap::new();
+            let (mut pods_started, mut containers) = (BTreeMap::new(), BTreeMap::new());
             let mut watched: BTreeSet<_> =
                 inventory.slot_directories().filter(|_| inventory.listed).collect();
             for pod in wanted {
-                let Census { processes, started, events } = cgroups.count(&pod)?;
+                let Census { processes, started, containers: names, events } =
+                    cgroups.count(&pod)?;
+                containers.insert(pod.clone(), names);
                 pods_started.extend(started.map(|it| (pod.clone(), it)));
                 pods.insert(pod, processes);
                 watched.extend(events);
             }
-            Ok((pods, pods_started, watched))
+            Ok((pods, pods_started, containers, watched))
         };
-        let (pods, pods_started, watched) =
+        let (pods, pods_started, containers, watched) =
             self.threads.run("cgroups", KERNEL_LIMIT, count).await?;
         self.path_watch.follow(watched);
         let kubelet_hosts_api = self.kubelet_hosts_api();
@@ -211,6 +213,7 @@ impl Machine {
             kubelet_hosts_api,
             pods,
             pods_started,
+            containers,
             volumes,
         })
     }

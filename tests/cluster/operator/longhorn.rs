@@ -2,8 +2,9 @@
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use unmoor::cluster::longhorn::last_replicas;
+use unmoor::cluster::longhorn::replicas;
 use unmoor::cluster::survey::landing::nowhere_to_go;
+use unmoor_core::model::longhorn::Copies;
 
 use super::doctor::findings;
 use super::longhorn_stand_in::{self as longhorn, all, reconcile};
@@ -27,6 +28,10 @@ async fn cluster(nodes: &[&str], holders: &[&str]) -> World {
 async fn settings(world: &World) -> [bool; 2] {
     let node = world.api.get(&path(&longhorn::node("a"))).await;
     ["allowScheduling", "evictionRequested"].map(|key| node["spec"][key] == true)
+}
+
+async fn copies(world: &World) -> Vec<Copies> {
+    replicas(&world.api.0, "a").await.unwrap().into_values().collect()
 }
 
 async fn eviction_is_requested(world: &World) {
@@ -68,7 +73,7 @@ async fn longhorn_last_replica() {
     let world = cluster(&["a", "b"], &["a"]).await;
     let risk = ["warning longhorn-last-replica volumes.longhorn.io/data"];
     assert_eq!(findings(&world, "doctor").await, risk);
-    assert_eq!(last_replicas(&world.api.0, "a").await.unwrap(), ["data"]);
+    assert_eq!(copies(&world).await, [Copies::OnlyHere]);
     let dry = world.unmoor_reading_only("release a --dry-run").await.exits(0);
     dry.says("would have the Longhorn replica of data rebuilt elsewhere");
 
@@ -83,7 +88,7 @@ async fn longhorn_last_replica() {
     finish_db(&world).await;
     Ran::from(release).await.exits(0);
     assert_eq!(settings(&world).await, [true, false]);
-    assert_eq!(last_replicas(&world.api.0, "a").await.unwrap(), [""; 0]);
+    assert!(!copies(&world).await.contains(&Copies::OnlyHere));
 }
 
 #[tokio::test]

@@ -7,7 +7,24 @@ pub mod resources;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use self::resources::{DiskSpec, DiskStatus, NodeSpec, NodeStatus, ReplicaSpec, VolumeSpec};
+use self::resources::{
+    DiskSpec, DiskStatus, NodeSpec, NodeStatus, ReplicaSpec, VolumeSpec, VolumeStatus,
+};
+use crate::model::longhorn::Handover;
+
+/// Where a volume stands, as seen from the node that it is to leave.
+pub fn handover(spec: &VolumeSpec, status: &VolumeStatus, node: &str) -> Handover {
+    // Longhorn clears the current node only once the engine and every replica have stopped.
+    let is_here = status.current_node == node || status.migration_node == node;
+    match status.state.as_str() {
+        _ if spec.node == node || spec.migration_node == node => Handover::WantedHere,
+        "detached" if spec.node.is_empty() && status.robustness != "faulted" => Handover::Unclaimed,
+        state if is_here && state != "detached" => Handover::Stopping,
+        "attached" => Handover::Done,
+        _ if status.robustness == "faulted" || spec.node.is_empty() => Handover::Done,
+        _ => Handover::Attaching,
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Replica {
@@ -219,6 +236,38 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
+
+    #[test]
+    fn a_volume_is_handed_over_in_the_steps_that_longhorn_takes() {
+        use Handover::*;
+        for (wanted, state, current, robustness, expected) in [
+            ("a", "attached", "a", "healthy", WantedHere),
+            ("", "attached", "a", "healthy", Stopping),
+            ("", "detaching", "a", "unknown", Stopping),
+            ("b", "detaching", "a", "faulted", Stopping),
+            ("", "detached", "", "unknown", Unclaimed),
+            ("b", "detached", "", "unknown", Attaching),
+            ("b", "attaching", "", "unknown", Attaching),
+            ("b", "attached", "b", "degraded", Done),
+            ("b", "detached", "", "faulted", Done),
+            ("", "detaching", "b", "unknown", Done),
+        ] {
+            let spec = from_value(json!({"nodeID": wanted})).unwrap();
+            let status =
+                json!({"state": state, "currentNodeID": current, "robustness": robustness});
+            assert_eq!(
+                handover(&spec, &from_value(status.clone()).unwrap(), "a"),
+                expected,
+                "{status}"
+            );
+        }
+        let migrating =
+            json!({"state": "attached", "currentNodeID": "b", "currentMigrationNodeID": "a"});
+        assert_eq!(
+            handover(&VolumeSpec::default(), &from_value(migrating).unwrap(), "a"),
+            Stopping
+        );
+    }
 
     fn node() -> Node {
         let spec = json!({"allowScheduling": true, "tags": null,

@@ -26,6 +26,12 @@ pub struct ReplicaSpec {
 #[serde(rename_all = "camelCase", default)]
 pub struct VolumeSpec {
     pub number_of_replicas: usize,
+    /// The node that it is to be attached to.
+    #[serde(rename = "nodeID")]
+    pub node: String,
+    /// The second one, while a virtual machine migrates.
+    #[serde(rename = "migrationNodeID")]
+    pub migration_node: String,
     /// Bytes, in decimal.
     pub size: String,
     pub data_locality: String,
@@ -68,6 +74,8 @@ pub struct VolumeStatus {
     pub robustness: String,
     #[serde(rename = "currentNodeID")]
     pub current_node: String,
+    #[serde(rename = "currentMigrationNodeID")]
+    pub migration_node: String,
     /// Since Longhorn 1.12, the v2 engine may run apart from the block device.
     #[serde(rename = "currentEngineNodeID")]
     pub engine_node: String,

@@ -22,6 +22,7 @@ use self::rows::{CAP, Play, Row};
 use self::times::Times;
 use crate::journal::Fact;
 use crate::lab::{Lab, Lifetime, Options};
+use crate::stacks::longhorn;
 use crate::stage::{Figures, Stage};
 
 const FOOTPRINT: &str = "footprint";
@@ -114,9 +115,11 @@ fn measure(args: &Args, options: Options) -> Result<Results> {
         let is_known = names.iter().any(|name| selects(wanted, name));
         ensure!(is_known, "no row is called {wanted:?}: try {}", names.join(", "));
     }
-    let chosen: Vec<_> = rows::ALL.iter().filter(|row| is_wanted(row.name)).collect();
+    let mut chosen: Vec<_> = rows::ALL.iter().filter(|row| is_wanted(row.name)).collect();
     let release = is_wanted(FOOTPRINT) || chosen.iter().any(|row| row.with_unmoor);
     let lab = Lab::open(&Options { release, ..options }, Lifetime::ThisCommand)?;
+    chosen.retain(|row| !args.rows.is_empty() || row.fits_lab().is_ok());
+    chosen.iter().try_for_each(|row| row.fits_lab())?;
 
     let mut results = Results::default();
     let mut report = |sample: Sample| {
@@ -138,7 +141,7 @@ fn measure(args: &Args, options: Options) -> Result<Results> {
         }
     }
     waits::play(&lab, &chosen, &mut report)?;
-    if is_wanted(FOOTPRINT) {
+    if is_wanted(FOOTPRINT) && !(args.rows.is_empty() && longhorn::is_in_lab()) {
         let mut stage = stage_for(&lab, FOOTPRINT, true)?;
         results.footprint = Some(footprint::measure(&mut stage)?);
         stage.conclude(Ok(()))?;

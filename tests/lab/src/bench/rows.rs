@@ -15,7 +15,7 @@ use crate::scenarios::{
     BREAK_ROOT, CRASH_KUBELET, NO_DRILL, POWEROFF, STOP_KUBELET, cut_power,
     enable_graceful_shutdown,
 };
-use crate::stacks::Storage;
+use crate::stacks::{Storage, longhorn};
 use crate::stage::Stage;
 use crate::stage::workload::writer;
 
@@ -44,6 +44,10 @@ pub enum Play {
 }
 
 impl Row {
+    pub fn fits_lab(&self) -> Result<()> {
+        longhorn::fits(self.name, self.name.starts_with("longhorn/"))
+    }
+
     /// The others end with the detach.
     pub fn awaits_writes(&self) -> bool {
         !self.name.ends_with("/floor") && !self.name.starts_with("growth/")
@@ -81,6 +85,9 @@ pub const ALL: &[Row] = &[
     ours("growth/8", Repeated(|stage| growth(stage, 8))),
     ours("rbd/unmoor", Repeated(on_rbd)),
     peer("rbd/drain", Repeated(on_rbd)),
+    ours("longhorn/unmoor", Repeated(on_longhorn)),
+    peer("longhorn/drain", Repeated(on_longhorn)),
+    peer("longhorn/alone", Repeated(longhorn_alone)),
     ours("status-2s/unmoor", Repeated(with_frequent_status)),
     peer("status-2s/drain", Repeated(with_frequent_status)),
     ours("fsgroup-always/unmoor", Repeated(|stage| with_fs_group(stage, "Always"))),
@@ -115,6 +122,30 @@ fn ordinary(stage: &mut Stage) -> Result<()> {
 fn on_rbd(stage: &mut Stage) -> Result<()> {
     stage.postgres(Storage::Rbd)?;
     leave(stage, &[])
+}
+
+/// The node stays off until the database writes elsewhere, since its replica would count again.
+fn on_longhorn(stage: &mut Stage) -> Result<()> {
+    stage.postgres(Storage::Longhorn)?;
+    come_to_rest(stage, &[])?;
+    if stage.with_unmoor { stage.go_down(POWEROFF) } else { drain(stage) }?;
+    finish(stage)
+}
+
+/// Longhorn deletes a dead node's pods once Kubernetes has evicted them, which here takes no time.
+fn longhorn_alone(stage: &mut Stage) -> Result<()> {
+    let (_, mut pod) = stage.database(Storage::Longhorn)?;
+    let at_once = |why: &str| {
+        let key = format!("node.kubernetes.io/{why}");
+        json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0})
+    };
+    pod["spec"]["tolerations"] = json!(["unreachable", "not-ready"].map(at_once));
+    stage.deploy("StatefulSet", "db", pod)?;
+    let both = "delete-both-statefulset-and-deployment-pod";
+    longhorn::set(stage.api, longhorn::DELETION_POLICY, both)?;
+    come_to_rest(stage, &[])?;
+    stage.go_down(POWEROFF)?;
+    finish(stage)
 }
 
 fn with_frequent_status(stage: &mut Stage) -> Result<()> {

@@ -33,6 +33,8 @@ pub const ALL: &[Target] = &[
     target("readonly/unmoor", "readonly/force", WRITE, 1.0 / 15.0),
     target("kubelet/unmoor", "kubelet/force", WRITE, 1.0 / 4.0),
     target("kubelet/failed", "kubelet/force", WRITE, 0.15),
+    target("longhorn/unmoor", "longhorn/alone", WRITE, 0.5),
+    target("longhorn/unmoor", "longhorn/drain", WRITE, 1.0),
     target("growth/8", "growth/1", DETACH, 1.3),
 ];
 

@@ -9,8 +9,9 @@ use super::{NO_DRILL, Scenario, cut_power, enable_graceful_shutdown, scenario};
 use crate::api::{name, text};
 use crate::cluster::Order;
 use crate::journal::Fact;
+use crate::referee;
 use crate::stacks::{Storage, longhorn};
-use crate::stage::Stage;
+use crate::stage::{Stage, uphold};
 use crate::worker::Worker;
 
 pub const ALL: &[Scenario] = &[
@@ -29,6 +30,25 @@ fn database(stage: &mut Stage, values: &[&str]) -> Result<String> {
     let volume = stage.postgres(Storage::Longhorn)?;
     stage.ready(values)?;
     Ok(volume.handle)
+}
+
+/// After a blow to Longhorn's own parts, unmoor may fall short. What it said must be true.
+pub fn await_what_was_said(stage: &mut Stage) -> Result<()> {
+    let record = stage.record().unwrap_or_default();
+    let (node, volumes) = (stage.node, stage.volumes());
+    let detached = record["volumes"][0]["state"] == "detached";
+    if detached {
+        uphold(referee::detached_in_time(stage.seen()?, node, &volumes))?;
+    }
+    stage.may_be_dirty |= record.is_null();
+    println!("        it said {}: {}", record["outcome"], record["volumes"][0]);
+    stage.await_writes_anywhere()
+}
+
+/// Once all is whole again, the next to go is the worker that the database is on.
+pub fn follow_database(stage: &mut Stage) -> Result<()> {
+    await_return(stage, &stage.volumes()[0])?;
+    if stage.pod_of("db").is_ok() { stage.begin_again() } else { stage.turn_around() }
 }
 
 fn poweroff(stage: &mut Stage) -> Result<()> {
@@ -97,6 +117,8 @@ fn await_return(stage: &mut Stage, volume: &str) -> Result<()> {
 fn readonly_root(stage: &mut Stage) -> Result<()> {
     database(stage, &[])?;
     stage.discard_node();
+    // The engine dies under the database, with unmoor or without, since it cannot write its log.
+    stage.may_be_dirty = true;
     stage.act(BREAK_ROOT)?;
     stage.await_move()?;
     stage.await_record(&[("trigger", "read-only"), ("outcome", "released")]).map(drop)

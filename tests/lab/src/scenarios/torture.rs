@@ -2,6 +2,7 @@
 //!
 //! The rounds of a bout share their pods, which flee from one worker to the other and back. As in a
 //! rolling reboot, their refuge may still be booting. Every third bout has PostgreSQL on Ceph or iSCSI.
+//! In a lab with Longhorn, every bout has it on that.
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
@@ -10,7 +11,7 @@ use super::broken::KILL_DRIVER;
 use super::ways_down::{BYPASS_LOGIND, KILL_AGENT, RESTART_KUBELET};
 use super::{BREAK_ROOT, CRASH_KUBELET, POWEROFF, STOP_KUBELET, stacks};
 use crate::cluster::Order;
-use crate::stacks::Storage;
+use crate::stacks::{Storage, longhorn};
 use crate::stage::workload::{stubborn, writer};
 use crate::stage::{Stage, uphold};
 
@@ -31,6 +32,7 @@ const BLOWS: [&str; 7] = [
 /// A round for each seed. The first also picks the pods. Returns how many blows landed.
 pub fn bout(stage: &mut Stage, seeds: &[u64]) -> Result<usize> {
     let stack = match seeds[0] / ROUNDS_IN_A_BOUT as u64 % 6 {
+        _ if longhorn::is_in_lab() => Some(Storage::Longhorn),
         0 => Some(Storage::Rbd),
         3 => Some(Storage::Iscsi),
         _ => None,
@@ -40,6 +42,10 @@ pub fn bout(stage: &mut Stage, seeds: &[u64]) -> Result<usize> {
         let mut random = Rng::with_seed(*seed);
         match (index, stack) {
             (0, None) => deploy(stage, &mut random).and_then(|()| stage.ready_alone()),
+            (0, Some(Storage::Longhorn)) => {
+                stage.postgres(Storage::Longhorn).and_then(|_| stage.ready(&[]))
+            }
+            (_, Some(Storage::Longhorn)) => super::longhorn::follow_database(stage),
             (0, Some(stack)) => stage.postgres(stack).and_then(|_| stage.ready_alone()),
             (_, None) => stage.turn_around(),
             (_, Some(_)) => stacks::turn_around(stage),
@@ -77,7 +83,10 @@ fn round(stage: &mut Stage, random: &mut Rng) -> Result<bool> {
     let way_down = WAYS_DOWN[random.usize(..WAYS_DOWN.len())];
     stage.go_down(way_down)?;
     stage.hold(random.f64() * 6.0, |_| Ok(()))?;
-    let blow = BLOWS[random.usize(..BLOWS.len())];
+    let blow = match BLOWS[random.usize(..BLOWS.len())] {
+        KILL_DRIVER if longhorn::is_in_lab() => "kill -KILL $(pgrep -f ^longhorn-manager)",
+        blow => blow,
+    };
     // The machine may be gone by now, or go before the blow could answer.
     let landed = format!("lab: blow {} has landed", fastrand::u64(..));
     let _ = stage.go_down(&format!("({blow}) && echo {landed}"));
@@ -88,7 +97,12 @@ fn round(stage: &mut Stage, random: &mut Rng) -> Result<bool> {
     }
     stage.await_power_off()?;
     Order::PowerOn(stage.node).send()?;
-    stage.await_handover()?;
+    if longhorn::is_in_lab() {
+        stage.may_be_dirty |= [fault, blow].contains(&BREAK_ROOT);
+        super::longhorn::await_what_was_said(stage)?;
+    } else {
+        stage.await_handover()?;
+    }
     uphold(stage.objections()?)?;
     Ok(stage
         .timeline

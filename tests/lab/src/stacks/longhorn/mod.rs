@@ -8,14 +8,14 @@ mod volume;
 use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 pub use self::image::image;
 pub use self::install::install;
 pub use self::observer::observe;
 pub use self::volume::{await_healthy, create, healthy_replicas, replicas_of, source};
-use crate::api::{Api, is, name, text};
+use crate::api::{Api, is, is_deleting, name, text};
 use crate::paths;
 use crate::progress::{PATIENCE, wait};
 use crate::worker::Worker;
@@ -54,16 +54,33 @@ pub fn set(api: &Api, setting: &str, value: &str) -> Result<()> {
 pub fn reset(api: &Api) -> Result<()> {
     wait("Longhorn's webhook", PATIENCE, || api.delete(&path("volumes")))?;
     set(api, DELETION_POLICY, "do-nothing")?;
+    spread_attachers(api)?;
     let open = json!({"spec": {"allowScheduling": true, "evictionRequested": false}});
     Worker::ALL.into_iter().try_for_each(|worker| patch(api, &format!("nodes/{worker}"), &open))
+}
+
+/// A drain leaves both attachers on one worker.
+fn spread_attachers(api: &Api) -> Result<()> {
+    let pods = format!("/api/v1/namespaces/{NAMESPACE}/pods");
+    wait("an attacher on each worker", PATIENCE, || {
+        let mut attachers = api.list(&format!("{pods}?labelSelector=app=csi-attacher"))?;
+        attachers.retain(|pod| !is_deleting(pod) && is(pod, "Ready"));
+        let [first, second] = &attachers[..] else { bail!("{} are Ready", attachers.len()) };
+        if first["spec"]["nodeName"] == second["spec"]["nodeName"] {
+            api.delete(&format!("{pods}/{}", name(second)))?;
+            bail!("both are on one");
+        }
+        Ok(())
+    })
 }
 
 /// Waits until this boot of the worker could serve a replica and mount a volume.
 pub fn await_ready(api: &Api, worker: Worker) -> Result<()> {
     await_storage(api, worker)?;
-    wait("Longhorn's CSI plugin", PATIENCE, || {
-        worker.sh(&format!("until grep -q {DRIVER}-reg /proc/net/unix; do sleep 2; done")).map(drop)
-    })
+    // The socket's file may be that of the last boot. Its pod has a network of its own.
+    let sockets = "/proc/$(pgrep -nf ^csi-node-driver-registrar)/net/unix";
+    let script = format!("until grep -qs {DRIVER}-reg {sockets}; do sleep 2; done");
+    wait("Longhorn's CSI plugin", PATIENCE, || worker.sh(&script).map(drop))
 }
 
 fn await_storage(api: &Api, worker: Worker) -> Result<()> {
