@@ -287,6 +287,11 @@ fn other_writes() -> Vec<Case> {
         "/apis/storage.k8s.io/v1/volumeattachments/a",
         "/apis/apps/v1/namespaces/unmoor/daemonsets/unmoor",
         "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/unmoor-nodes",
+        // No agent can cost a Longhorn volume a copy, even on its own node.
+        "/apis/longhorn.io/v1beta2/namespaces/longhorn-system/replicas/own",
+        "/apis/longhorn.io/v1beta2/namespaces/longhorn-system/engines/own",
+        "/apis/longhorn.io/v1beta2/namespaces/longhorn-system/volumes/own",
+        "/apis/longhorn.io/v1beta2/namespaces/longhorn-system/nodes/own",
     ];
     let refusals = |path| [delete(path, Forbidden), patch(path, json!({}), Forbidden)];
     objects.into_iter().flat_map(refusals).collect()

@@ -2,12 +2,13 @@
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use unmoor::cluster::longhorn::replicas;
+use unmoor::cluster::longhorn::{handovers, replicas};
 use unmoor::cluster::survey::landing::nowhere_to_go;
-use unmoor_core::model::longhorn::Copies;
+use unmoor_core::model::VolumeId;
+use unmoor_core::model::longhorn::{Copies, Handover};
 
 use super::doctor::findings;
-use super::longhorn_stand_in::{self as longhorn, all, reconcile};
+use super::longhorn_stand_in::{self as longhorn, all, reconcile, step_towards};
 use super::node_stand_in::is_deleting;
 use super::world::World;
 use crate::api::{PODS, name, path};
@@ -19,8 +20,9 @@ use crate::support::eventually;
 async fn cluster(nodes: &[&str], holders: &[&str]) -> World {
     let world = World::of(&healthy_but(nodes.iter().map(|name| node(name)))).await;
     longhorn::install(&world.api).await;
+    let managers = nodes.iter().flat_map(|name| longhorn::instance_manager(name)).collect();
     let nodes: Vec<_> = nodes.iter().map(|name| longhorn::node(name)).collect();
-    world.api.create_all(&[nodes, longhorn::volume("data", holders)].concat()).await;
+    world.api.create_all(&[nodes, managers, longhorn::volume("data", holders)].concat()).await;
     world
 }
 
@@ -257,4 +259,50 @@ async fn a_replica_on_a_silent_node_is_no_copy_although_that_looks_ready() {
     let (world, now) = (idle_cluster(&["a", "b", "c"], &["a", "b"]).await, Timestamp::now());
     world.api.create_all(&[lease("a", now), lease("b", now - SignedDuration::from_secs(30))]).await;
     assert_eq!(world.remaining("release a --timeout 0s").await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_volume_is_followed_until_kubernetes_has_it_attached_elsewhere() {
+    use Handover::{Attaching, Done, Stopping, Unclaimed, WantedHere};
+    let (world, id) = (idle_cluster(&["a", "b"], &["a", "b"]).await, VolumeId::longhorn("data"));
+    let here =
+        json!({"spec": {"nodeID": "a"}, "status": {"state": "attached", "currentNodeID": "a"}});
+    world.api.patch(&format!("{}/data", all("Volume")), here).await;
+    let next =
+        json!({"metadata": {"name": id.attachment_name("b")}, "status": {"attached": false}});
+    let next = attachment("data", "b").with(next);
+    world.api.create(&next).await;
+    let read = async || handovers(&world.api.0, "a", std::slice::from_ref(&id)).await.unwrap()[&id];
+    for expected in [WantedHere, Stopping, Stopping, Unclaimed, Attaching, Attaching, Attaching] {
+        assert_eq!(read().await, expected);
+        step_towards(&world.api, "data", "b").await;
+    }
+    world
+        .api
+        .patch(&format!("{}/status", path(&next)), json!({"status": {"attached": true}}))
+        .await;
+    assert_eq!(read().await, Done);
+}
+
+#[tokio::test]
+async fn longhorn_share() {
+    let world = idle_cluster(&["a", "b"], &["a", "b"]).await;
+    let labels =
+        json!({"longhorn.io/component": "share-manager", "longhorn.io/share-manager": "data"});
+    let server = labelled(pod("server", "a"), labels).with(owned_by("ShareManager", "data"));
+    let server = server.with(json!({"spec": {"volumes": null, "restartPolicy": "Never"}}));
+    world.api.create(&server).await;
+    let plans = async |words: &str, expected: &str| {
+        eventually(async || {
+            let plan = world.unmoor(&format!("plan a {words} -o json")).await.exits(0).json();
+            let pod = plan["pods"].as_array().unwrap().iter().find(|pod| pod["name"] == "server");
+            pod.filter(|pod| pod["action"] == expected).map(drop).ok_or(plan.to_string())
+        })
+        .await;
+    };
+    plans("--trigger shutdown", "release").await;
+    plans("--power-off", "release").await;
+    plans("--trigger read-only", "ignore").await;
+    world.api.delete(&path(&longhorn::replica("data", "b"))).await;
+    plans("--power-off", "ignore").await;
 }

@@ -1,15 +1,17 @@
-//! A stand-in for Longhorn: its `v1beta2` resources, and the part of its manager that evicts.
+//! A stand-in for Longhorn: its `v1beta2` resources, and the parts of its manager that evict and
+//! that move a volume.
 //!
 //! It follows longhorn-manager's node webhook, `shouldEvictReplica`, `EvictReplicas` and
 //! `cleanupEvictionRequestedReplicas`: an eviction needs scheduling off and a Ready node; a volume
 //! gets one new replica at a time, on a node that has none; and an evicted replica is deleted only
-//! once the volume has enough healthy ones without it.
+//! once the volume has enough healthy ones without it. As the real one does, it keeps a spent
+//! budget on each instance manager, and lets an attachment go before the engine has stopped.
 
 use http::Method;
 use serde_json::{Value, json};
 
 use crate::api::{Api, NODES, name, path, text};
-use crate::objects::With;
+use crate::objects::{self, With};
 use crate::support::eventually;
 
 pub const KINDS: [&str; 7] =
@@ -72,6 +74,15 @@ pub fn node(name: &str) -> Value {
     )
 }
 
+/// A node's instance manager, and its budget, which never allows a disruption.
+pub fn instance_manager(node: &str) -> [Value; 2] {
+    let name = format!("instance-manager-{node}");
+    let host = json!([{"name": "host", "hostPath": {"path": "/"}}]);
+    let pod = objects::pod(&name, node).with(objects::owned_by("InstanceManager", &name));
+    let pod = objects::labelled(pod, json!({"longhorn.io/component": "instance-manager"}));
+    [pod.with(json!({"spec": {"volumes": host, "restartPolicy": "Never"}})), objects::budget(&name)]
+}
+
 pub fn replica(volume: &str, node: &str) -> Value {
     let spec = json!({"volumeName": volume, "nodeID": node, "diskID": node, "active": true, "healthyAt": TIME,
         "failedAt": ""});
@@ -119,4 +130,24 @@ pub async fn reconcile(api: &Api) {
             }
         }
     }
+}
+
+/// Takes a volume one step towards the node that has a ticket for it, or to none. The steps are
+/// those of `reconcileAttachDetachStateMachine`.
+pub async fn step_towards(api: &Api, volume: &str, ticket: &str) {
+    let path = format!("{}/{volume}", all("Volume"));
+    let volume = api.get(&path).await;
+    let wanted = text(&volume["spec"]["nodeID"]);
+    let want = |node| json!({"spec": {"nodeID": node}});
+    let enter = |state, node| json!({"status": {"state": state, "currentNodeID": node}});
+    let step = match text(&volume["status"]["state"]) {
+        "attached" if wanted == ticket => return,
+        "attached" if wanted.is_empty() => json!({"status": {"state": "detaching"}}),
+        "attached" => want(""),
+        "detaching" => enter("detached", ""),
+        "attaching" => enter("attached", wanted),
+        _ if wanted.is_empty() => want(ticket),
+        _ => enter("attaching", ""),
+    };
+    api.patch(&path, step).await;
 }
