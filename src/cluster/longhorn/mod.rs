@@ -54,8 +54,8 @@ pub(super) async fn replicas_among(
     Ok(layout.volumes.iter().map(|(name, it)| (VolumeId::longhorn(name), copies(it))).collect())
 }
 
-/// How far each volume has got on its way from `node`. For those that are `moving`, the
-/// VolumeAttachment of the next node counts too.
+/// How far each volume has got on its way from `node`. For those that are `moving`, a
+/// VolumeAttachment to another node counts too.
 pub async fn handovers(
     client: &Client,
     node: &str,
@@ -67,18 +67,22 @@ pub async fn handovers(
             (VolumeId::longhorn(volume.name_any()), handover(&spec, &status, node));
         Ok((id, handover, status.current_node))
     });
+    let listed = listed.await?;
+    // Longhorn turns the attacher away during a detach, and that then pauses before it asks again.
+    let is_unclaimed = |(id, it, _): &(_, _, _)| *it == Handover::Unclaimed && moving.contains(id);
+    let asked =
+        if listed.iter().any(is_unclaimed) { attachment::table(client).await? } else { Vec::new() };
     let mut all = BTreeMap::new();
-    for (id, mut handover, next) in listed.await? {
-        if handover == Handover::Done
-            && moving.contains(&id)
-            && let Some(name) = id.attachment_name(&next)
-            && attachment::get(client, &name)
-                .await?
-                .is_some_and(|it| !it.attached && it.deleted_at.is_none())
-        {
-            handover = Handover::Attaching;
-        }
-        all.insert(id, handover);
+    for (id, handover, next) in listed {
+        let is_awaited = match (handover, id.attachment_name(&next)) {
+            _ if !moving.contains(&id) => false,
+            (Handover::Unclaimed, _) => (asked.iter())
+                .any(|[name, _, on]| on != node && id.attachment_name(on).as_ref() == Some(name)),
+            (Handover::Done, Some(name)) => (attachment::get(client, &name).await?)
+                .is_some_and(|it| !it.attached && it.deleted_at.is_none()),
+            _ => false,
+        };
+        all.insert(id, if is_awaited { Handover::Attaching } else { handover });
     }
     Ok(all)
 }

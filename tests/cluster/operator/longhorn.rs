@@ -271,10 +271,13 @@ async fn a_volume_is_followed_until_kubernetes_has_it_attached_elsewhere() {
     let next =
         json!({"metadata": {"name": id.attachment_name("b")}, "status": {"attached": false}});
     let next = attachment("data", "b").with(next);
-    world.api.create(&next).await;
     let read = async || handovers(&world.api.0, "a", std::slice::from_ref(&id)).await.unwrap()[&id];
     for expected in [WantedHere, Stopping, Stopping, Unclaimed, Attaching, Attaching, Attaching] {
         assert_eq!(read().await, expected);
+        if expected == Unclaimed {
+            world.api.create(&next).await;
+            eventually(async || (read().await == Attaching).then_some(()).ok_or("unseen".into())).await;
+        }
         step_towards(&world.api, "data", "b").await;
     }
     world

@@ -22,7 +22,7 @@ use crate::worker::Worker;
 
 const KERNEL_OPTIONS: &str = "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 \
     mitigations=off init_on_alloc=0 audit=0 apparmor=0 tsc=reliable no_timer_check nowatchdog \
-    cryptomgr.notests net.ifnames=0 ipv6.disable=1 nvme_core.io_timeout=20";
+    cryptomgr.notests net.ifnames=0 ipv6.disable=1 nvme_core.io_timeout=20 nr_cpus=1";
 
 pub struct Machines {
     kernel: PathBuf,
@@ -68,7 +68,6 @@ impl Machines {
             ["qmp", "log", "console.log"].map(|name| worker.file(name).display().to_string());
         let disk = worker.disk().display().to_string();
         let (address, number) = (worker.address(), worker as u8 + 11);
-        let (processors, memory) = if longhorn::is_in_lab() { (2, "3G") } else { (1, "2G") };
         let mut qemu = Tool::QEMU.command()?;
         qemu.args(["-nodefaults", "-no-reboot"]).arg("-kernel").arg(&self.kernel);
         let mut set = |option: &str, value: &str| _ = qemu.args([option, value]);
@@ -77,14 +76,13 @@ impl Machines {
         set("-cpu", if has_kvm { "host" } else { "Westmere,+rdrand" });
         // With room for one processor only, QEMU 7 drops the guest's memory barriers. The root disk
         // can then miss a doorbell, and stands still until its driver's timeout.
-        set("-smp", &format!("{processors},maxcpus=2"));
-        set("-m", memory);
+        set("-smp", "1,maxcpus=2");
+        set("-m", if longhorn::is_in_lab() { "3G" } else { "2G" });
         set("-display", "none");
         set(
             "-append",
             &format!(
-                "{KERNEL_OPTIONS} nr_cpus={processors} systemd.hostname={worker} \
-                systemd.setenv=LAB_ADDRESS={address}"
+                "{KERNEL_OPTIONS} systemd.hostname={worker} systemd.setenv=LAB_ADDRESS={address}"
             ),
         );
         set("-qmp", &format!("unix:{qmp},server=on,wait=off"));
