@@ -317,6 +317,26 @@ fn an_overlay_that_was_unmounted_lazily() {
     });
 }
 
+/// So the agent has its own program, once it has left its container's mounts.
+#[test]
+fn a_detached_copy_of_an_overlay_holds_only_what_its_layers_are_on() {
+    let through_copy = |at: &str| {
+        let copy = "mount --bind /run/o /run/copy; exec 3>/run/copy/log; umount --lazy /run/copy";
+        sh(&format!("mkdir -p /run/copy; {}", overlay(at, "upper")));
+        (Sleeper::after(copy), Finally(|| drop(sh("umount /run/o"))))
+    };
+    isolated(async |node| {
+        holds(node, &["tmpfs"], Some("overlay"), |disk, _| through_copy(&disk.publish)).await;
+        // With no test of the kernel's, the scan alone decides.
+        without(&[libc::SYS_ustat]);
+        let ((disk, _), machine) = (volume(node, "tmpfs"), node.machine().await);
+        machine.remember().await.unwrap();
+        let _user = through_copy("/run/other");
+        disk.unmount("");
+        becomes_free(&machine, &disk.subject).await;
+    });
+}
+
 #[test]
 fn an_overlay_whose_layers_have_relative_names() {
     isolated(async |node| {

@@ -30,6 +30,8 @@ pub struct Handovers {
     followed: BTreeMap<VolumeId, Followed>,
     /// When any of them was last seen to get further. Longhorn works through them in turn.
     progressed: Option<Instant>,
+    /// Longhorn goes on without a node that is not Ready.
+    is_not_ready: bool,
 }
 
 struct Followed {
@@ -60,6 +62,7 @@ impl Handovers {
         volumes: &Volumes,
         replicas: &Replicas,
     ) {
+        self.is_not_ready = facts.ledger.is_not_ready();
         let mut due = BTreeMap::new();
         if cx.policy.is_final {
             due.extend(replicas.keys().map(|id| (id.clone(), Cause::Replica)));
@@ -95,7 +98,7 @@ impl Handovers {
         let last = cx.tasks.began(&Key::CheckHandovers).zip(cx.tasks.took(&Key::CheckHandovers));
         let has_rested =
             last.is_none_or(|(began, took)| cx.now >= began + (took * 3).max(SHORTEST_PAUSE));
-        if has_rested && !self.are_settled(cx, facts) {
+        if has_rested && !self.are_settled(cx) {
             let is_moving = |it: &Followed| match it.furthest {
                 Some((furthest, _)) => furthest != Handover::Done,
                 None => it.cause == Cause::Released,
@@ -129,11 +132,16 @@ impl Handovers {
         }
     }
 
-    pub fn are_settled(&self, cx: &Context, facts: &Facts) -> bool {
-        // Longhorn takes over from a node that is not Ready by itself.
-        let steps = if facts.ledger.is_not_ready() { 1 } else { PATIENCE };
+    pub fn are_settled(&self, cx: &Context) -> bool {
+        let steps = if self.is_not_ready { 1 } else { PATIENCE };
         let is_stalled = self.progressed.is_none_or(|at| cx.now >= at + cx.stall_timeout() * steps);
-        is_stalled || cx.is_api_lost() || self.followed.values().all(|it| it.is_settled(cx))
+        let is_settled = |it: &Followed| it.is_settled(cx, self.is_missed(cx));
+        is_stalled || cx.is_api_lost() || self.followed.values().all(is_settled)
+    }
+
+    /// Whether the next attach would wait for this node if the release ended now.
+    const fn is_missed(&self, cx: &Context) -> bool {
+        cx.policy.is_final && !self.is_not_ready
     }
 
     /// Why a volume whose attachment has gone cannot be called detached.
@@ -167,7 +175,7 @@ impl Handovers {
     /// A line for each attach elsewhere that the node leaves unfinished.
     pub fn notes(&self, cx: &Context) -> Vec<String> {
         let is_left = |it: &Followed| {
-            cx.policy.is_final && matches!(it.furthest, Some((Handover::Attaching, _)))
+            self.is_missed(cx) && matches!(it.furthest, Some((Handover::Attaching, _)))
         };
         let late = "its attach elsewhere is unfinished, and may wait until this Node is not Ready";
         let left = self.followed.iter().filter(|(_, it)| is_left(it));
@@ -180,14 +188,14 @@ impl Followed {
         self.furthest.is_some_and(|(furthest, _)| furthest > Handover::Stopping)
     }
 
-    fn is_settled(&self, cx: &Context) -> bool {
+    fn is_settled(&self, cx: &Context, is_missed: bool) -> bool {
         let is_out_of_time = cx.detach_wait.is_some_and(|limit| cx.now >= self.began + limit);
         match self.furthest {
             _ if self.cause == Cause::Shared || (cx.policy.is_final && is_out_of_time) => true,
             None => self.cause == Cause::Replica && cx.tasks.failures(&Key::CheckHandovers) > 0,
             _ if !self.has_stopped() => false,
             // To start a pod on the only replica, and then take that away, would crash it.
-            _ if !cx.policy.is_final || !self.has_other_copy => true,
+            _ if !is_missed || !self.has_other_copy => true,
             Some((Handover::Unclaimed, since)) => cx.now >= since + cx.stall_timeout(),
             Some((furthest, _)) => furthest == Handover::Done,
         }

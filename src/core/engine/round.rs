@@ -238,7 +238,7 @@ impl<'a> Engine<'a> {
         }
         let is_explained = !ledger.has_unexplained_pod() || cx.is_api_lost();
         let saw_late_pods = cx.is_closed(ledger);
-        let is_handed_over = self.handovers.are_settled(cx, facts);
+        let is_handed_over = self.handovers.are_settled(cx);
         if plan.is_empty() {
             let has_asked = saw_late_pods && !cx.tasks.is_running(&Key::CheckReplicas);
             let is_empty = is_explained && (has_asked || waited >= EMPTY_NODE_WAIT);

@@ -110,7 +110,9 @@ impl Scan {
         let answers = watchdog::each(samples.clone(), Sample::describe)?;
         for ((pid, sample), answer) in pids.into_iter().zip(samples).zip(answers) {
             let Some(Some(detached)) = answer else { continue };
-            if detached.kind == Some("overlay") {
+            // Another mount may show its layers. The agent's own program is on such an overlay,
+            // since its container's mounts went when it entered the host's.
+            if detached.kind == Some("overlay") && !self.views.settled.contains(&sample.dev) {
                 self.doubt(
                     pid,
                     "uses an overlay that was unmounted lazily, whose layers are unknown",

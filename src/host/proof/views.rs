@@ -41,7 +41,7 @@ pub struct Views {
     /// A namespace that could not be entered.
     pub unseen: Option<String>,
     /// The stacked filesystems whose layers have been found.
-    settled: HashSet<Dev>,
+    pub settled: HashSet<Dev>,
 }
 
 impl Index {

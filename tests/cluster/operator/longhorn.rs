@@ -276,7 +276,8 @@ async fn a_volume_is_followed_until_kubernetes_has_it_attached_elsewhere() {
         assert_eq!(read().await, expected);
         if expected == Unclaimed {
             world.api.create(&next).await;
-            eventually(async || (read().await == Attaching).then_some(()).ok_or("unseen".into())).await;
+            eventually(async || (read().await == Attaching).then_some(()).ok_or("unseen".into()))
+                .await;
         }
         step_towards(&world.api, "data", "b").await;
     }

@@ -97,9 +97,9 @@ fn reboot(stage: &mut Stage) -> Result<()> {
     stage.may_be_dirty = true;
     stage.go_down("systemctl reboot")?;
     await_prompt_power_off(stage)?;
+    // The kubelet has ended Longhorn's pods, and the next ones do not tolerate unmoor's taint.
+    ensure!(!stage.is_closed(stage.node)?, "the node will boot closed to Longhorn's pods");
     Order::PowerOn(stage.node).send()?;
-    let reopened = stage.await_event("NodeReopened")?;
-    ensure!(!reopened.contains("minutes"), "it waited for pods that it kept out: {reopened}");
     await_return(stage, &volume)
 }
 
