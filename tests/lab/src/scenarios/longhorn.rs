@@ -42,6 +42,8 @@ pub fn await_what_was_said(stage: &mut Stage) -> Result<()> {
     }
     stage.may_be_dirty |= record.is_null();
     println!("        it said {}: {}", record["outcome"], record["volumes"][0]);
+    // A volume that was not handed over may need the node back.
+    stage.equip(node)?;
     stage.await_writes_anywhere()
 }
 

@@ -10,7 +10,8 @@ use crate::journal::{Fact, note};
 use crate::worker::Worker;
 
 pub fn observe(api: &Api) {
-    let states: [(&str, fn(&Value) -> String); 5] = [
+    type Describe = fn(&Value) -> String;
+    let states: [(&str, Describe); 5] = [
         ("volumes", volume),
         ("engines", |it| format!("engine of {} is {}", volume_of(it), state(it))),
         ("replicas", replica),
