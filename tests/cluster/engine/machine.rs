@@ -222,6 +222,7 @@ impl Host for Machine {
             kubelet: if self.kubelet_runs.get() { Kubelet::Answering } else { Kubelet::Absent },
             kubelet_started: self.kubelet_runs.get().then_some(1),
             kubelet_hosts_api: false,
+            containers: BTreeMap::new(),
             pods_started: self.running.borrow().iter().map(|uid| (uid.clone(), 2)).collect(),
             pods: self.running.borrow().iter().map(processes).collect(),
             volumes: self.mounted.borrow().iter().map(footprint).collect(),

@@ -26,6 +26,7 @@ const KERNEL_OPTIONS: &str = "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet 
 
 pub struct Machines {
     kernel: PathBuf,
+    options: String,
     state: Mutex<State>,
 }
 
@@ -41,7 +42,8 @@ struct State {
 
 impl Machines {
     pub fn new(kernel: PathBuf) -> Arc<Self> {
-        let machines = Arc::new(Self { kernel, state: Mutex::default() });
+        let options = format!("{KERNEL_OPTIONS} {}", super::clock::kernel_option());
+        let machines = Arc::new(Self { kernel, options, state: Mutex::default() });
         let watched = Arc::clone(&machines);
         std::thread::spawn(move || {
             loop {
@@ -82,7 +84,8 @@ impl Machines {
         set(
             "-append",
             &format!(
-                "{KERNEL_OPTIONS} systemd.hostname={worker} systemd.setenv=LAB_ADDRESS={address}"
+                "{} systemd.hostname={worker} systemd.setenv=LAB_ADDRESS={address}",
+                self.options
             ),
         );
         set("-qmp", &format!("unix:{qmp},server=on,wait=off"));

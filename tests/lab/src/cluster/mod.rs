@@ -3,6 +3,7 @@
 
 mod attacher;
 mod backend;
+mod clock;
 mod disk;
 mod driver;
 mod machines;
