@@ -17,7 +17,8 @@ use crate::referee::SLOT;
 use crate::worker::Worker;
 
 const PAUSE: Duration = Duration::from_millis(500);
-const HAS_RECOVERED: &str = "SELECT pg_read_file('log') LIKE '%not properly shut down%';";
+/// As bytes, since a crash can leave zeros in the log.
+const HAS_RECOVERED: &str = "SELECT pg_read_binary_file('log') LIKE '%not properly shut down%';";
 
 fn script(directory: &Path, verb: &str, name: &str) -> Result<String> {
     run(&mut program_in(directory, &["sh", "/opt/postgres.sh", verb, &format!("/lab/{name}")])?)
