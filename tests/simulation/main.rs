@@ -66,10 +66,21 @@ fn the_rare_schedules_that_once_broke_a_promise_hold() {
         (18085, "an overtaken pod shares a volume with one that stops first"),
         (34006, "a leftover directory makes a volume look kept"),
         (55360, "the kubelet returns to a pod whose sharer has left"),
-        (289448, "a kubelet restarts a container and dies, all between two readings"),
-        (350101, "the same"),
     ] {
         assert_eq!(run_schedule(seed, None).borrow().violations, [""; 0], "{what}");
+    }
+}
+
+/// A kubelet restarts a container and dies, all between two readings of the host.
+#[test]
+fn a_container_that_is_restarted_unseen_gets_its_own_grace() {
+    for seed in [289448, 350101] {
+        assert_eq!(run_schedule(seed, None).borrow().violations, [""; 0]);
+        let blind = run_schedule(seed, Some(Flaw::IgnoresNewContainers));
+        assert!(
+            blind.borrow().violations.iter().any(|it| it.contains("before its grace")),
+            "{seed}"
+        );
     }
 }
 

@@ -38,6 +38,7 @@ pub enum Flaw {
     IgnoresEarlierRestart,
     IgnoresRepublish,
     IgnoresRestart,
+    IgnoresNewContainers,
     BypassesDriver,
     RemovesNameOnce,
     IgnoresSingleWriter,
@@ -307,6 +308,7 @@ impl Host for Sim {
         self.world.borrow_mut().kubelet.returns_seen = returns;
         match self.flaw {
             Some(Flaw::IgnoresContainers) => host.pods.values_mut().for_each(|it| it.writers = 0),
+            Some(Flaw::IgnoresNewContainers) => host.containers.clear(),
             Some(Flaw::IgnoresEarlierRestart) => {
                 host.pods_started.values_mut().for_each(|it| *it = 99)
             }
