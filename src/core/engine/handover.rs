@@ -78,13 +78,8 @@ impl Handovers {
         // A shared volume's engine goes with its share manager, whatever its clients do.
         for (uid, known) in facts.ledger.pods().iter().filter(|(_, it)| it.pod.serves_storage) {
             let Some(id) = shared_volume(&known.pod) else { continue };
-            if known.is_gone() && facts.plan.pods.contains_key(uid) {
-                due.insert(id, Cause::Released);
-            } else if cx.policy.is_final {
-                due.insert(id, Cause::Shared);
-            } else {
-                due.remove(&id);
-            }
+            let has_left = known.is_gone() && facts.plan.pods.contains_key(uid);
+            due.insert(id, if has_left { Cause::Released } else { Cause::Shared });
         }
         self.followed.retain(|id, it| due.get(id) == Some(&it.cause));
         for (id, cause) in due {
@@ -146,24 +141,28 @@ impl Handovers {
 
     /// Why a volume whose attachment has gone cannot be called detached.
     pub fn shortfall(&self, cx: &Context, id: &VolumeId) -> Option<String> {
-        let followed = self.followed.get(id)?;
-        match followed.furthest {
-            _ if followed.cause == Cause::Shared => {
-                Some("its share manager stays here, and its clients will wait for it".to_owned())
+        let unknown = || {
+            let failure = cx.tasks.failure(&Key::CheckHandovers);
+            let why = failure.map_or("there was no time to ask", |failure| &failure.0);
+            format!("it is not known whether Longhorn's engine has stopped: {why}")
+        };
+        // The deadline or a cancellation may come in the very round in which the attachment goes.
+        let Some(followed) = self.followed.get(id) else { return id.is_longhorns().then(unknown) };
+        let why = match (followed.cause, followed.furthest) {
+            (Cause::Shared, _) if cx.policy.is_final => {
+                "its share manager stays here, and its clients will wait for it"
             }
-            Some((Handover::WantedHere, _)) => {
-                Some("Longhorn keeps it attached here, perhaps for a backup or by hand".to_owned())
+            (Cause::Shared, _) => return None,
+            (Cause::Released, None) => return Some(unknown()),
+            (_, Some((Handover::WantedHere, _))) => {
+                "Longhorn keeps it attached here, perhaps for a backup or by hand"
             }
-            Some((Handover::Stopping, _)) => {
-                Some("Longhorn has not finished its detach, so its engine may still run".to_owned())
+            (_, Some((Handover::Stopping, _))) => {
+                "Longhorn has not finished its detach, so its engine may still run"
             }
-            None if followed.cause == Cause::Released => {
-                let failure = cx.tasks.failure(&Key::CheckHandovers);
-                let why = failure.map_or("there was no time to ask", |failure| &failure.0);
-                Some(format!("it is not known whether Longhorn's engine has stopped: {why}"))
-            }
-            _ => None,
-        }
+            _ => return None,
+        };
+        Some(why.to_owned())
     }
 
     /// Each volume that is not detached, with the reason.
@@ -175,7 +174,9 @@ impl Handovers {
     /// A line for each attach elsewhere that the node leaves unfinished.
     pub fn notes(&self, cx: &Context) -> Vec<String> {
         let is_left = |it: &Followed| {
-            self.is_missed(cx) && matches!(it.furthest, Some((Handover::Attaching, _)))
+            it.cause != Cause::Shared
+                && self.is_missed(cx)
+                && matches!(it.furthest, Some((Handover::Attaching, _)))
         };
         let late = "its attach elsewhere is unfinished, and may wait until this Node is not Ready";
         let left = self.followed.iter().filter(|(_, it)| is_left(it));
