@@ -13,7 +13,6 @@ use tracing::{info, warn};
 use unmoor_core::engine::Failure;
 use unmoor_core::fencing::ports::{Cluster, FenceAgent, Reporter};
 use unmoor_core::fencing::{FenceTarget, power_off};
-use unmoor_core::model::longhorn::Copies;
 use unmoor_core::model::power::{DrillRequest, Mapping, NodeView, Power, Stored};
 use unmoor_core::model::record::Runner;
 use unmoor_core::model::{Attachment, Event, Pod, Record, Snapshot, Trigger, VolumeId, marks};
@@ -193,7 +192,7 @@ impl Cluster for NodeClient {
             return Ok(Some(served));
         }
         let replicas = longhorn::replicas(self.client(), &self.name).await?;
-        if let Some((last, _)) = replicas.iter().find(|(_, copies)| **copies == Copies::OnlyHere) {
+        if let Some(last) = replicas.last().next() {
             let volume = &last.handle;
             return Ok(Some(format!(
                 "Longhorn volume {volume} has its only healthy replica there"

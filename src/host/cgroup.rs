@@ -77,14 +77,13 @@ impl PodCgroups {
         let (mut scaffolding, mut writers) = (BTreeSet::new(), BTreeSet::new());
         let mut containers = BTreeSet::new();
         for group in &groups {
-            for pid in pids_in(std::slice::from_ref(group))? {
-                if is_scaffolding(pod, pid) {
-                    scaffolding.insert(pid);
-                } else {
-                    writers.insert(pid);
-                    containers.extend(self.container(pod, group).map(str::to_owned));
-                }
+            let pids = pids_in(std::slice::from_ref(group))?.into_iter();
+            let (idle, busy): (Vec<_>, Vec<_>) = pids.partition(|pid| is_scaffolding(pod, *pid));
+            if !busy.is_empty() {
+                containers.extend(self.container(pod, group).map(str::to_owned));
             }
+            scaffolding.extend(idle);
+            writers.extend(busy);
         }
         let oldest = if scaffolding.is_empty() { &writers } else { &scaffolding };
         Ok(Census {

@@ -1,5 +1,5 @@
 //! Longhorn as it behaves in the lab, and the stories about it. Its attachment goes first. Its
-//! engine stops after that, and the next attach needs this node for as long as the Node is Ready.
+//! engine stops after that, and the next attach and mount need this node while the Node is Ready.
 
 use std::time::Duration;
 
@@ -61,7 +61,8 @@ impl World {
                 Handover::WantedHere => Handover::Stopping,
                 Handover::Stopping if has_stepped => Handover::Unclaimed,
                 Handover::Unclaimed if is_claimed && !is_held_up => Handover::Attaching,
-                Handover::Attaching if has_stepped => Handover::Done,
+                Handover::Attaching if has_stepped => Handover::Mounting,
+                Handover::Mounting if has_stepped => Handover::Done,
                 same => same,
             };
             if next != it.handover {
@@ -97,15 +98,15 @@ fn shutdown(prepare: impl Fn(&mut World)) -> impl AsyncFn(&Sim) -> Record {
     }
 }
 
-fn are_attached_elsewhere(world: &mut World) -> bool {
+fn are_mounted_elsewhere(world: &mut World) -> bool {
     each_volume(world).all(|it| it.handover == Handover::Done)
 }
 
 #[test]
-fn a_shutdown_stays_until_longhorn_has_attached_elsewhere() {
+fn a_shutdown_stays_until_the_volume_is_mounted_elsewhere() {
     on_nodes(Shutdown, all_move, shutdown(use_slow_longhorn), |world, record| {
         require_finished(world, record);
-        assert!(are_attached_elsewhere(world));
+        assert!(are_mounted_elsewhere(world));
         assert!((0..world.pods.len()).all(|pod| world.runs_elsewhere(pod)));
     });
 }
@@ -119,7 +120,19 @@ fn a_run_that_finds_the_pods_gone_still_waits_for_longhorn() {
         tokio::time::timeout(seconds(20), release(sim, TIME)).await.unwrap_err();
         shutdown(|_| ())(sim).await
     };
-    on_nodes(Shutdown, is_single, story, |world, _| assert!(are_attached_elsewhere(world)));
+    on_nodes(Shutdown, is_single, story, |world, _| assert!(are_mounted_elsewhere(world)));
+}
+
+#[test]
+fn a_shutdown_does_not_stay_for_an_attach_to_what_may_be_the_only_replica() {
+    let story = after(|world| {
+        use_slow_longhorn(world);
+        world.broken.denied = Some(Call::CheckReplicas);
+    });
+    on_nodes(Shutdown, is_single, story, |world, record| {
+        assert_eq!(record.volumes[0].state, VolumeState::Detached);
+        assert!(each_volume(world).all(|it| it.handover <= Handover::Attaching));
+    });
 }
 
 #[test]
@@ -131,7 +144,7 @@ fn a_node_that_stays_up_waits_for_the_engine_alone() {
     });
     on_nodes(KubeletDown, is_single, story, |world, record| {
         require_finished(world, record);
-        assert!(!world.has_engine(0) && !are_attached_elsewhere(world));
+        assert!(!world.has_engine(0) && !are_mounted_elsewhere(world));
     });
 }
 
@@ -213,7 +226,7 @@ fn add_share_manager(world: &mut World) {
 fn longhorn_share() {
     on_nodes(Shutdown, is_single, shutdown(add_share_manager), |world, record| {
         assert_eq!(record.outcome, Outcome::Released);
-        assert!(!world.pods[1].in_api && are_attached_elsewhere(world));
+        assert!(!world.pods[1].in_api && are_mounted_elsewhere(world));
         let line = |text: &str| world.log.iter().position(|line| line.contains(text)).unwrap();
         assert!(line("v0 is unmounted and free") < line("delete p1"), "its client lost its server");
     });

@@ -276,6 +276,7 @@ impl Cluster for Sim {
     }
 
     async fn replicas(&self) -> Answer<Replicas> {
+        self.begin(Call::CheckReplicas).await?;
         self.api(|world| {
             let own =
                 world.volumes.iter().filter_map(|it| Some((it.id.clone(), it.longhorn?.copies)));

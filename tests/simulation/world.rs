@@ -100,6 +100,7 @@ pub enum Call {
     Taint,
     Refresh,
     CheckAttacher,
+    CheckReplicas,
     CheckHandovers,
     CheckMounts,
     Delete,

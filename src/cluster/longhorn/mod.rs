@@ -1,6 +1,7 @@
 //! Reads Longhorn's `v1beta2` resources. Where Longhorn is not installed, every result is empty.
 
 mod eviction;
+mod handover;
 mod holdings;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,17 +10,18 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 use unmoor_core::model::VolumeId;
-use unmoor_core::model::longhorn::{Copies, Handover, Replicas};
+use unmoor_core::model::longhorn::{Copies, Replicas};
 use unmoor_core::objects::longhorn::resources::{
     EngineSpec, EngineStatus, VolumeSpec, VolumeStatus,
 };
-use unmoor_core::objects::longhorn::{Layout, Node, Replica, ReplicaHealth, Volume, handover};
+use unmoor_core::objects::longhorn::{Layout, Node, Replica, ReplicaHealth, Volume};
 
 use super::lease::heartbeat;
-use super::{ApiError, attachment, collect, optional, permitted};
+use super::{ApiError, collect, optional, permitted};
 use crate::cluster::client::list::is_served;
 
 pub use eviction::{request_eviction, withdraw_eviction};
+pub use handover::handovers;
 pub(crate) use holdings::{Holding, Holdings, Kind, Resources};
 
 /// The volumes with a replica on `node`. The agent may read all that this needs.
@@ -37,7 +39,7 @@ pub(super) async fn replicas_among(
     let mut volumes = with_replicas(client, BTreeMap::new()).await?;
     volumes.retain(|_, volume| volume.has_replica_on(node));
     if volumes.is_empty() {
-        return Ok(Replicas::new());
+        return Ok(Replicas::default());
     }
     let silent = silent.await?;
     let peers = volumes.values().flat_map(|volume| &volume.replicas).map(|it| it.node.clone());
@@ -52,39 +54,6 @@ pub(super) async fn replicas_among(
     let copies =
         |it: &Volume| if it.lives_only_on(node) { Copies::OnlyHere } else { Copies::AlsoElsewhere };
     Ok(layout.volumes.iter().map(|(name, it)| (VolumeId::longhorn(name), copies(it))).collect())
-}
-
-/// How far each volume has got on its way from `node`. For those that are `moving`, a
-/// VolumeAttachment to another node counts too.
-pub async fn handovers(
-    client: &Client,
-    node: &str,
-    moving: &[VolumeId],
-) -> Result<BTreeMap<VolumeId, Handover>, ApiError> {
-    let listed = each(client, "Volume", |volume| {
-        let (spec, status) = parts(volume)?;
-        let (id, handover) =
-            (VolumeId::longhorn(volume.name_any()), handover(&spec, &status, node));
-        Ok((id, handover, status.current_node))
-    });
-    let listed = listed.await?;
-    // Longhorn turns the attacher away during a detach, and that then pauses before it asks again.
-    let is_unclaimed = |(id, it, _): &(_, _, _)| *it == Handover::Unclaimed && moving.contains(id);
-    let asked =
-        if listed.iter().any(is_unclaimed) { attachment::table(client).await? } else { Vec::new() };
-    let mut all = BTreeMap::new();
-    for (id, handover, next) in listed {
-        let is_awaited = match (handover, id.attachment_name(&next)) {
-            _ if !moving.contains(&id) => false,
-            (Handover::Unclaimed, _) => (asked.iter())
-                .any(|[name, _, on]| on != node && id.attachment_name(on).as_ref() == Some(name)),
-            (Handover::Done, Some(name)) => (attachment::get(client, &name).await?)
-                .is_some_and(|it| !it.attached && it.deleted_at.is_none()),
-            _ => false,
-        };
-        all.insert(id, if is_awaited { Handover::Attaching } else { handover });
-    }
-    Ok(all)
 }
 
 /// Whether Longhorn deletes the attachments of a terminating pod on a node that is not Ready. It

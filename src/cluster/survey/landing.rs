@@ -12,7 +12,7 @@ use unmoor_core::doctor::placement::{
     VolumeConstraints,
 };
 use unmoor_core::model::Pod;
-use unmoor_core::model::longhorn::{Copies, only_replica};
+use unmoor_core::model::longhorn::only_replica;
 use unmoor_core::objects::convert;
 use unmoor_core::trigger::brakes::rules::Held;
 
@@ -182,7 +182,7 @@ async fn last_replicas(
     let mut volumes = Vec::from_iter(volumes.filter(|(_, id)| id.is_longhorns()));
     if !volumes.is_empty() {
         let replicas = longhorn::replicas_among(client, node, async { Ok(silent.clone()) }).await?;
-        volumes.retain(|(_, id)| replicas.get(id) == Some(&Copies::OnlyHere));
+        volumes.retain(|(_, id)| replicas.is_last(id));
     }
     let reason = |id| format!("nowhere to go: {}", only_replica(id));
     Ok(volumes.into_iter().map(|(pod, id)| (pod.uid.clone(), reason(id))).collect())

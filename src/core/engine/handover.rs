@@ -2,8 +2,9 @@
 //!
 //! Longhorn lets the attachment go before its engine has stopped. This node's manager then has to
 //! finish the detach and pass the volume on, and the next attach starts this node's replica. If the
-//! node goes down first, all of that waits until the Node is not Ready. So a shutdown stays until
-//! the volume is attached elsewhere. It changes none of Longhorn's objects, and so can cost no copy.
+//! node goes down first, all of that waits until the Node is not Ready, and so does the next mount
+//! if it is sent to this node's manager. So a shutdown stays until the volume is mounted elsewhere.
+//! It changes none of Longhorn's objects, and so can cost no copy.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,11 +14,11 @@ use tokio::time::Instant;
 use super::action::{Action, Key};
 use super::context::Context;
 use super::facts::Facts;
+use super::outlook::awaits_replicas;
 use super::volume::{Detach, VolumeMachine};
-use super::volumes::Volumes;
-use crate::model::longhorn::{Copies, Handover, Replicas, shared_volume};
-use crate::model::record::Step;
-use crate::model::{Event, VolumeId};
+use super::volumes::{Volumes, report_detached};
+use crate::model::VolumeId;
+use crate::model::longhorn::{Handover, Replicas, shared_volume};
 use crate::safety::Round;
 
 /// A reading lists every volume, so the pause grows with the time that one takes.
@@ -35,12 +36,15 @@ pub struct Handovers {
 }
 
 struct Followed {
+    /// As the release's other events call it.
+    name: String,
     cause: Cause,
     /// Only a reading that was requested from this round on says anything about it.
     round: Round,
     began: Instant,
     /// The furthest that it has got, and since when.
     furthest: Option<(Handover, Instant)>,
+    /// False also if the replicas cannot be read.
     has_other_copy: bool,
 }
 
@@ -60,12 +64,13 @@ impl Handovers {
         cx: &mut Context,
         facts: &Facts,
         volumes: &Volumes,
-        replicas: &Replicas,
+        replicas: Option<&Replicas>,
     ) {
         self.is_not_ready = facts.ledger.is_not_ready();
         let mut due = BTreeMap::new();
         if cx.policy.is_final {
-            due.extend(replicas.keys().map(|id| (id.clone(), Cause::Replica)));
+            let volumes = replicas.into_iter().flat_map(Replicas::volumes);
+            due.extend(volumes.map(|id| (id.clone(), Cause::Replica)));
         }
         for (id, _, volume) in facts.staged_volumes().filter(|(id, ..)| id.is_longhorns()) {
             let detach = volumes.get(id).and_then(VolumeMachine::detach);
@@ -83,12 +88,22 @@ impl Handovers {
         }
         self.followed.retain(|id, it| due.get(id) == Some(&it.cause));
         for (id, cause) in due {
-            let has_other_copy = replicas.get(&id) != Some(&Copies::OnlyHere);
+            // While the replicas are being read, it is too early to give up.
+            let has_other_copy = replicas.map_or(awaits_replicas(cx), |it| !it.is_last(&id));
             let new = || {
                 self.progressed = Some(cx.now);
-                Followed { cause, round: cx.round, began: cx.now, furthest: None, has_other_copy }
+                let planned = facts.plan.volumes.iter().find(|it| it.plan.id == id);
+                let name = planned.map_or(&*id.handle, |it| it.plan.name()).to_owned();
+                Followed {
+                    name,
+                    cause,
+                    round: cx.round,
+                    began: cx.now,
+                    furthest: None,
+                    has_other_copy,
+                }
             };
-            self.followed.entry(id).or_insert_with(new).has_other_copy = has_other_copy;
+            self.followed.entry(id.clone()).or_insert_with(new).has_other_copy = has_other_copy;
         }
         let last = cx.tasks.began(&Key::CheckHandovers).zip(cx.tasks.took(&Key::CheckHandovers));
         let has_rested =
@@ -118,11 +133,9 @@ impl Handovers {
             if it.furthest.is_some_and(|(before, _)| before >= now) {
                 continue;
             }
-            let had_stopped = it.has_stopped();
             (it.furthest, self.progressed) = (Some((now, cx.now)), Some(cx.now));
-            if it.cause == Cause::Released && it.has_stopped() && !had_stopped {
-                cx.log.report(Event::VolumeDetached, format!("{} is detached", id.handle));
-                cx.log.step(Step::Detach, cx.now);
+            if it.cause == Cause::Released && it.has_stopped() {
+                report_detached(cx, &it.name);
             }
         }
     }
@@ -179,8 +192,8 @@ impl Handovers {
                 && matches!(it.furthest, Some((Handover::Attaching, _)))
         };
         let late = "its attach elsewhere is unfinished, and may wait until this Node is not Ready";
-        let left = self.followed.iter().filter(|(_, it)| is_left(it));
-        left.map(|(id, _)| format!("{}: {late}", id.handle)).collect()
+        let left = self.followed.values().filter(|it| is_left(it));
+        left.map(|it| format!("{}: {late}", it.name)).collect()
     }
 }
 

@@ -7,7 +7,6 @@ use super::holders::held_by;
 use super::pod::PodMachine;
 use super::round::Engine;
 use super::volume::Detach;
-use crate::model::longhorn::Copies;
 use crate::model::record::{Outcome, Step, VolumeRecord, VolumeState, milliseconds};
 use crate::model::{Attachment, PodUid, Record, Trigger, marks};
 use crate::plan::{StagedVolume, VolumeAction, VolumePlan};
@@ -102,7 +101,7 @@ fn judge(engine: &Engine, volume: &StagedVolume) -> VolumeRecord {
 /// the pod's owner expects it to move, and whoever deletes the machine must know it is attached.
 fn is_kept_for_data(Engine { order, facts, outlook, .. }: &Engine, volume: &VolumePlan) -> bool {
     let has_data = |known: &KnownPod| {
-        let is_here = outlook.replicas.get(&volume.id) == Some(&Copies::OnlyHere)
+        let is_here = outlook.replicas.as_ref().is_some_and(|it| it.is_last(&volume.id))
             || !known.pod.local.host_paths.is_empty();
         known.pod.is_evictable() && known.pod.is_active() && is_here
     };

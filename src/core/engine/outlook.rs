@@ -18,8 +18,8 @@ pub struct Outlook {
     /// The pods that no other node could take.
     pub stranded: Option<Result<Holds, Failure>>,
     pub longhorn_drops_attachments: Option<bool>,
-    /// Empty until it has been read, and if it cannot be.
-    pub replicas: Replicas,
+    /// `None` until they have been read, and if they cannot be.
+    pub replicas: Option<Replicas>,
     /// Why the kubelet may yet mount one of a pod's volumes.
     pub pending_mounts: BTreeMap<PodUid, Option<String>>,
 }
@@ -43,7 +43,8 @@ impl Outlook {
 
     pub fn holds(&self, ledger: &Ledger) -> Holds {
         let pods = || ledger.pods().values().map(|known| &known.pod);
-        let mut holds = keeping::for_last_replicas(pods(), &self.replicas);
+        let last = self.replicas.iter().flat_map(|it| keeping::for_last_replicas(pods(), it));
+        let mut holds = Holds::from_iter(last);
         if let Some(stranded) = &self.stranded {
             let stranded = stranded.as_ref().map_err(|failure| &*failure.0);
             holds.extend(keeping::for_empty_dirs(pods(), stranded));

@@ -22,7 +22,7 @@ use super::poll::Poll;
 use super::ports::{Cluster, Reporter};
 use super::volume::VolumeMachine;
 use super::volumes::Volumes;
-use crate::model::longhorn::{Copies, only_replica};
+use crate::model::longhorn::only_replica;
 use crate::model::record::Step;
 use crate::model::{Attachment, Event, PodRules, PodUid, Role, Snapshot, Trigger};
 use crate::plan::{KubeletRole, Observed, Stage, StagedPlan, StagedVolume, Wave};
@@ -159,7 +159,7 @@ impl<'a> Engine<'a> {
         volumes.free(cx, facts, holders, |uid| pods.is_taken_over(uid));
         pods::force_delete(cx, facts);
         volumes.request_detaches(cx, facts);
-        self.handovers.follow(cx, facts, volumes, &outlook.replicas);
+        self.handovers.follow(cx, facts, volumes, outlook.replicas.as_ref());
     }
 
     pub fn apply(&mut self, completion: Completion, now: Instant) {
@@ -189,9 +189,8 @@ impl<'a> Engine<'a> {
             Reply::Refreshed => ledger.see_refresh(asked_in),
             Reply::BudgetsBreached(lines) => cx.log.warn(Event::BudgetBreached, lines),
             Reply::Replicated(replicas) => {
-                let last = replicas.iter().filter(|(_, copies)| **copies == Copies::OnlyHere);
-                cx.log.warn(Event::DataAtRisk, last.map(|(id, _)| only_replica(id)).collect());
-                self.outlook.replicas = replicas;
+                cx.log.warn(Event::DataAtRisk, replicas.last().map(only_replica).collect());
+                self.outlook.replicas = Some(replicas);
             }
             Reply::Handovers(all) => self.handovers.see(cx, &all, asked_in),
             Reply::Stranded(pods) => self.outlook.stranded = Some(pods),

@@ -229,8 +229,13 @@ fn report_request(cx: &mut Context, detach: &mut Detach, volume: &VolumePlan) {
         cx.log.step(Step::RequestDetach, cx.now);
     }
     // Longhorn's volumes are detached only once their engines have stopped.
-    let is_detached = detach.is_done() && !volume.id.is_longhorns();
-    if is_detached && cx.log.report_once(Event::VolumeDetached, format!("{name} is detached")) {
+    if detach.is_done() && !volume.id.is_longhorns() {
+        report_detached(cx, name);
+    }
+}
+
+pub fn report_detached(cx: &mut Context, name: &str) {
+    if cx.log.report_once(Event::VolumeDetached, format!("{name} is detached")) {
         cx.log.step(Step::Detach, cx.now);
     }
 }

@@ -7,7 +7,8 @@ use super::{Pod, VolumeId, systems};
 const DRIVER: &str = "driver.longhorn.io";
 
 /// The volumes that have a usable replica on this node.
-pub type Replicas = BTreeMap<VolumeId, Copies>;
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Replicas(BTreeMap<VolumeId, Copies>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Copies {
@@ -26,7 +27,42 @@ pub enum Handover {
     Unclaimed,
     /// It is on its way to another node, and that takes every replica's node.
     Attaching,
+    /// A pod there has yet to mount it, and Longhorn's driver may ask this node's manager for that.
+    Mounting,
     Done,
+}
+
+impl Replicas {
+    pub fn volumes(&self) -> impl Iterator<Item = &VolumeId> {
+        self.0.keys()
+    }
+
+    pub fn is_last(&self, volume: &VolumeId) -> bool {
+        self.0.get(volume) == Some(&Copies::OnlyHere)
+    }
+
+    /// The volumes whose only healthy replica is here.
+    pub fn last(&self) -> impl Iterator<Item = &VolumeId> {
+        self.volumes().filter(|volume| self.is_last(volume))
+    }
+}
+
+impl FromIterator<(VolumeId, Copies)> for Replicas {
+    fn from_iter<I: IntoIterator<Item = (VolumeId, Copies)>>(volumes: I) -> Self {
+        Self(volumes.into_iter().collect())
+    }
+}
+
+impl Handover {
+    /// The same, given that a pod on another node is waiting for the volume.
+    pub const fn awaited(self) -> Self {
+        match self {
+            // Longhorn turns the attacher away during a detach, and that pauses before it asks again.
+            Self::Unclaimed => Self::Attaching,
+            Self::Done => Self::Mounting,
+            other => other,
+        }
+    }
 }
 
 impl VolumeId {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::{Occasion, Plan, PodAction, PodPlan, is_going};
-use crate::model::longhorn::{Copies, Replicas, only_replica, shared_volume};
+use crate::model::longhorn::{Replicas, only_replica, shared_volume};
 use crate::model::{Access, Pod, PodUid, Snapshot, VolumeId};
 
 /// Why the pod must stay, if it must. `movable` are its volumes that are not bound to the node.
@@ -68,7 +68,7 @@ pub fn for_last_replicas<'a>(
     let hold = |pod: &Pod| {
         let served = shared_volume(pod);
         let mut volumes = pod.volumes.iter().chain(&served);
-        let last = volumes.find(|id| replicas.get(id) == Some(&Copies::OnlyHere))?;
+        let last = volumes.find(|id| replicas.is_last(id))?;
         Some((pod.uid.clone(), only_replica(last)))
     };
     pods.into_iter().filter(|pod| pod.is_active()).filter_map(hold).collect()

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use unmoor::cluster::longhorn::{handovers, replicas};
 use unmoor::cluster::survey::landing::nowhere_to_go;
 use unmoor_core::model::VolumeId;
-use unmoor_core::model::longhorn::{Copies, Handover};
+use unmoor_core::model::longhorn::Handover;
 
 use super::doctor::findings;
 use super::longhorn_stand_in::{self as longhorn, all, reconcile, step_towards};
@@ -32,8 +32,8 @@ async fn settings(world: &World) -> [bool; 2] {
     ["allowScheduling", "evictionRequested"].map(|key| node["spec"][key] == true)
 }
 
-async fn copies(world: &World) -> Vec<Copies> {
-    replicas(&world.api.0, "a").await.unwrap().into_values().collect()
+async fn last_replicas(world: &World) -> Vec<String> {
+    replicas(&world.api.0, "a").await.unwrap().last().map(|id| id.handle.clone()).collect()
 }
 
 async fn eviction_is_requested(world: &World) {
@@ -75,7 +75,7 @@ async fn longhorn_last_replica() {
     let world = cluster(&["a", "b"], &["a"]).await;
     let risk = ["warning longhorn-last-replica volumes.longhorn.io/data"];
     assert_eq!(findings(&world, "doctor").await, risk);
-    assert_eq!(copies(&world).await, [Copies::OnlyHere]);
+    assert_eq!(last_replicas(&world).await, ["data"]);
     let dry = world.unmoor_reading_only("release a --dry-run").await.exits(0);
     dry.says("would have the Longhorn replica of data rebuilt elsewhere");
 
@@ -90,7 +90,7 @@ async fn longhorn_last_replica() {
     finish_db(&world).await;
     Ran::from(release).await.exits(0);
     assert_eq!(settings(&world).await, [true, false]);
-    assert!(!copies(&world).await.contains(&Copies::OnlyHere));
+    assert_eq!(last_replicas(&world).await, [""; 0]);
 }
 
 #[tokio::test]
@@ -262,30 +262,42 @@ async fn a_replica_on_a_silent_node_is_no_copy_although_that_looks_ready() {
 }
 
 #[tokio::test]
-async fn a_volume_is_followed_until_kubernetes_has_it_attached_elsewhere() {
-    use Handover::{Attaching, Done, Stopping, Unclaimed, WantedHere};
+async fn a_volume_is_followed_until_a_pod_has_mounted_it_elsewhere() {
+    use Handover::{Attaching, Done, Mounting, Stopping, Unclaimed, WantedHere};
     let (world, id) = (idle_cluster(&["a", "b"], &["a", "b"]).await, VolumeId::longhorn("data"));
-    let here =
-        json!({"spec": {"nodeID": "a"}, "status": {"state": "attached", "currentNodeID": "a"}});
-    world.api.patch(&format!("{}/data", all("Volume")), here).await;
-    let next =
-        json!({"metadata": {"name": id.attachment_name("b")}, "status": {"attached": false}});
-    let next = attachment("data", "b").with(next);
-    let read = async || handovers(&world.api.0, "a", std::slice::from_ref(&id)).await.unwrap()[&id];
-    for expected in [WantedHere, Stopping, Stopping, Unclaimed, Attaching, Attaching, Attaching] {
-        assert_eq!(read().await, expected);
+    let claim = json!({"namespace": "default", "pvcName": "next"});
+    let status = json!({"state": "attached", "currentNodeID": "a", "kubernetesStatus": claim});
+    let volume = format!("{}/data", all("Volume"));
+    world.api.patch(&volume, json!({"spec": {"nodeID": "a"}, "status": status})).await;
+    let becomes = async |expected| {
+        eventually(async || {
+            let now = handovers(&world.api.0, "a", std::slice::from_ref(&id)).await.unwrap()[&id];
+            (now == expected).then_some(()).ok_or(format!("{now:?}, not {expected:?}"))
+        })
+        .await;
+    };
+    let waiting = |name: &str, node: &str| {
+        let status = json!({"phase": "Pending", "conditions": null, "containerStatuses": null});
+        pod("next", node).with(json!({"metadata": {"name": name}, "status": status}))
+    };
+    world.api.create_all(&[waiting("here", "a"), waiting("unscheduled", "")]).await;
+    for expected in [WantedHere, Stopping, Stopping, Unclaimed, Attaching, Attaching] {
+        becomes(expected).await;
         if expected == Unclaimed {
-            world.api.create(&next).await;
-            eventually(async || (read().await == Attaching).then_some(()).ok_or("unseen".into()))
-                .await;
+            world.api.create(&waiting("next", "b")).await;
+            becomes(Attaching).await;
         }
         step_towards(&world.api, "data", "b").await;
     }
-    world
-        .api
-        .patch(&format!("{}/status", path(&next)), json!({"status": {"attached": true}}))
-        .await;
-    assert_eq!(read().await, Done);
+    becomes(Mounting).await;
+    world.api.patch(&volume, json!({"status": {"robustness": "faulted"}})).await;
+    becomes(Done).await;
+    world.api.patch(&volume, json!({"status": {"robustness": "healthy"}})).await;
+    becomes(Mounting).await;
+    // An init container may keep it Pending for long.
+    let mounted = json!({"conditions": [{"type": "PodReadyToStartContainers", "status": "True"}]});
+    world.api.patch(&format!("{PODS}/next/status"), json!({"status": mounted})).await;
+    becomes(Done).await;
 }
 
 #[tokio::test]

@@ -79,6 +79,16 @@ pub struct VolumeStatus {
     /// Since Longhorn 1.12, the v2 engine may run apart from the block device.
     #[serde(rename = "currentEngineNodeID")]
     pub engine_node: String,
+    #[serde(deserialize_with = "or_empty")]
+    pub kubernetes_status: KubernetesStatus,
+}
+
+/// The claim that a volume is bound to, or was last.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct KubernetesStatus {
+    pub namespace: String,
+    pub pvc_name: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -125,10 +125,11 @@ fn on_rbd(stage: &mut Stage) -> Result<()> {
 }
 
 /// The node stays off until the database writes elsewhere, since its replica would count again.
+/// A drained one stays on until then, since a power-off would hold up the attach.
 fn on_longhorn(stage: &mut Stage) -> Result<()> {
     stage.postgres(Storage::Longhorn)?;
     come_to_rest(stage, &[])?;
-    if stage.with_unmoor { stage.go_down(POWEROFF) } else { drain(stage) }?;
+    if stage.with_unmoor { stage.go_down(POWEROFF) } else { evict(stage) }?;
     finish(stage)
 }
 
@@ -225,9 +226,13 @@ fn note_unmount(volumes: &[String]) {
     }
 }
 
-fn drain(stage: &mut Stage) -> Result<()> {
+fn evict(stage: &mut Stage) -> Result<()> {
     stage.mark("kubectl drain")?;
-    stage.lab.kubectl(&["drain", stage.node.name(), "--ignore-daemonsets"])?;
+    stage.lab.kubectl(&["drain", stage.node.name(), "--ignore-daemonsets"]).map(drop)
+}
+
+fn drain(stage: &mut Stage) -> Result<()> {
+    evict(stage)?;
     stage.await_detach()?;
     stage.go_down(POWEROFF)
 }

@@ -34,13 +34,12 @@ fn database(stage: &mut Stage, values: &[&str]) -> Result<String> {
 
 /// After a blow to Longhorn's own parts, unmoor may fall short. What it said must be true.
 pub fn await_what_was_said(stage: &mut Stage) -> Result<()> {
-    let record = stage.record().unwrap_or_default();
+    let record = stage.record()?;
     let (node, volumes) = (stage.node, stage.volumes());
     let detached = record["volumes"][0]["state"] == "detached";
     if detached {
         uphold(referee::detached_in_time(stage.seen()?, node, &volumes))?;
     }
-    stage.may_be_dirty |= record.is_null();
     println!("        it said {}: {}", record["outcome"], record["volumes"][0]);
     // A volume that was not handed over may need the node back.
     stage.equip(node)?;

@@ -11,6 +11,7 @@ use super::broken::KILL_DRIVER;
 use super::ways_down::{BYPASS_LOGIND, KILL_AGENT, RESTART_KUBELET};
 use super::{BREAK_ROOT, CRASH_KUBELET, POWEROFF, STOP_KUBELET, stacks};
 use crate::cluster::Order;
+use crate::journal;
 use crate::stacks::{Storage, longhorn};
 use crate::stage::workload::{stubborn, writer};
 use crate::stage::{Stage, uphold};
@@ -98,8 +99,11 @@ fn round(stage: &mut Stage, random: &mut Rng) -> Result<bool> {
     stage.await_power_off()?;
     Order::PowerOn(stage.node).send()?;
     if longhorn::is_in_lab() {
-        stage.may_be_dirty |= [fault, blow].contains(&BREAK_ROOT);
         super::longhorn::await_what_was_said(stage)?;
+        // The engine dies under the database, since it cannot write its log.
+        if [fault, blow].contains(&BREAK_ROOT) {
+            stage.may_recover_until = journal::now();
+        }
     } else {
         stage.await_handover()?;
     }

@@ -48,6 +48,8 @@ pub struct Stage<'a> {
     pub timeline: Timeline,
     /// The machine lost its power, so its filesystems cannot be clean.
     pub may_be_dirty: bool,
+    /// Until this time of the journal, a database had cause to recover from a crash.
+    pub may_recover_until: f64,
     /// Forced detaches are how the scenario's volumes move.
     pub may_be_forced: bool,
     number: u32,
@@ -97,6 +99,7 @@ impl<'a> Stage<'a> {
             with_unmoor: true,
             timeline: Timeline::open()?,
             may_be_dirty: false,
+            may_recover_until: 0.0,
             may_be_forced: false,
             number,
             volumes: Vec::new(),

@@ -77,8 +77,10 @@ impl Stage<'_> {
             Fact::Acknowledged { volume, .. } => ours.contains(volume) || volume == "nameless",
             Fact::Attached { volume, .. }
             | Fact::Detached { volume, .. }
-            | Fact::StillClaimed { volume, .. }
-            | Fact::Recovered { volume, .. } => ours.contains(volume),
+            | Fact::StillClaimed { volume, .. } => ours.contains(volume),
+            Fact::Recovered { volume, .. } => {
+                ours.contains(volume) && entry.at > self.may_recover_until
+            }
             Fact::PoweredOff(_) => true,
             _ => false,
         });
