@@ -13,6 +13,7 @@ pub mod config;
 mod controller;
 #[allow(clippy::disallowed_methods)]
 pub mod host;
+pub mod metadata;
 pub mod node;
 mod ops;
 pub mod telemetry;

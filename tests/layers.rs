@@ -16,7 +16,7 @@ const CORE: Layers = &[
 ];
 const PROGRAM: Layers = &[
     &["config", "cluster", "host"],
-    &["telemetry", "ops"],
+    &["telemetry", "ops", "metadata"],
     &["brakes"],
     &["node", "controller"],
     &["cli"],

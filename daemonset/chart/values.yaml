@@ -33,6 +33,7 @@ config:
   # delayScaleDown: false
   # detachWait: auto
   # inventoryIgnore: []
+  # notices: {provider: none}
 
 # -- `text` or `json`. `config.logFormat` overrides it.
 logFormat: text

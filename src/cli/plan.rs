@@ -6,7 +6,7 @@ use kube::Client;
 use serde::Serialize;
 use unmoor_core::doctor::survey::Overrides;
 use unmoor_core::model::longhorn::uses_longhorn;
-use unmoor_core::model::{Pod, Trigger, Volume};
+use unmoor_core::model::{Fate, Pod, Trigger, Volume};
 use unmoor_core::plan::{
     Holds, Observed, Occasion, Plan, PodAction, PodPlan, Policy, Stage, StagedPlan, VolumePlan,
     Wave, keeping,
@@ -36,9 +36,12 @@ pub struct Args {
     /// What starts the release
     #[arg(long, value_enum, default_value_t = Trigger::Shutdown)]
     trigger: Trigger,
-    /// Show a shutdown after which the machine may not come back, in place of a reboot
+    /// Show a shutdown or a notice after which the machine may not come back, in place of a reboot
     #[arg(long)]
     power_off: bool,
+    /// With --trigger notice, show one after which the machine is deleted
+    #[arg(long, conflicts_with = "power_off")]
+    termination: bool,
     #[command(flatten)]
     rules: RuleArgs,
     #[command(flatten)]
@@ -63,12 +66,21 @@ struct Shown {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Verdict> {
-    let Args { node, trigger, power_off, rules, common } = args;
+    let Args { node, trigger, power_off, termination, rules, common } = args;
     anyhow::ensure!(
-        !power_off || trigger == Trigger::Shutdown,
+        !power_off || Policy::of(trigger).occasion.goes_down(),
         "--power-off is a kind of shutdown; leave it out, or leave out --trigger {trigger}"
     );
-    let policy = Policy::of(trigger).for_reboot(!power_off);
+    anyhow::ensure!(
+        !termination || trigger == Trigger::Notice,
+        "only a notice announces a termination; add --trigger notice"
+    );
+    let fate = match (termination, power_off) {
+        (true, _) => Fate::Termination,
+        (_, true) => Fate::PowerOff,
+        _ => Fate::Reboot,
+    };
+    let policy = Policy::of(trigger).with_fate(fate);
     let read = async |client: &Client| read(client, &node, trigger, policy, rules.into()).await;
     let staged = common.with_cluster(None, read)?;
     let reboot = policy.occasion == Occasion::Reboot;
@@ -100,13 +112,13 @@ async fn read(
         holds = holds::in_a_fault(client, &question).await?;
     }
     // Where a read fails, assume the more cautious answer, as a release would.
-    let has_stake = |pod: &Pod| keeping::depends_on_placement(pod, policy.occasion);
+    let has_stake = |pod: &Pod| keeping::depends_on_placement(pod, policy);
     let unheld = Plan::new(&snapshot, Occasion::PowerOff, rules, Holds::new());
     let is_released = |pod: &&Pod| unheld.released_pods().any(|it| it.uid == pod.uid);
     if snapshot.pods.iter().filter(is_released).any(has_stake) {
         let stranded = landing::nowhere_to_go(client, name).await.map_err(|it| it.to_string());
         let stranded = stranded.as_ref().map_err(String::as_str);
-        holds.extend(keeping::for_empty_dirs(&snapshot.pods, stranded));
+        holds.extend(keeping::for_placement(&snapshot.pods, policy, stranded));
     }
     if policy.reports_risks && snapshot.pods.iter().any(uses_longhorn) {
         let replicas = longhorn::replicas(client, name).await.unwrap_or_default();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::{Api, Client};
 use unmoor_core::model::Pod;
-use unmoor_core::objects::budget::{Budget, breaches, costs_budget};
+use unmoor_core::objects::budget::{Budget, costs_budget};
 
 use super::{ApiError, collect};
 
@@ -23,8 +23,7 @@ pub async fn read(client: &Client, pods: &[Pod]) -> Result<Vec<Budget>, ApiError
     Ok(budgets)
 }
 
-/// [`breaches`] of the budgets as they are now.
-pub async fn breached(client: &Client, pods: &[Pod]) -> Result<Vec<String>, ApiError> {
-    let costly: Vec<Pod> = pods.iter().filter(|pod| costs_budget(pod)).cloned().collect();
-    Ok(breaches(&read(client, &costly).await?, &costly))
+/// As [`read`], for those of the pods whose loss would spend a budget.
+pub async fn at_stake(client: &Client, pods: &[Pod]) -> Result<Vec<Budget>, ApiError> {
+    read(client, &Vec::from_iter(pods.iter().filter(|pod| costs_budget(pod)).cloned())).await
 }

@@ -67,6 +67,12 @@ keys! {
     "faults.stormLimit", "COUNT", faults.storm_limit, count();
     /// Install the host unit that takes over when the agent is dead or logind is bypassed
     "guard.enabled", SWITCH, guard.enabled, switch();
+    /// The cloud whose notice of a stop starts a release
+    "notices.provider", "none|ec2|gce|azure", notices.provider, choice();
+    /// Where that cloud's metadata service is
+    "notices.address", "ADDRESS", notices.address, address();
+    /// On Azure, let a stop of this machine alone begin as soon as its volumes are released
+    "notices.acknowledge", SWITCH, notices.acknowledge, switch();
     /// In a shutdown or on a read-only root, unmount as soon as a pod's containers have exited, ahead of the kubelet
     "fastPath", SWITCH, fast_path, switch();
     /// Have cluster-autoscaler wait for the node's attachments before it deletes the machine

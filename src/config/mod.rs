@@ -23,6 +23,7 @@ use unmoor_core::model::{PodRules, marks};
 pub use args::ConfigArgs;
 pub(crate) use controller::ControllerConfig;
 pub use keys::{KEYS, Key};
+pub(crate) use value::shown;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,6 +39,7 @@ pub struct Settings {
     pub pods: PodRules,
     pub faults: Faults,
     pub guard: Guard,
+    pub notices: Notices,
     pub fast_path: bool,
     pub delay_scale_down: bool,
     /// `None` leaves it to the platform.
@@ -83,6 +85,22 @@ pub struct Guard {
     pub enabled: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Notices {
+    pub provider: Provider,
+    pub address: SocketAddr,
+    pub acknowledge: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Provider {
+    None,
+    Ec2,
+    Gce,
+    Azure,
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -95,6 +113,11 @@ impl Default for Settings {
             pods: PodRules::default(),
             faults: Faults::default(),
             guard: Guard { enabled: true },
+            notices: Notices {
+                provider: Provider::None,
+                address: (Ipv4Addr::new(169, 254, 169, 254), 80).into(),
+                acknowledge: false,
+            },
             fast_path: true,
             delay_scale_down: false,
             detach_wait: None,

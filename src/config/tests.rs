@@ -51,6 +51,7 @@ faults:
   stormLimit: 5
 guard:
   enabled: false
+notices: {provider: azure, address: '127.0.0.1:81', acknowledge: true}
 fastPath: false
 detachWait: 45s
 controllerNamespace: power
@@ -79,6 +80,11 @@ fn every_key() -> Settings {
             storm_limit: 5,
         },
         guard: Guard { enabled: false },
+        notices: Notices {
+            provider: Provider::Azure,
+            address: "127.0.0.1:81".parse().unwrap(),
+            acknowledge: true,
+        },
         fast_path: false,
         delay_scale_down: true,
         detach_wait: Some(Duration::from_secs(45)),

@@ -39,6 +39,7 @@ pub(crate) trait Daemon: Reporter {
 pub struct RestoreInputs {
     pub boot_id: Option<String>,
     pub faults: FaultStates,
+    pub has_notice: bool,
     /// The kubelet reports its status. It need not be Ready: the taint may keep the CNI pod out.
     pub is_kubelet_heard: bool,
 }

@@ -8,7 +8,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 use unmoor_core::engine::{self, Order};
-use unmoor_core::model::{PodUid, Record, Trigger, marks};
+use unmoor_core::model::{Fate, PodUid, Record, Trigger, marks};
 
 use super::state::Context;
 use crate::cluster::{ApiError, node};
@@ -23,10 +23,16 @@ const FIRST_PAUSE: Duration = Duration::from_millis(500);
 pub struct ReleasePass {
     pub trigger: Trigger,
     pub time: Duration,
+    /// What a notice has announced. A shutdown asks systemd.
+    pub fate: Fate,
     pub holds: BTreeMap<PodUid, String>,
 }
 
 impl ReleasePass {
+    pub const fn new(trigger: Trigger, time: Duration) -> Self {
+        Self { trigger, time, fate: Fate::PowerOff, holds: BTreeMap::new() }
+    }
+
     /// The caller holds the release lock.
     pub async fn run(
         self,
@@ -34,17 +40,18 @@ impl ReleasePass {
         machine: &Machine,
         cancel: impl Future<Output = ()>,
     ) -> Record {
-        let Self { trigger, time, holds } = self;
+        let Self { trigger, time, fate, holds } = self;
         let release = async {
             let asked = Instant::now();
             let is_reboot =
                 trigger == Trigger::Shutdown && system::is_reboot(context.watch.connection()).await;
+            let fate = if is_reboot { Fate::Reboot } else { fate };
             let time = time.saturating_sub(asked.elapsed());
-            info!(%trigger, is_reboot, seconds = time.as_secs(), held_pods = holds.len(), "releasing");
+            info!(%trigger, %fate, seconds = time.as_secs(), held_pods = holds.len(), "releasing");
             let provider = context.live.node().and_then(|it| it.spec.as_ref()?.provider_id.clone());
             let order = Order {
                 trigger,
-                is_reboot,
+                fate,
                 by: context.role,
                 time,
                 detach_wait: context.settings.detach_wait_on(provider.as_deref()),

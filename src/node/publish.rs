@@ -58,7 +58,7 @@ pub fn readiness(context: &Context) -> Readiness<'_> {
 
 /// Never waits for the API server, so `/readyz` stays accurate during an outage.
 pub async fn keep_health(context: &Context, health: &Health) -> ! {
-    let (mut changes, mut said) = (readiness_changes(context, &[]), None);
+    let (mut changes, mut said) = (readiness_changes(context, &[&context.notice_trouble]), None);
     let mut starting = Some(Instant::now());
     loop {
         let facts = readiness(context);
@@ -69,6 +69,7 @@ pub async fn keep_health(context: &Context, health: &Health) -> ! {
         }
         CHECKS.into_iter().zip(facts.checks()).for_each(|(name, check)| health.set(name, check));
         health.note("uncovered", facts.uncovered());
+        health.note("notices", context.notice_trouble.get());
         health.note("dry-run", context.settings.dry_run.then(|| "nothing is released".into()));
         context.metrics.set_armed(armed.holds);
         let is_guarded =

@@ -1,5 +1,5 @@
-//! All that is done while the node stays up: restore, then faults, then requests, and last the
-//! correction of a kubelet that has misread a volume.
+//! All that is done while the node stays up: restore, then a notice or else faults and requests,
+//! and last the correction of a kubelet that has misread a volume.
 //!
 //! One pass runs at a time, under the release lock. Dropping [`Reconciler::reconcile`] abandons the pass,
 //! which is how a shutdown displaces it.
@@ -15,6 +15,7 @@ use unmoor_core::model::backoff::Backoff;
 use unmoor_core::model::record::Outcome;
 use unmoor_core::model::{Event, PodUid, Trigger};
 use unmoor_core::trigger::brakes::{Answer, Limits, Question};
+use unmoor_core::trigger::notice::Notice;
 use unmoor_core::trigger::request::{self, Standing};
 use unmoor_core::trigger::shutdown::Phase;
 
@@ -44,6 +45,7 @@ pub struct Reconciler<'a> {
     brakes: Brakes,
     fault: Option<(Trigger, OngoingFault)>,
     requests: RetrySchedule<BTreeSet<String>>,
+    notice: Option<(Notice, RetrySchedule<BTreeSet<String>>)>,
     misreadings: Misreadings,
 }
 
@@ -71,7 +73,7 @@ impl<'a> Reconciler<'a> {
         let brakes = Brakes::new(context.client.clone(), &context.namespace, &context.node, limits);
         let brakes = brakes.dry_run(context.settings.dry_run);
         let (requests, misreadings) = Default::default();
-        Self { context, brakes, fault: None, requests, misreadings }
+        Self { context, brakes, fault: None, notice: None, requests, misreadings }
     }
 
     /// Returns once `stop` holds, but never in the middle of a pass.
@@ -95,6 +97,7 @@ impl<'a> Reconciler<'a> {
             &context.machine,
             &context.cgroups,
             &context.faults,
+            &context.notice,
         ]);
         let (mut problem_log, mut retries) = (LogOnce::default(), RETRY.retries());
         let mut misread_log = LogOnce::default();
@@ -108,11 +111,13 @@ impl<'a> Reconciler<'a> {
                 retries.reset();
             }
             self.follow_fault().await;
+            self.follow_notice();
             if let Some(job) = self.job().await {
                 return job;
             }
             misread_log.note(self.misreadings.correct(context).await);
-            let busy = busy || self.fault.is_some() || is_requested(context);
+            let busy =
+                busy || self.fault.is_some() || self.notice.is_some() || is_requested(context);
             changes.wait(if busy { BUSY } else { AT_REST }).await;
         }
     }
@@ -126,24 +131,36 @@ impl<'a> Reconciler<'a> {
         self.fault = self.fault.take().or(faults.first().map(|it| (it, OngoingFault::default())));
     }
 
+    /// A notice with other terms is new work.
+    fn follow_notice(&mut self) {
+        let before = self.notice.take();
+        self.notice = self.context.notice.get().map(|notice| {
+            let same = before.filter(|(before, _)| before.has_terms_of(&notice));
+            (notice, same.map(|(_, retries)| retries).unwrap_or_default())
+        });
+    }
+
     async fn job(&mut self) -> Option<Job> {
         let context = self.context;
         let requested = is_requested(context);
-        if self.fault.is_none() && !requested {
+        if self.fault.is_none() && self.notice.is_none() && !requested {
             return None;
         }
         let is_able = context.own_node().is_some() && context.cgroups.get().unmatched().is_none();
         let machine = context.machine().filter(|_| is_able)?;
         let lock = context.run.try_lock(RELEASE_LOCK).ok()??;
         let time = context.settings.shutdown.timeout;
-        let (pass, leftovers) = if let Some((trigger, holds)) = self.permit(&machine).await {
-            (ReleasePass { trigger, time, holds }, BTreeSet::new())
+        // A notice's release does all that a fault's or a request's would, and no brake applies.
+        let (pass, leftovers) = if let Some((notice, retries)) = &self.notice {
+            pass_for_notice(context, notice, retries)?
+        } else if let Some((trigger, holds)) = self.permit(&machine).await {
+            (ReleasePass { holds, ..ReleasePass::new(trigger, time) }, BTreeSet::new())
         } else {
             let leftovers = request::leftovers(&context.live.snapshot());
             if !requested || leftovers.is_empty() || !self.requests.is_due(&leftovers, uptime()) {
                 return None;
             }
-            (ReleasePass { trigger: Trigger::Request, time, holds: BTreeMap::new() }, leftovers)
+            (ReleasePass::new(Trigger::Request, time), leftovers)
         };
         let running = context.watch.look().await == Phase::Running;
         running.then_some(Job { pass, leftovers, machine, _lock: lock })
@@ -204,10 +221,13 @@ impl<'a> Reconciler<'a> {
         let Job { pass, leftovers, machine, _lock } = job;
         let (context, trigger, started) = (self.context, pass.trigger, uptime());
         let held = pass.holds.keys().cloned().collect();
+        let sources: &[&dyn Source] = &[&context.live, &context.faults, &context.notice];
         let over =
-            Changes::of(&[&context.live, &context.faults]).until(AT_REST, || match trigger {
-                Trigger::Request => !is_requested(context),
-                fault => !context.faults.get().has(fault),
+            Changes::of(sources).until(AT_REST, || match (&self.notice, context.notice.get()) {
+                (Some((before, _)), now) => now.is_none_or(|now| !now.has_terms_of(before)),
+                (None, Some(_)) => true,
+                (None, None) if trigger == Trigger::Request => !is_requested(context),
+                (None, None) => !context.faults.get().has(trigger),
             });
         let mut lost = None;
         let cancel = async {
@@ -227,8 +247,14 @@ impl<'a> Reconciler<'a> {
         // While we keep it stopped, a kubelet cannot recover.
         warn_of(system::start_stopped_units(&context.run).await);
         pass::store(context, &record).await;
-        match &mut self.fault {
-            Some((_, ongoing)) if trigger.is_fault() => {
+        match (&mut self.notice, &mut self.fault) {
+            (Some((notice, retries)), _) => {
+                retries.ran(leftovers, record.outcome, started, uptime());
+                context
+                    .released_for
+                    .set((record.outcome == Outcome::Released).then(|| notice.clone()));
+            }
+            (_, Some((_, ongoing))) if trigger.is_fault() => {
                 ongoing.retries.ran(held, record.outcome, started, uptime());
                 self.brakes.give_back().await;
             }
@@ -236,6 +262,20 @@ impl<'a> Reconciler<'a> {
             _ => self.requests.ran(leftovers, record.outcome, started, uptime()),
         }
     }
+}
+
+/// With its work. A pass that would find nothing to do is left out, since it would replace the record.
+fn pass_for_notice(
+    context: &Context,
+    notice: &Notice,
+    retries: &RetrySchedule<BTreeSet<String>>,
+) -> Option<(ReleasePass, BTreeSet<String>)> {
+    let work = notice.work(&context.live.snapshot(), context.settings.pods);
+    let is_closed = node::closed_for(&*context.own_node()?) == Some(Trigger::Notice.as_str());
+    let is_done = work.is_empty() || retries.completed().is_some_and(|done| work.is_subset(done));
+    let pass = ReleasePass::new(Trigger::Notice, notice.time_left(uptime()));
+    (!(is_closed && is_done) && retries.is_due(&work, uptime()))
+        .then_some((ReleasePass { fate: notice.fate, ..pass }, work))
 }
 
 /// Taints a read-only node, which cannot start new pods, even though no pod may be released.

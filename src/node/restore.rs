@@ -69,7 +69,7 @@ fn decide(marks: &mut Marks, observed: &RestoreInputs, is_cleaned_up: bool) {
     let cause = taint.value.as_deref().and_then(Trigger::parse);
     // A new agent does not know yet whether the fault that tainted the node is over.
     let unsure = cause.and_then(|cause| observed.faults.state(cause)) == Some(&FaultState::Unsure);
-    if unsure || observed.faults.first().is_some() {
+    if unsure || observed.has_notice || observed.faults.first().is_some() {
         return;
     }
     match standing {
@@ -107,6 +107,7 @@ mod tests {
             &RestoreInputs {
                 boot_id: Some("now".into()),
                 faults: faults.clone(),
+                has_notice: false,
                 is_kubelet_heard,
             },
             true,
@@ -140,10 +141,31 @@ mod tests {
             let mut after = before.clone();
             decide(
                 &mut after,
-                &RestoreInputs { boot_id: None, faults: HEALTHY, is_kubelet_heard: true },
+                &RestoreInputs {
+                    boot_id: None,
+                    faults: HEALTHY,
+                    has_notice: false,
+                    is_kubelet_heard: true,
+                },
                 false,
             );
             assert_eq!(after, before);
+        }
+    }
+
+    #[test]
+    fn a_notice_keeps_the_taint_whatever_set_it() {
+        for trigger in Trigger::ALL {
+            let mut marks = closed(trigger, None);
+            let inputs = RestoreInputs {
+                boot_id: None,
+                faults: HEALTHY,
+                has_notice: true,
+                is_kubelet_heard: true,
+            };
+            decide(&mut marks, &inputs, true);
+            assert_eq!(marks, closed(trigger, None));
+            assert_eq!(restored(marks, &HEALTHY, true), open());
         }
     }
 

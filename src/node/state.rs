@@ -16,6 +16,7 @@ use unmoor_core::model::marks::HoldingPod;
 use unmoor_core::model::{Event, Role};
 use unmoor_core::objects::node;
 use unmoor_core::trigger::FaultStates;
+use unmoor_core::trigger::notice::Notice;
 
 use super::changes::Watched;
 use super::cleanup_wait::CleanupWait;
@@ -53,6 +54,12 @@ pub struct Context {
     pub cgroups: Watched<Cgroups>,
     /// From `monitors::faults`.
     pub faults: Watched<FaultStates>,
+    /// From `monitors::notices`.
+    pub notice: Watched<Option<Notice>>,
+    /// From `monitors::notices`: why the last look at the metadata service was no good.
+    pub notice_trouble: Watched<Option<String>>,
+    /// From `reconciler`: the notice for which every volume that can move has left.
+    pub released_for: Watched<Option<Notice>>,
     /// From `monitors::holders`: the pods that hold another pod's volume, or why that is unknown.
     pub holders: Watched<Result<Vec<HoldingPod>, String>>,
     /// From `monitors::cleanup`: the node need not stay tainted for the kubelet's cleanup.
@@ -89,6 +96,9 @@ impl Context {
             kubelet_status_seconds: Watched::default(),
             cgroups: Watched::default(),
             faults: Watched::default(),
+            notice: Watched::default(),
+            notice_trouble: Watched::default(),
+            released_for: Watched::default(),
             holders: Watched::new(Ok(Vec::new())),
             is_cleaned_up: Watched::default(),
             guard_status: Watched::new(GuardStatus::NotNeeded),
@@ -158,7 +168,8 @@ impl Context {
 impl Reporter for Context {
     fn report(&self, event: Event, message: String) {
         event.log(None, &message);
-        if matches!(event, Event::FaultDetected | Event::FaultCleared) {
+        use Event::{FaultCleared, FaultDetected, NoticeReceived, NoticeWithdrawn};
+        if matches!(event, FaultDetected | FaultCleared | NoticeReceived | NoticeWithdrawn) {
             self.webhook.send_event(&event.to_string(), &message);
         }
         self.events.send(event, &message);

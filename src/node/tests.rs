@@ -218,7 +218,12 @@ impl Daemon for Process {
     }
 
     fn observed(&self, _: &Node) -> RestoreInputs {
-        RestoreInputs { boot_id: None, faults: FaultStates::default(), is_kubelet_heard: false }
+        RestoreInputs {
+            boot_id: None,
+            faults: FaultStates::default(),
+            has_notice: false,
+            is_kubelet_heard: false,
+        }
     }
 
     async fn edit_node(&self, mut change: impl FnMut(&Node, &mut Marks)) -> Result<Node> {

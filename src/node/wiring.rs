@@ -1,6 +1,5 @@
 //! The [`Daemon`] of a real agent or guard.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use unmoor_core::model::marks::SHUT_DOWN;
 use unmoor_core::trigger::shutdown::Pending;
 
 use super::daemon::{Daemon, RestoreInputs};
-use super::monitors::cleanup;
+use super::monitors::{cleanup, notices};
 use super::pass::{self, RECORD_WAIT, ReleasePass};
 use super::shutdown::next_boot;
 use super::shutdown::ports::Systemd;
@@ -41,7 +40,7 @@ impl Daemon for Context {
 
     async fn release(&self, shutdown: Pending, time: Duration) {
         let Some(machine) = self.machine() else { return };
-        let pass = ReleasePass { trigger: Trigger::Shutdown, time, holds: BTreeMap::new() };
+        let pass = ReleasePass::new(Trigger::Shutdown, time);
         let record = pass.run(self, &machine, self.watch.called_off(shutdown)).await;
         let disarming = async {
             if self.watch.phase().pending() == Some(shutdown) {
@@ -74,6 +73,12 @@ impl Daemon for Context {
         RestoreInputs {
             boot_id: self.boot_id.clone(),
             faults: self.faults.get(),
+            // The file knows before this process has begun to follow the notices.
+            has_notice: self
+                .notice
+                .get()
+                .or_else(|| notices::stored(&self.run, &self.settings))
+                .is_some(),
             is_kubelet_heard: node::is_heard(node),
         }
     }

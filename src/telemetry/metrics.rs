@@ -30,6 +30,8 @@ struct Series {
     delay: Seconds,
     blocked: Gauge,
     fault: Labelled<Gauge>,
+    notice: Gauge,
+    notices_unread: Gauge,
     probe: Histogram,
     releases: Labelled<Counter>,
     last_end: Labelled<Seconds>,
@@ -54,6 +56,12 @@ impl Default for Metrics {
             delay: add(to, "shutdown_delay_seconds", "The time that a shutdown release would have"),
             blocked: add(to, "blocked_volumes", "Volumes that cannot be proven free"),
             fault: add(to, "fault", "1 while the node has this fault"),
+            notice: add(to, "notice", "1 while the cloud's notice of a stop stands"),
+            notices_unread: add(
+                to,
+                "notices_unread",
+                "1 while the metadata service gives no good answer",
+            ),
             probe,
             releases: add(to, "releases", "Releases that this process ran"),
             last_end: add(to, "last_release_timestamp_seconds", "When the last release ended"),
@@ -97,6 +105,12 @@ impl Metrics {
             let labels = vec![("trigger", trigger.as_str())];
             lock(&self.0).fault.get_or_create(&labels).set(present.into());
         }
+    }
+
+    pub fn set_notice(&self, stands: bool, is_unread: bool) {
+        let series = lock(&self.0);
+        series.notice.set(stands.into());
+        series.notices_unread.set(is_unread.into());
     }
 
     pub fn observe_probe(&self, took: Duration) {

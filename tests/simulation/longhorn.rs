@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 use unmoor_core::model::Trigger::{KubeletDown, Shutdown};
 use unmoor_core::model::longhorn::{Copies, Handover};
 use unmoor_core::model::record::{Outcome, Step, VolumeState};
-use unmoor_core::model::{Attachment, Record, VolumeId};
+use unmoor_core::model::{Attachment, Fate, Record, VolumeId};
 
 use crate::schedule::{release, require_finished};
 use crate::seams::Sim;
@@ -185,10 +185,10 @@ fn an_engine_that_is_not_seen_to_stop_is_named_and_not_released() {
 /// When all workers go together, each is the last one to the others.
 #[test]
 fn longhorn_cluster_off() {
-    for is_reboot in [false, true] {
+    for fate in [Fate::PowerOff, Fate::Reboot] {
         let story = shutdown(move |world| {
             world.use_longhorn(false);
-            world.is_reboot = is_reboot;
+            world.fate = fate;
             each_volume(world).for_each(|it| it.copies = Copies::OnlyHere);
         });
         on_nodes(Shutdown, all_move, story, |world, record| {

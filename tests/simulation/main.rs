@@ -9,6 +9,7 @@ mod cluster_stories;
 mod fast_path;
 mod kubernetes;
 mod longhorn;
+mod notices;
 mod pace;
 mod patience;
 mod power;
@@ -21,8 +22,14 @@ mod successors;
 mod workloads;
 mod world;
 
-use schedule::run_schedule;
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use fastrand::Rng;
+use schedule::{run_schedule, run_schedule_of};
 use seams::Flaw;
+use unmoor_core::model::Trigger;
+use world::World;
 
 /// A schedule would spend a quarter of its time in the system's allocator.
 #[global_allocator]
@@ -46,16 +53,25 @@ fn first_failure(usual: u64, fails: impl Fn(u64) -> bool + Sync) -> Option<u64> 
     })
 }
 
-#[test]
-fn every_schedule_keeps_the_promises() {
-    let failure =
-        first_failure(2_000, |seed| !run_schedule(seed, None).borrow().violations.is_empty());
-    if let Some(seed) = failure {
-        let world = run_schedule(seed, None);
+fn keep_the_promises(usual: u64, run: impl Fn(u64) -> Rc<RefCell<World>> + Sync) {
+    if let Some(seed) = first_failure(usual, |seed| !run(seed).borrow().violations.is_empty()) {
+        let world = run(seed);
         let world = world.borrow();
         println!("{}\n{}", world.log.join("\n"), world.describe());
         panic!("SEED={seed} breaks {}", world.violations[0]);
     }
+}
+
+#[test]
+fn every_schedule_keeps_the_promises() {
+    keep_the_promises(2_000, |seed| run_schedule(seed, None));
+}
+
+#[test]
+fn every_schedule_of_a_notice_keeps_the_promises() {
+    keep_the_promises(500, |seed| {
+        run_schedule_of(Trigger::Notice, seed, Rng::with_seed(!seed), None)
+    });
 }
 
 #[test]

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep, timeout};
 use unmoor_core::engine::{self, Order};
 use unmoor_core::model::record::{Outcome, VolumeState};
-use unmoor_core::model::{Access, Attachment, Record, Role, Trigger};
+use unmoor_core::model::{Access, Attachment, Fate, Record, Role, Trigger};
 
 use crate::attachments::{Backend, FORCED_DETACH_AFTER};
 use crate::kubernetes::TICK;
@@ -50,7 +50,7 @@ pub async fn release(sim: &Sim, time: Duration) -> Record {
 
 pub fn order(sim: &Sim, time: Duration) -> Order {
     Order {
-        is_reboot: sim.world.borrow().is_reboot,
+        fate: sim.world.borrow().fate,
         detach_wait: sim.world.borrow().detach_wait,
         trigger: sim.world.borrow().trigger,
         by: Role::Agent,
@@ -69,8 +69,7 @@ pub async fn release_until(sim: &Sim, time: Duration, cancel: impl Future<Output
 
     let world = &mut *sim.world.borrow_mut();
     let allowed = Duration::from_millis(record.deadline_ms);
-    let is_on_time =
-        began.elapsed() <= if world.trigger == Trigger::Shutdown { time } else { allowed };
+    let is_on_time = began.elapsed() <= if world.is_to_go_down() { time } else { allowed };
     world.require(is_on_time, 2, || format!("returned after {:?}", began.elapsed()));
     for volume in &record.volumes {
         let index = world.volumes.iter().position(|v| v.id.handle == volume.name).unwrap();
@@ -96,6 +95,15 @@ pub fn run_schedule(seed: u64, flaw: Option<Flaw>) -> Rc<RefCell<World>> {
     use Trigger::{KubeletDown, ReadOnly, Shutdown};
     let mut rng = Rng::with_seed(!seed);
     let trigger = rng.choice([Shutdown, Shutdown, ReadOnly, KubeletDown]).unwrap();
+    run_schedule_of(trigger, seed, rng, flaw)
+}
+
+pub fn run_schedule_of(
+    trigger: Trigger,
+    seed: u64,
+    mut rng: Rng,
+    flaw: Option<Flaw>,
+) -> Rc<RefCell<World>> {
     let story = async |sim: &Sim| {
         {
             let world = &mut *sim.world.borrow_mut();
@@ -103,7 +111,7 @@ pub fn run_schedule(seed: u64, flaw: Option<Flaw>) -> Rc<RefCell<World>> {
             world.has_had_mishap = world.broken.flakiness > 0.0;
             vary_kubernetes(world, &mut rng);
             vary_workloads(world, &mut Rng::with_seed(seed.rotate_left(32)));
-            if trigger == KubeletDown {
+            if trigger == Trigger::KubeletDown {
                 mishap(world, rng.u8(..2), true);
             }
             (0..rng.u8(..3)).for_each(|_| mishap(world, rng.u8(..MISHAPS), true));
@@ -116,7 +124,7 @@ pub fn run_schedule(seed: u64, flaw: Option<Flaw>) -> Rc<RefCell<World>> {
         }
         release(sim, seconds(rng.choice([4, 25, 40]).unwrap())).await;
         mishaps.abort();
-        if trigger != Shutdown {
+        if trigger != Trigger::Shutdown {
             await_forced_detach(sim).await;
         }
 
@@ -156,7 +164,9 @@ fn vary_workloads(world: &mut World, rng: &mut Rng) {
     if rng.u8(..4) == 0 {
         world.use_longhorn(rng.bool());
     }
-    world.is_reboot = world.trigger == Trigger::Shutdown && rng.u8(..4) == 0;
+    if world.trigger == Trigger::Shutdown && rng.u8(..4) == 0 {
+        world.fate = Fate::Reboot;
+    }
     world.broken.disk = world.trigger == Trigger::ReadOnly && rng.bool();
     if world.trigger == Trigger::Shutdown && rng.u8(..4) == 0 {
         let (often, slowly) = (Backend::Refuses(u32::MAX), Backend::Slow(seconds(20)));

@@ -15,6 +15,7 @@ use unmoor_core::model::longhorn::{Copies, Handover, Replicas};
 use unmoor_core::model::{
     Access, Acknowledgement, Attachment, Event, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
 };
+use unmoor_core::objects::budget::Budget;
 use unmoor_core::safety::{
     Backing, Evidence, Footprint, Holder, HostSnapshot, Kubelet, PodReleased, Processes, Released,
     UsedVolume,
@@ -186,8 +187,7 @@ impl Cluster for Sim {
             let may_go =
                 !world.must_stay(pod) || (world.is_in_the_way(pod) && comes_back_elsewhere);
             world.require(may_go, 3, || format!("{uid} was to be kept"));
-            let is_whole =
-                world.trigger == Trigger::Shutdown || grace >= world.pods[pod].object.grace;
+            let is_whole = world.is_to_go_down() || grace >= world.pods[pod].object.grace;
             world.require(is_whole, 3, || format!("{uid}'s grace was cut for no reason"));
             for volume in world.pods[pod].volumes.clone() {
                 let is_held = world.volumes[volume].outsider.is_some_and(|o| o.from_the_start);
@@ -198,6 +198,7 @@ impl Cluster for Sim {
             }
             let ending = if world.was_outrun(pod, seen) { Ending::Outrun } else { ending };
             world.pods[pod].see_end_by_unmoor(ending);
+            world.pods[pod].deleted_at.get_or_insert_with(tokio::time::Instant::now);
             let object = &mut world.pods[pod].object;
             object.deleting = Some(object.deleting.map_or(grace, |before| before.min(grace)));
         })
@@ -250,14 +251,20 @@ impl Cluster for Sim {
         self.api(|world| world.broken.attacher.then(|| "its attacher has stopped".to_owned())).await
     }
 
-    async fn breached_budgets(&self, pods: &[Pod]) -> Answer<Vec<String>> {
-        let uids: Vec<PodUid> = pods.iter().map(|pod| pod.uid.clone()).collect();
-        self.api(move |world| {
-            // As in Kubernetes, a pod that is being deleted has been counted as lost.
-            let costs = |uid: &&PodUid| world.pods[world.pod(uid)].object.deleting.is_none();
-            let lost = uids.iter().filter(costs).count();
-            let breached = world.budget.filter(|allowed| lost > *allowed);
-            Vec::from_iter(breached.map(|allowed| format!("a budget allows {allowed} of {lost}")))
+    async fn budgets(&self, _: &[Pod]) -> Answer<Vec<Budget>> {
+        self.begin(Call::CheckBudgets).await?;
+        self.api(|world| {
+            // Its status takes a while to count a deletion, and no successor is ever Ready.
+            let is_counted =
+                |pod: &&SimPod| pod.deleted_at.is_some_and(|at| at.elapsed() >= seconds(2));
+            let lost = world.pods.iter().filter(is_counted).count();
+            let budget = |allowed: usize| Budget {
+                name: "all".into(),
+                selector: Some(Default::default()),
+                allowed: allowed.saturating_sub(lost),
+                ..Budget::default()
+            };
+            Vec::from_iter(world.budget.map(budget))
         })
         .await
     }
@@ -577,7 +584,7 @@ impl World {
         let pod = &self.pods[index];
         let had_grace =
             pod.signalled.is_some_and(|at| at.elapsed() + seconds(1) >= pod.object.grace);
-        let is_fair = !pod.writes || had_grace || self.trigger == Trigger::Shutdown;
+        let is_fair = !pod.writes || had_grace || self.is_to_go_down();
         let is_fair = is_fair || self.was_outrun(index, returns_seen);
         self.require(is_fair, 3, || format!("p{index} was killed before its grace was over"));
         let pod = &mut self.pods[index];

@@ -328,7 +328,8 @@ fn a_shutdown_reads_a_budget_before_it_breaches_it() {
         all_move,
         after(|world| world.budget = Some(0)),
         |world, record| {
-            let note = format!("a budget allows 0 of {}", world.pods.len());
+            let pods = Vec::from_iter(world.pods.iter().map(|pod| &*pod.object.name)).join(", ");
+            let note = format!("disruption budget /all allows 0 of these to go: {pods}");
             finished_within(15)(world, record);
             assert!(warnings(record) == [note]);
         },

@@ -6,7 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::time::Instant;
 use unmoor_core::model::{
-    Access, Attachment, Controller, Pod, PodUid, Preference, Snapshot, Trigger, Volume, VolumeId,
+    Access, Attachment, Controller, Fate, Pod, PodUid, Preference, Snapshot, Trigger, Volume,
+    VolumeId,
 };
 
 use crate::attachments::{Backend, Detach};
@@ -26,7 +27,7 @@ pub struct World {
     pub kubelet: SimKubelet,
     pub broken: Broken,
     pub tainted: Option<Instant>,
-    pub is_reboot: bool,
+    pub fate: Fate,
     pub detach_wait: Option<Duration>,
     pub is_off: bool,
     pub successors: Vec<Successor>,
@@ -100,6 +101,7 @@ pub enum Call {
     Taint,
     Refresh,
     CheckAttacher,
+    CheckBudgets,
     CheckReplicas,
     CheckHandovers,
     CheckMounts,
@@ -203,6 +205,8 @@ pub struct SimPod {
     pub was_listed_anew: bool,
     /// None ignores SIGTERM.
     pub exits_after: Option<Duration>,
+    /// When unmoor first deleted it.
+    pub deleted_at: Option<Instant>,
     pub signalled: Option<Instant>,
     pub kill_at: Option<Instant>,
     /// It was killed while it still wrote.
@@ -304,7 +308,7 @@ impl World {
             kubelet: SimKubelet { next_status: seconds(rng.u64(..10)), ..SimKubelet::default() },
             broken: Broken::default(),
             tainted: None,
-            is_reboot: false,
+            fate: Fate::PowerOff,
             detach_wait: None,
             is_off: false,
             successors: Vec::new(),
@@ -380,6 +384,7 @@ impl World {
             controller: (kind != Bare).then_some(controller),
             preference: (kind == Pinned).then_some(Preference::Never),
             serves_storage: kind == Storage,
+            ready: true,
             grace: seconds(rng.choice([0, 2, 5, 10, 30]).unwrap()),
             volumes: volumes.iter().map(|volume| self.volumes[*volume].id.clone()).collect(),
             ..Pod::default()
@@ -515,13 +520,17 @@ impl World {
     /// A pod that shares this volume with one that stays must stay as well.
     fn ties_its_pods(&self, volume: usize) -> bool {
         let SimVolume { access, attaches, .. } = &self.volumes[volume];
-        let is_power_off = self.trigger == Trigger::Shutdown && !self.is_reboot;
+        let is_power_off = self.is_to_go_down() && self.fate != Fate::Reboot;
         match access {
             _ if *attaches && self.has_longhorn_deletion_policy => true,
             Access::Shared => false,
             Access::Unenforced => true,
             Access::OneNode | Access::OnePod => !is_power_off || !attaches,
         }
+    }
+
+    pub fn is_to_go_down(&self) -> bool {
+        matches!(self.trigger, Trigger::Shutdown | Trigger::Notice)
     }
 
     pub fn must_stay(&self, pod: usize) -> bool {
@@ -533,8 +542,9 @@ impl World {
                 self.trigger == Trigger::Request && member.object.deleting.is_none();
             let may_return =
                 member.object.is_owned_by("DaemonSet") || member.object.tolerates_our_taint;
-            let is_spared =
-                self.trigger.is_fault() && may_return && member.object.deleting.is_none();
+            let is_spared = (self.trigger.is_fault() || self.trigger == Trigger::Notice)
+                && may_return
+                && member.object.deleting.is_none();
             if !member.is_to_leave() || is_not_evicted || is_spared {
                 return true;
             }

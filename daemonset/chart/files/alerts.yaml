@@ -34,6 +34,14 @@ groups:
         annotations:
           summary: "{{ $labels.node }} has a {{ $labels.trigger }} fault."
           description: "The Node's events say whether its volumes were released, or why not."
+      - alert: UnmoorNoticesUnread
+        expr: unmoor_notices_unread == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} would miss its cloud's notice of a stop."
+          description: "/readyz?verbose has the error. Check notices.provider and notices.address."
       - alert: UnmoorVolumeBlocked
         expr: unmoor_blocked_volumes > 0
         for: 5m

@@ -124,8 +124,10 @@ securityContext:
     {{- fail (printf "config.%s must be from %ds to 24h" $key $least) -}}
   {{- end -}}
 {{- end -}}
-{{- if gt (.Values.config.listen | default "" | regexFind "[0-9]+$" | atoi) 65535 -}}
-  {{- fail "config.listen must have a port from 1 to 65535" -}}
+{{- range $key, $address := dict "listen" .Values.config.listen "notices.address" (get (.Values.config.notices | default dict) "address") -}}
+  {{- if gt ($address | default "" | regexFind "[0-9]+$" | atoi) 65535 -}}
+    {{- fail (printf "config.%s must have a port from 1 to 65535" $key) -}}
+  {{- end -}}
 {{- end -}}
 {{- end }}
 

@@ -21,6 +21,7 @@ use unmoor_core::engine::ports::PerVolume;
 use unmoor_core::engine::{Cluster, Failure};
 use unmoor_core::model::longhorn::{Handover, Replicas};
 use unmoor_core::model::{Acknowledgement, Attachment, Pod, PodUid, Snapshot, Trigger, VolumeId};
+use unmoor_core::objects::budget::Budget;
 use unmoor_core::safety::{PodReleased, Released};
 
 use self::feed::Feed;
@@ -199,8 +200,8 @@ impl Cluster for Live {
         Ok(attacher::missing(self.client(), self.node_name(), driver).await?)
     }
 
-    async fn breached_budgets(&self, pods: &[Pod]) -> Result<Vec<String>, Failure> {
-        Ok(budgets::breached(self.client(), pods).await?)
+    async fn budgets(&self, pods: &[Pod]) -> Result<Vec<Budget>, Failure> {
+        Ok(budgets::at_stake(self.client(), pods).await?)
     }
 
     async fn nowhere_to_go(&self) -> Result<BTreeMap<PodUid, String>, Failure> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::ports::{Cluster, Failure, Force, Host, PerVolume, Stop, StopOrder, Teardown};
 use crate::model::longhorn::{Handover, Replicas};
 use crate::model::{Pod, PodUid, Trigger, Volume, VolumeId};
+use crate::objects::budget::Budget;
 use crate::plan::Holds;
 use crate::safety::{
     Ahead, Deletable, Evidence, Holder, HostSnapshot, Idle, PodReleased, Released, Round,
@@ -77,7 +78,7 @@ pub enum Reply {
     Done,
     Tainted,
     Refreshed,
-    BudgetsBreached(Vec<String>),
+    Budgets(Vec<Budget>, Vec<Pod>),
     Replicated(Replicas),
     Handovers(BTreeMap<VolumeId, Handover>),
     Stranded(Result<Holds, Failure>),
@@ -194,7 +195,7 @@ impl Action {
         Ok(match self {
             Self::Taint(trigger) => cluster.close_node(trigger).await.map(|()| Tainted)?,
             Self::Refresh => cluster.refresh().await.map(|()| Refreshed)?,
-            Self::CheckBudgets(pods) => BudgetsBreached(cluster.breached_budgets(&pods).await?),
+            Self::CheckBudgets(pods) => Budgets(cluster.budgets(&pods).await?, pods),
             Self::CheckReplicas => Replicated(cluster.replicas().await?),
             Self::CheckHandovers(moving) => Handovers(cluster.handovers(&moving).await?),
             Self::CheckPlacement => Stranded(Ok(cluster.nowhere_to_go().await?)),

@@ -57,7 +57,7 @@ impl<'a> Context<'a> {
         Self {
             trigger,
             policy,
-            schedule: Schedule::new(now, time, policy.is_final),
+            schedule: Schedule::new(now, time, policy.cuts_grace),
             detach_wait: None,
             tasks: Tasks::default(),
             log: ReleaseLog::new(reporter, now),

@@ -5,6 +5,7 @@
 //! the engine's actions concurrently, and wakes the engine when something has happened.
 
 mod action;
+mod budgets;
 mod context;
 mod facts;
 mod fast_path;
@@ -31,7 +32,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use self::round::Engine;
-use crate::model::{Event, Record};
+use crate::model::{Event, Fate, Record};
 
 pub use self::ports::{Cluster, Failure, Host, Reporter};
 pub use self::round::Order;
@@ -47,7 +48,11 @@ pub async fn run(
     cancel: impl Future<Output = ()>,
 ) -> Record {
     let manner = if order.dry_run { ", dry run" } else { "" };
-    let kind = if order.is_reboot { ", a reboot" } else { "" };
+    let kind = match order.fate {
+        Fate::Reboot => ", a reboot",
+        Fate::PowerOff => "",
+        Fate::Termination => ", a termination",
+    };
     let started = format!("{} by the {}{kind}{manner}", order.trigger, order.by);
     reporter.report(Event::ReleaseStarted, started);
 

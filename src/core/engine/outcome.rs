@@ -139,6 +139,9 @@ fn why_not_free(engine: &Engine, volume: &StagedVolume, known: &KnownVolume) -> 
         return (Step::Unmount, reason);
     };
     let (name, uid) = (&pod.pod, &pod.pod.uid);
+    if let Some(why) = engine.outlook.budgets.objection(cx, uid).filter(|_| !pod.is_ending()) {
+        return (Step::Delete, format!("pod {name} was not deleted: {why}"));
+    }
     let stops_first = plan.pods.get(uid).is_some_and(|it| it.stops_first);
     let check = Key::CheckDeletion(uid.clone());
     let is_hindered = known.first_holder().is_some() || cx.tasks.failure(&check).is_some();

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use super::action::{Action, Key};
+use super::budgets::Budgets;
 use super::context::Context;
 use super::facts::Facts;
 use super::ports::Failure;
@@ -15,6 +16,7 @@ use crate::safety::{KnownPod, Ledger, NotAhead};
 
 #[derive(Default)]
 pub struct Outlook {
+    pub budgets: Budgets,
     /// The pods that no other node could take.
     pub stranded: Option<Result<Holds, Failure>>,
     pub longhorn_drops_attachments: Option<bool>,
@@ -38,16 +40,18 @@ impl Outlook {
     /// Whether the pod's checks have all finished. Until then, whether and how it goes is unknown.
     pub fn is_clear(&self, cx: &Context, ledger: &Ledger, known: &KnownPod) -> bool {
         let awaits_host = known.pod.is_active() && lacks_disk(cx) && known.processes.is_none();
-        !awaits_host && self.questions(cx, ledger, known).is_empty()
+        !awaits_host
+            && !self.budgets.holds_up(cx, known)
+            && self.questions(cx, ledger, known).is_empty()
     }
 
-    pub fn holds(&self, ledger: &Ledger) -> Holds {
+    pub fn holds(&self, cx: &Context, ledger: &Ledger) -> Holds {
         let pods = || ledger.pods().values().map(|known| &known.pod);
         let last = self.replicas.iter().flat_map(|it| keeping::for_last_replicas(pods(), it));
         let mut holds = Holds::from_iter(last);
         if let Some(stranded) = &self.stranded {
             let stranded = stranded.as_ref().map_err(|failure| &*failure.0);
-            holds.extend(keeping::for_empty_dirs(pods(), stranded));
+            holds.extend(keeping::for_placement(pods(), cx.policy, stranded));
         }
         holds
     }
@@ -76,7 +80,7 @@ impl Outlook {
         if !pod.is_active() {
             return questions;
         }
-        if self.stranded.is_none() && keeping::depends_on_placement(pod, cx.policy.occasion) {
+        if self.stranded.is_none() && keeping::depends_on_placement(pod, cx.policy) {
             questions.push(Action::CheckPlacement);
         }
         let mut volumes = known.volumes.iter().filter_map(|id| ledger.volume(id));

@@ -98,12 +98,6 @@ impl Pods {
                 && pod.is_due_to_leave(cx.stage)
                 && outlook.is_clear(cx, &facts.ledger, known)
         }));
-        let undeleted = leaving().filter(|(known, _)| known.deleted.is_none());
-        let undeleted: Vec<_> = undeleted.map(|(known, _)| known.pod.clone()).collect();
-        let is_checked = cx.tasks.has_ended(&Key::CheckBudgets);
-        if cx.policy.reports_risks && !undeleted.is_empty() && !is_checked {
-            cx.ask(Action::CheckBudgets(undeleted));
-        }
         let has_begun = |known: &KnownPod, pod: &StagedPod| {
             known.deleted.is_some() || (pod.stops_first && self.is_stopping(&facts.ledger, known))
         };

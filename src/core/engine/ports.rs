@@ -14,6 +14,7 @@ use crate::model::longhorn::{Handover, Replicas};
 use crate::model::{
     Acknowledgement, Attachment, Event, Pod, PodUid, Snapshot, Trigger, Volume, VolumeId,
 };
+use crate::objects::budget::Budget;
 use crate::safety::{Evidence, Holder, HostSnapshot, PodReleased, Released, UsedVolume};
 
 /// Why a call failed, in one line for the operator.
@@ -58,8 +59,8 @@ pub trait Cluster {
 
     /// Why no attacher is left to detach this driver's volumes, if that is evident.
     async fn missing_attacher(&self, driver: &str) -> Result<Option<String>, Failure>;
-    /// A line for each disruption budget that deleting these pods breaches.
-    async fn breached_budgets(&self, pods: &[Pod]) -> Result<Vec<String>, Failure>;
+    /// The disruption budgets that the loss of these pods would spend, as read now.
+    async fn budgets(&self, pods: &[Pod]) -> Result<Vec<Budget>, Failure>;
     /// The pods that no other node could take, each with the reason.
     async fn nowhere_to_go(&self) -> Result<BTreeMap<PodUid, String>, Failure>;
     /// Whether Longhorn deletes a terminating pod's attachments once the Node is not Ready.
@@ -67,7 +68,7 @@ pub trait Cluster {
     /// Empty where Longhorn is not installed.
     async fn replicas(&self) -> Result<Replicas, Failure>;
     /// Where each of Longhorn's volumes stands, as read now. One that is `moving` is done only once
-    /// Kubernetes has it attached too: the attacher that has to say so may run on this node.
+    /// the pods that wait for it have mounted it.
     async fn handovers(&self, moving: &[VolumeId]) -> PerVolume<Handover>;
 }
 

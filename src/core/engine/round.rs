@@ -24,7 +24,7 @@ use super::volume::VolumeMachine;
 use super::volumes::Volumes;
 use crate::model::longhorn::only_replica;
 use crate::model::record::Step;
-use crate::model::{Attachment, Event, PodRules, PodUid, Role, Snapshot, Trigger};
+use crate::model::{Attachment, Event, Fate, PodRules, PodUid, Role, Snapshot, Trigger};
 use crate::plan::{KubeletRole, Observed, Stage, StagedPlan, StagedVolume, Wave};
 use crate::safety::{KnownPod, Ledger, Listing};
 
@@ -35,10 +35,10 @@ const EMPTY_NODE_WAIT: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub struct Order {
     pub trigger: Trigger,
-    /// The shutdown is known to be a reboot.
-    pub is_reboot: bool,
+    /// For a shutdown or a notice. It is a power-off unless it is known to be something else.
+    pub fate: Fate,
     pub by: Role,
-    /// A shutdown returns within this time. Other triggers add their pods' longest grace.
+    /// A shutdown or a notice returns within this time. Other triggers add their pods' longest grace.
     pub time: Duration,
     /// The most that a shutdown waits for a detach that it has asked for.
     pub detach_wait: Option<Duration>,
@@ -70,7 +70,7 @@ pub struct Engine<'a> {
 impl<'a> Engine<'a> {
     pub fn new(order: Order, reporter: &'a dyn Reporter, now: Instant) -> Self {
         let mut cx = Context::new(order.trigger, order.time, reporter, now);
-        (cx.policy, cx.detach_wait) = (cx.policy.for_reboot(order.is_reboot), order.detach_wait);
+        (cx.policy, cx.detach_wait) = (cx.policy.with_fate(order.fate), order.detach_wait);
         cx.policy.allows_fast_path &= order.fast_path;
         let facts = Facts { ledger: Ledger::new(cx.policy), plan: StagedPlan::default() };
         let (pods, volumes, kubelet, poll, handovers, outlook, holders) = Default::default();
@@ -104,7 +104,7 @@ impl<'a> Engine<'a> {
         };
         let observed = Observed { need_takeover: outlook.need_takeover(cx, ledger), ..observed };
         let mut held = order.holds.clone();
-        held.extend(outlook.holds(ledger).into_iter().chain(pods.holds(cx, ledger)));
+        held.extend(outlook.holds(cx, ledger).into_iter().chain(pods.holds(cx, ledger)));
         let input = (ledger.snapshot(), held, observed);
         if self.planned_for.as_ref() != Some(&input) {
             let (snapshot, held, observed) = self.planned_for.insert(input);
@@ -145,6 +145,7 @@ impl<'a> Engine<'a> {
 
         let Self { cx, facts, pods, volumes, kubelet, holders, outlook, .. } = self;
         kubelet.see(cx, &facts.ledger);
+        outlook.budgets.ask(cx, facts);
         pods.delete(cx, facts, holders, outlook);
         fast_path::check_mounts(cx, facts);
         let kubelet_is_in_the_way = pods.stop(cx, facts, holders, volumes, outlook);
@@ -187,7 +188,7 @@ impl<'a> Engine<'a> {
                 cx.log.report(Event::NodeClosed, "no new pod is scheduled here".to_owned());
             }
             Reply::Refreshed => ledger.see_refresh(asked_in),
-            Reply::BudgetsBreached(lines) => cx.log.warn(Event::BudgetBreached, lines),
+            Reply::Budgets(budgets, pods) => self.outlook.budgets.see(cx, &budgets, pods),
             Reply::Replicated(replicas) => {
                 cx.log.warn(Event::DataAtRisk, replicas.last().map(only_replica).collect());
                 self.outlook.replicas = Some(replicas);
@@ -259,10 +260,11 @@ impl<'a> Engine<'a> {
         let Self { cx, facts: Facts { ledger, .. }, pods, .. } = self;
         let is_being_stopped =
             |(uid, known): (&PodUid, &KnownPod)| known.may_write() && pods.is_taken_over(uid);
+        let awaits_budget = |uid| self.outlook.budgets.objection(cx, uid).is_some();
         let needs_kubelet = ledger.has_stopped_kubelet()
             && cx.policy.kubelet != KubeletRole::Down
             && cx.now >= cx.progressed + cx.stall_timeout() * 2
-            && self.count_blocked() > 0
+            && (self.count_blocked() > 0 || self.facts.plan.pods.keys().any(awaits_budget))
             && !ledger.pods().iter().any(is_being_stopped);
         let is_changing_host = cx.tasks.running().any(Key::changes_host);
         !cx.policy.is_final && !is_changing_host && (cx.is_api_lost() || needs_kubelet)

@@ -17,14 +17,14 @@ pub const LONGEST_TIME: Duration = Duration::from_secs(24 * 3600);
 pub struct Schedule {
     pub start: Instant,
     time: Duration,
-    /// The node goes down at the deadline, so a pod's grace has to fit.
-    is_final: bool,
+    /// The node may go down at the deadline, so a pod's grace has to fit.
+    cuts_grace: bool,
     longest_grace: BTreeMap<Stage, Duration>,
 }
 
 impl Schedule {
-    pub fn new(start: Instant, time: Duration, is_final: bool) -> Self {
-        Self { start, time: time.min(LONGEST_TIME), is_final, longest_grace: BTreeMap::new() }
+    pub fn new(start: Instant, time: Duration, cuts_grace: bool) -> Self {
+        Self { start, time: time.min(LONGEST_TIME), cuts_grace, longest_grace: BTreeMap::new() }
     }
 
     pub fn expect(&mut self, stage: Stage, grace: Duration) {
@@ -34,7 +34,7 @@ impl Schedule {
 
     pub fn deadline(&self) -> Instant {
         let graces: Duration = self.longest_grace.values().sum();
-        self.start + self.time + if self.is_final { Duration::ZERO } else { graces }
+        self.start + self.time + if self.cuts_grace { Duration::ZERO } else { graces }
     }
 
     /// How long another party may show no progress before the release goes on without it.
@@ -51,6 +51,11 @@ impl Schedule {
     pub fn grace(&self, stage: Stage, own: Duration, now: Instant) -> Duration {
         let left = self.stop_by(stage).map_or(LONGEST_TIME, |by| by.saturating_duration_since(now));
         own.min(left).max(Duration::from_secs(1))
+    }
+
+    /// Whether a pod that begins to stop any later would have its grace cut.
+    pub fn is_last_call(&self, stage: Stage, grace: Duration, now: Instant) -> bool {
+        self.is_due(stage, now + grace.min(LONGEST_TIME))
     }
 
     /// Whether the stage has used up its time, and must not hold up the next.
@@ -79,7 +84,7 @@ impl Schedule {
         let fair_share = for_stopping / (later().count() as u32 + 1);
         let set_aside: Duration =
             later().map(|(_, grace)| (*grace + STAGE_OVERHEAD).min(fair_share)).sum();
-        self.is_final.then(|| self.start + for_stopping.saturating_sub(set_aside))
+        self.cuts_grace.then(|| self.start + for_stopping.saturating_sub(set_aside))
     }
 }
 

@@ -103,7 +103,11 @@ impl Tasks {
 const fn pause_after_success(key: &Key) -> Duration {
     Duration::from_millis(match key {
         Key::CheckAttacher(_) => 3000,
-        Key::Delete(_) | Key::ForceDelete(_) | Key::StopKubelet | Key::EndHolders(_) => 1000,
+        Key::CheckBudgets
+        | Key::Delete(_)
+        | Key::ForceDelete(_)
+        | Key::StopKubelet
+        | Key::EndHolders(_) => 1000,
         Key::CheckKubeletsShutdown => 500,
         Key::Signal(_) | Key::FindHolders | Key::Refresh => 250,
         _ => 0,

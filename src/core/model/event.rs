@@ -22,6 +22,9 @@ pub enum Event {
     FaultDetected,
     FaultHeld,
     FaultCleared,
+    NoticeReceived,
+    NoticeWithdrawn,
+    NoticeAcknowledged,
     MachineFoundOff,
     MachinePoweredOff,
     MachinePoweredOn,
@@ -35,7 +38,7 @@ impl Event {
     pub const fn is_warning(self) -> bool {
         use Event::*;
         let of_release = matches!(self, TookOver | VolumeBlocked | BudgetBreached | DataAtRisk);
-        let of_fault = matches!(self, FaultDetected | FaultHeld | KubeletMisread);
+        let of_fault = matches!(self, FaultDetected | FaultHeld | KubeletMisread | NoticeReceived);
         let of_power = matches!(self, MachineFoundOff | MachinePoweredOff | MachineLeftOff);
         of_release || of_fault || of_power || matches!(self, DrillFailed | MappingRefuted)
     }

@@ -46,11 +46,12 @@ pub use named;
 named! {
     /// What starts a release.
     #[derive(clap::ValueEnum)]
-    pub enum Trigger { Shutdown, ReadOnly, KubeletDown, Request }
+    pub enum Trigger { Shutdown, ReadOnly, KubeletDown, Request, Notice }
 }
 
 impl Trigger {
-    pub const ALL: [Self; 4] = [Self::Shutdown, Self::ReadOnly, Self::KubeletDown, Self::Request];
+    pub const ALL: [Self; 5] =
+        [Self::Shutdown, Self::ReadOnly, Self::KubeletDown, Self::Request, Self::Notice];
 
     pub fn parse(text: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|trigger| trigger.as_str() == text)
@@ -59,6 +60,17 @@ impl Trigger {
     /// A fault is unmoor's own diagnosis, so the brakes (storm check and rate limits) apply.
     pub const fn is_fault(self) -> bool {
         matches!(self, Self::ReadOnly | Self::KubeletDown)
+    }
+}
+
+named! {
+    /// What becomes of a machine that goes down, from the mildest to the worst.
+    pub enum Fate {
+        Reboot,
+        /// It may come back, with its disks.
+        PowerOff,
+        /// It is deleted, and the data on it too.
+        Termination,
     }
 }
 

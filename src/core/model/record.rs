@@ -37,6 +37,7 @@ named! {
         ReadOnly,
         KubeletDown,
         Request,
+        Notice,
         /// The machine was found off.
         PowerLoss,
         /// The machine was on but unresponsive, and the controller powered it off.
@@ -51,6 +52,7 @@ impl From<Trigger> for Cause {
             Trigger::ReadOnly => Self::ReadOnly,
             Trigger::KubeletDown => Self::KubeletDown,
             Trigger::Request => Self::Request,
+            Trigger::Notice => Self::Notice,
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Occasion, Plan, PodAction, PodPlan, is_going};
+use super::{Occasion, Plan, PodAction, PodPlan, Policy, is_going};
 use crate::model::longhorn::{Replicas, only_replica, shared_volume};
 use crate::model::{Access, Pod, PodUid, Snapshot, VolumeId};
 
@@ -14,14 +14,14 @@ pub fn why_kept(
     snapshot: &Snapshot,
     occasion: Occasion,
 ) -> Option<String> {
-    use Occasion::{Fault, Reboot, Request};
+    use Occasion::{Fault, Reboot, Request, Termination};
     let is_ephemeral = |id| snapshot.volumes.get(id).is_some_and(|volume| volume.is_ephemeral);
     let has_only_ephemeral =
         !pod.local.ephemeral_claims.is_empty() && movable.iter().all(is_ephemeral);
     let reason = match occasion {
         // Its controller replaces a pod that has finished, whatever unmoor does.
         _ if pod.finished => return None,
-        Request => return None,
+        Request | Termination => return None,
         _ if !pod.local.host_paths.is_empty() => {
             return Some(format!(
                 "may keep data in the host's {}",
@@ -29,23 +29,39 @@ pub fn why_kept(
             ));
         }
         Reboot | Fault if has_only_ephemeral => "its ephemeral volume would be deleted with it",
-        Fault if pod.is_owned_by("DaemonSet") => "nothing starts a DaemonSet's pod elsewhere",
-        Fault if pod.tolerates_our_taint => "it tolerates the taint, and could land here again",
+        Fault => why_bound_to_stay(pod)?,
         _ => return None,
     };
     Some(reason.to_owned())
 }
 
-/// Whether the pod is kept if no other node can take it: deleted in a reboot, it would come back
-/// here without its `emptyDir` data.
-pub fn depends_on_placement(pod: &Pod, occasion: Occasion) -> bool {
-    occasion == Occasion::Reboot && pod.local.has_empty_dir && pod.is_active()
+/// Why deleting the pod would not move it off a node that is still up.
+fn why_bound_to_stay(pod: &Pod) -> Option<&'static str> {
+    if pod.is_owned_by("DaemonSet") {
+        Some("nothing starts a DaemonSet's pod elsewhere")
+    } else {
+        pod.tolerates_our_taint.then_some("it tolerates the taint, and could land here again")
+    }
 }
 
-/// The pods that a reboot keeps for their `emptyDir`. `stranded` are the pods that no other node
-/// could take, or why that is not known.
-pub fn for_empty_dirs<'a>(
+/// The pods that serve on after a notice, until the shutdown.
+pub fn until_shutdown(pods: &[Pod], policy: Policy) -> BTreeMap<PodUid, String> {
+    let hold = |pod: &Pod| Some((pod.uid.clone(), why_bound_to_stay(pod)?.to_owned()));
+    pods.iter().filter(|pod| policy.is_early() && pod.is_active()).filter_map(hold).collect()
+}
+
+/// Whether the pod is kept if no other node can take it. Deleted in a reboot, it would come back
+/// here without its `emptyDir` data. Deleted at the notice of one, it would be down for longer.
+pub fn depends_on_placement(pod: &Pod, policy: Policy) -> bool {
+    let has_stake = pod.local.has_empty_dir || policy.is_early();
+    policy.occasion == Occasion::Reboot && has_stake && pod.is_active()
+}
+
+/// The pods that a reboot keeps since they would come back here. `stranded` are the pods that no
+/// other node could take, or why that is not known.
+pub fn for_placement<'a>(
     pods: impl IntoIterator<Item = &'a Pod>,
+    policy: Policy,
     stranded: Result<&BTreeMap<PodUid, String>, &str>,
 ) -> BTreeMap<PodUid, String> {
     let hold = |pod: &Pod| {
@@ -53,10 +69,14 @@ pub fn for_empty_dirs<'a>(
             Ok(stranded) => stranded.get(&pod.uid)?.clone(),
             Err(why) => format!("it may have nowhere to go: {why}"),
         };
-        Some((pod.uid.clone(), format!("its emptyDir outlives a reboot; {why}")))
+        let stake = if policy.is_early() {
+            "it can serve until the reboot"
+        } else {
+            "its emptyDir outlives a reboot"
+        };
+        Some((pod.uid.clone(), format!("{stake}; {why}")))
     };
-    let at_stake = pods.into_iter().filter(|pod| depends_on_placement(pod, Occasion::Reboot));
-    at_stake.filter_map(hold).collect()
+    pods.into_iter().filter(|pod| depends_on_placement(pod, policy)).filter_map(hold).collect()
 }
 
 /// The pods that a shutdown keeps, since their successors could only wait for this node, or start
@@ -104,7 +124,9 @@ pub fn keep_sharers(plans: &mut [PodPlan], snapshot: &Snapshot, occasion: Occasi
         match occasion {
             Occasion::Request => false,
             // The kept pod may never run again. If it does, it must not find a second writer.
-            Occasion::PowerOff => volume.is_some_and(|volume| volume.is_unguarded()),
+            Occasion::PowerOff | Occasion::Termination => {
+                volume.is_some_and(|volume| volume.is_unguarded())
+            }
             Occasion::Reboot | Occasion::ProvenOff | Occasion::Fault => {
                 volume.is_none_or(|volume| volume.access != Access::Shared)
             }

@@ -183,10 +183,12 @@ fn plan_pod(pod: &Pod, snapshot: &Snapshot, selection: &Selection) -> PodPlan {
         (None, Some(held)) => (PodAction::Keep, held),
         (None, None) => (action, reason.to_owned()),
     };
-    let wave = match occasion {
-        _ if goes_last || eviction.is_some() => Wave::Last,
-        Occasion::Reboot | Occasion::PowerOff if pod.is_critical => Wave::Critical,
-        _ => Wave::First,
+    let wave = if goes_last || eviction.is_some() {
+        Wave::Last
+    } else if occasion.goes_down() && pod.is_critical {
+        Wave::Critical
+    } else {
+        Wave::First
     };
     PodPlan {
         namespace: pod.namespace.clone(),
@@ -210,7 +212,7 @@ fn is_going(pod: &Pod, occasion: Occasion) -> bool {
 fn why_evicted(pod: &Pod, selection: &Selection) -> Option<&'static str> {
     let servers = selection.evicted_servers.as_ref();
     // Until the Node is not Ready, its clients everywhere would wait for it.
-    let moves_in_shutdown = matches!(selection.occasion, Occasion::Reboot | Occasion::PowerOff)
+    let moves_in_shutdown = selection.occasion.goes_down()
         && (pod.deleting.is_some()
             || !(pod.tolerates_our_taint || selection.holds.contains_key(&pod.uid)));
     if !pod.is_evictable() || pod.finished {

@@ -1,13 +1,17 @@
 //! All that a release does differently by its trigger, as one table.
 
-use crate::model::Trigger;
+use crate::model::{Fate, Trigger};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub occasion: Occasion,
-    /// The node goes down at the deadline. Grace is cut to fit, there is no next pass, and a
-    /// kubelet that has been stopped is not started again.
+    /// The node may go down at the deadline, so grace is cut to fit.
+    pub cuts_grace: bool,
+    /// The node is going down. There is no next pass, and a kubelet that has been stopped is not
+    /// started again.
     pub is_final: bool,
+    /// A pod waits for its disruption budgets, for as long as it can and still have its grace.
+    pub awaits_budgets: bool,
     /// Pods that stay in the cluster are stopped too, and their volumes unmounted.
     pub stops_kept_pods: bool,
     /// Other processes that have a volume open are ended, and other pods stopped.
@@ -30,6 +34,8 @@ pub enum Occasion {
     /// It may never come back. A shutdown counts as this unless it is known to be a reboot.
     #[default]
     PowerOff,
+    /// It is about to be deleted, so a pod that stays for its data on the host would gain nothing.
+    Termination,
     /// It is off already, and may be switched on again.
     ProvenOff,
     /// It stays up, and the pods that are kept go on serving.
@@ -55,7 +61,9 @@ impl Policy {
     pub const fn of(trigger: Trigger) -> Self {
         let node_stays_up = Self {
             occasion: Occasion::Fault,
+            cuts_grace: false,
             is_final: false,
+            awaits_budgets: false,
             stops_kept_pods: false,
             ends_holders: false,
             reports_risks: false,
@@ -66,7 +74,9 @@ impl Policy {
         match trigger {
             Trigger::Shutdown => Self {
                 occasion: Occasion::PowerOff,
+                cuts_grace: true,
                 is_final: true,
+                awaits_budgets: false,
                 stops_kept_pods: true,
                 ends_holders: true,
                 reports_risks: true,
@@ -81,11 +91,36 @@ impl Policy {
             Trigger::Request => {
                 Self { occasion: Occasion::Request, deletes_pods: false, ..node_stays_up }
             }
+            // A notice may be withdrawn. What needs a node that goes down is left to the shutdown.
+            Trigger::Notice => Self {
+                occasion: Occasion::PowerOff,
+                cuts_grace: true,
+                awaits_budgets: true,
+                reports_risks: true,
+                ..node_stays_up
+            },
         }
     }
 
-    /// Only a shutdown can be a reboot.
-    pub const fn for_reboot(self, is_reboot: bool) -> Self {
-        if is_reboot && self.is_final { Self { occasion: Occasion::Reboot, ..self } } else { self }
+    /// Only a shutdown and a notice say what becomes of the machine.
+    pub const fn with_fate(self, fate: Fate) -> Self {
+        let occasion = match (self.occasion, fate) {
+            (Occasion::PowerOff, Fate::Reboot) => Occasion::Reboot,
+            (Occasion::PowerOff, Fate::Termination) => Occasion::Termination,
+            (occasion, _) => occasion,
+        };
+        Self { occasion, ..self }
+    }
+
+    /// The node goes down later, and a shutdown's release will then see to the pods that stay.
+    pub const fn is_early(self) -> bool {
+        self.occasion.goes_down() && !self.is_final
+    }
+}
+
+impl Occasion {
+    /// Whether the node still runs, and is about to go down.
+    pub const fn goes_down(self) -> bool {
+        matches!(self, Self::Reboot | Self::PowerOff | Self::Termination)
     }
 }

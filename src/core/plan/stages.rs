@@ -81,9 +81,10 @@ impl StagedPlan {
         snapshot: &Snapshot,
         rules: PodRules,
         policy: Policy,
-        holds: Holds,
+        mut holds: Holds,
         observed: &Observed,
     ) -> Self {
+        holds.extend(keeping::until_shutdown(&snapshot.pods, policy));
         let (occasion, holders) = (policy.occasion, observed.holders.clone());
         let mut selection = Selection { rules, occasion, holds, holders, evicted_servers: None };
         let pods = BTreeMap::from_iter(snapshot.pods.iter().map(|pod| (&pod.uid, pod)));

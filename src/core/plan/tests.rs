@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::PodAction::{Ignore, Keep, Release};
 use super::*;
-use crate::model::{Access, Controller, LocalData, Trigger};
+use crate::model::{Access, Controller, Fate, LocalData, Trigger};
 
 fn id(handle: &str) -> VolumeId {
     VolumeId::new("csi.example.com", handle)
@@ -184,9 +184,14 @@ fn a_reboot_keeps_an_empty_dir_that_may_have_nowhere_to_go() {
     let pods = ["pinned", "free"].map(|it| Pod { local: local.clone(), ..managed(it, &["v"]) });
     let pods = [&pods[..], &[managed("plain", &["v"])]].concat();
     let stranded = ["pinned", "plain"].map(|it| (PodUid(it.into()), "nowhere".to_owned())).into();
-    let held = |it| Vec::from_iter(keeping::for_empty_dirs(&pods, it).into_keys().map(|it| it.0));
-    assert_eq!(held(Ok(&stranded)), ["pinned"]);
-    assert_eq!(held(Err("no answer")), ["free", "pinned"]);
+    let held = |trigger, fate, stranded| {
+        let held = keeping::for_placement(&pods, Policy::of(trigger).with_fate(fate), stranded);
+        Vec::from_iter(held.into_keys().map(|it| it.0))
+    };
+    assert_eq!(held(Trigger::Shutdown, Fate::Reboot, Ok(&stranded)), ["pinned"]);
+    assert_eq!(held(Trigger::Shutdown, Fate::Reboot, Err("no answer")), ["free", "pinned"]);
+    assert_eq!(held(Trigger::Notice, Fate::Reboot, Ok(&stranded)), ["pinned", "plain"]);
+    assert_eq!(held(Trigger::Notice, Fate::PowerOff, Ok(&stranded)), [""; 0]);
 }
 
 #[test]

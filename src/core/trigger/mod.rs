@@ -2,6 +2,7 @@
 
 pub mod brakes;
 pub mod kubelet_down;
+pub mod notice;
 pub mod read_only;
 pub mod request;
 pub mod shutdown;
@@ -29,7 +30,7 @@ impl FaultStates {
         match trigger {
             Trigger::ReadOnly => Some(&self.read_only),
             Trigger::KubeletDown => Some(&self.kubelet_down),
-            Trigger::Shutdown | Trigger::Request => None,
+            Trigger::Shutdown | Trigger::Request | Trigger::Notice => None,
         }
     }
 

@@ -16,7 +16,7 @@ use tracing::info;
 use self::start::{RunMode, Started};
 use super::changes::until;
 use super::monitors::scale_down::delay_while_attached;
-use super::monitors::{faults, holders, inventory};
+use super::monitors::{faults, holders, inventory, notices};
 use super::reconciler::Reconciler;
 use super::state::Context;
 use super::{handover, publish, uninstall};
@@ -86,6 +86,7 @@ async fn serve(context: &Context, mode: &RunMode, health: &Health) -> ! {
         never = node::attend_host(context) => never,
         never = guarding => never,
         never = faults::watch(context) => never,
+        never = notices::watch(context) => never,
         never = holders::watch(context) => never,
         never = inventory::keep(context) => never,
         never = delay_while_attached(&context.live, delays_scale_down) => never,

@@ -16,7 +16,7 @@ use unmoor_core::model::Role;
 use super::changes::{Changes, Source, Watched};
 use super::credential::Renewal;
 use super::handover::{ALIVE_LOCK, AUTHORITY, GuardReport, GuardSpec, LOCK, REPORT, SPEC, TOKEN};
-use super::monitors::faults;
+use super::monitors::{faults, notices};
 use super::publish;
 use super::reconciler::Reconciler;
 use super::state::Context;
@@ -167,6 +167,7 @@ async fn stand_in(context: &Context, spec: &GuardSpec) -> ! {
     tokio::select! {
         never = renewing => never,
         never = faults::watch(context) => never,
+        never = notices::watch(context) => never,
         never = publish::keep_node(context) => never,
     }
 }

@@ -6,4 +6,5 @@ pub(crate) mod faults;
 pub(crate) mod holders;
 pub(crate) mod inventory;
 pub(crate) mod kubelet;
+pub(crate) mod notices;
 pub mod scale_down;

@@ -15,7 +15,7 @@ use unmoor::cluster::events::Events;
 use unmoor::cluster::live::Live;
 use unmoor_core::engine::ports::{Force, Stop, StopOrder, Stopped, Teardown};
 use unmoor_core::engine::{self, Failure, Host, Order, Reporter};
-use unmoor_core::model::{Event, PodRules, PodUid, Record, Role, Trigger, Volume, VolumeId};
+use unmoor_core::model::{Event, Fate, PodRules, PodUid, Record, Role, Trigger, Volume, VolumeId};
 use unmoor_core::safety::{
     Backing, Evidence, Footprint, Holder, HostSnapshot, Kubelet, Processes, UsedVolume,
 };
@@ -101,7 +101,7 @@ impl Machine {
         cancel: impl Future<Output = ()>,
     ) -> Record {
         let order = Order {
-            is_reboot: false,
+            fate: Fate::PowerOff,
             detach_wait: None,
             trigger,
             by: Role::Agent,

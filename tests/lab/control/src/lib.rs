@@ -16,6 +16,7 @@ mod bmc;
 mod cluster_api;
 mod flags;
 mod kubeconfig;
+pub mod metadata;
 mod parts;
 mod pki;
 mod plane;

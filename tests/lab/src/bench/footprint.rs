@@ -41,7 +41,9 @@ pub struct Process {
 
 pub fn measure(stage: &mut Stage) -> Result<Footprint> {
     stage.four_volumes()?;
-    stage.ready(&[])?;
+    let server = stage.metadata_server()?;
+    // EC2 costs the most, with two requests in each look.
+    stage.ready_on("ec2", &server, &[])?;
     stage.hold(AFTER_NEW_PODS, |_| Ok(()))?;
     let measured = beside_other_nodes(stage);
     stage.api.delete(&format!("{NODES}?labelSelector=lab=bystander"))?;

@@ -17,6 +17,7 @@ use crate::scenarios::{
 };
 use crate::stacks::{Storage, longhorn};
 use crate::stage::Stage;
+use crate::stage::cloud::SPOT_NOTICE;
 use crate::stage::workload::writer;
 
 /// After this a row is reported as stuck.
@@ -88,6 +89,9 @@ pub const ALL: &[Row] = &[
     ours("longhorn/unmoor", Repeated(on_longhorn)),
     peer("longhorn/drain", Repeated(on_longhorn)),
     peer("longhorn/alone", Repeated(longhorn_alone)),
+    ours("notice/unmoor", Repeated(on_notice)),
+    peer("notice/drain", Repeated(on_notice)),
+    ours("notice/unheard", Repeated(unheard_notice)),
     ours("status-2s/unmoor", Repeated(with_frequent_status)),
     peer("status-2s/drain", Repeated(with_frequent_status)),
     ours("fsgroup-always/unmoor", Repeated(|stage| with_fs_group(stage, "Always"))),
@@ -146,6 +150,31 @@ fn longhorn_alone(stage: &mut Stage) -> Result<()> {
     longhorn::set(stage.api, longhorn::DELETION_POLICY, both)?;
     come_to_rest(stage, &[])?;
     stage.go_down(POWEROFF)?;
+    finish(stage)
+}
+
+/// The stop comes after the first write, so it is left out. The drain begins with the notice itself.
+fn on_notice(stage: &mut Stage) -> Result<()> {
+    stage.four_volumes()?;
+    let server = stage.metadata_server()?;
+    stage.ready_on("ec2", &server, &[])?;
+    Order::SetBackend(Backend::Deferring).send()?;
+    offset();
+    stage.give_spot_notice(&server)?;
+    if !stage.with_unmoor {
+        evict(stage)?;
+    }
+    finish(stage)
+}
+
+fn unheard_notice(stage: &mut Stage) -> Result<()> {
+    stage.four_volumes()?;
+    // What unmoor does by itself on EC2.
+    come_to_rest(stage, &["config.detachWait=20s"])?;
+    Order::SetBackend(Backend::Deferring).send()?;
+    stage.mark("EC2 gives notice of two minutes")?;
+    stage.hold(SPOT_NOTICE.as_secs_f64(), |_| Ok(()))?;
+    stage.stop_machine()?;
     finish(stage)
 }
 

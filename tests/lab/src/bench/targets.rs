@@ -35,6 +35,8 @@ pub const ALL: &[Target] = &[
     target("kubelet/failed", "kubelet/force", WRITE, 0.15),
     target("longhorn/unmoor", "longhorn/alone", WRITE, 0.5),
     target("longhorn/unmoor", "longhorn/drain", WRITE, 1.0),
+    target("notice/unmoor", "notice/unheard", WRITE, 0.25),
+    target("notice/unmoor", "notice/drain", WRITE, 1.0),
     target("growth/8", "growth/1", DETACH, 1.3),
 ];
 

@@ -7,6 +7,7 @@ mod inventory;
 mod kept_pods;
 mod longhorn;
 mod machines;
+mod notices;
 mod operating;
 mod platforms;
 mod power;
@@ -72,6 +73,7 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         .chain(kept_pods::ALL)
         .chain(shares::ALL)
         .chain(platforms::ALL)
+        .chain(notices::ALL)
         .chain(reopening::ALL)
         .chain(queued::ALL)
         .chain(inventory::ALL)

@@ -3,6 +3,7 @@
 //! The worker that the last scenario left standing is the next to be broken, so its pods start
 //! while the other one boots.
 
+pub mod cloud;
 mod controller;
 mod database;
 mod install;
