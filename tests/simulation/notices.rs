@@ -105,6 +105,16 @@ fn a_withdrawal_spares_the_pod_that_was_waiting() {
     });
 }
 
+#[test]
+fn a_takeover_that_follows_a_long_wait_is_not_taken_for_a_stall() {
+    let story = after(|world| {
+        world.budget = Some(0);
+        (0..2).for_each(|pod| stops(world, pod, 10 - 5 * pod as u64, Some(1)));
+        world.kill_kubelet();
+    });
+    on_nodes(Notice, is_pair, story, require_finished);
+}
+
 /// As by aws-node-termination-handler or Karpenter.
 #[test]
 fn a_drain_that_is_under_way_is_finished_in_time_and_asks_no_budget() {

@@ -269,7 +269,7 @@ fn mishap(world: &mut World, kind: u8, from_the_start: bool) {
 /// All but the kubelet, which unmoor has to do without.
 fn mend(world: &mut World) {
     world.say("mended");
-    (world.broken, world.backend) = (Broken::default(), Backend::Prompt);
+    (world.broken, world.backend, world.budget) = (Broken::default(), Backend::Prompt, None);
     world
         .volumes
         .iter_mut()

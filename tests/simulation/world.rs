@@ -384,7 +384,7 @@ impl World {
             controller: (kind != Bare).then_some(controller),
             preference: (kind == Pinned).then_some(Preference::Never),
             serves_storage: kind == Storage,
-            ready: true,
+            ready: self.is_to_go_down(),
             grace: seconds(rng.choice([0, 2, 5, 10, 30]).unwrap()),
             volumes: volumes.iter().map(|volume| self.volumes[*volume].id.clone()).collect(),
             ..Pod::default()

@@ -56,7 +56,7 @@ impl Budgets {
                     Some(why) => {
                         let line = format!("pod {pod} has no time left to wait, although {why}");
                         cx.log.warn(Event::BudgetBreached, vec![line]);
-                        self.granted.insert(pod.uid.clone(), (pod.clone(), cx.now));
+                        self.grant(cx, pod.clone());
                     }
                     None => waiting.push(pod.clone()),
                 }
@@ -75,9 +75,17 @@ impl Budgets {
             return cx.log.warn(Event::BudgetBreached, breaches(budgets, &pods));
         }
         self.refused = beyond(budgets, &pods);
-        for pod in pods.into_iter().filter(|pod| !self.refused.contains_key(&pod.uid)) {
-            self.granted.entry(pod.uid.clone()).or_insert((pod, cx.now));
+        for pod in pods {
+            if !self.refused.contains_key(&pod.uid) && !self.granted.contains_key(&pod.uid) {
+                self.grant(cx, pod);
+            }
         }
+    }
+
+    /// The wait before it was no stall of the kubelet's.
+    fn grant(&mut self, cx: &mut Context, pod: Pod) {
+        self.granted.insert(pod.uid.clone(), (pod, cx.now));
+        cx.progressed = cx.now;
     }
 
     /// Whether the pod may be neither deleted nor stopped yet.

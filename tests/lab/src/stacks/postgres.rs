@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -18,7 +19,8 @@ use crate::worker::Worker;
 
 const PAUSE: Duration = Duration::from_millis(500);
 /// As bytes, since a crash can leave zeros in the log.
-const HAS_RECOVERED: &str = "SELECT pg_read_binary_file('log') LIKE '%not properly shut down%';";
+const RECOVERIES: &str =
+    "SELECT regexp_count(encode(pg_read_binary_file('log'), 'escape'), 'not properly shut down');";
 
 fn script(directory: &Path, verb: &str, name: &str) -> Result<String> {
     run(&mut program_in(directory, &["sh", "/opt/postgres.sh", verb, &format!("/lab/{name}")])?)
@@ -69,12 +71,13 @@ pub fn psql(on: Worker, port: u16) -> Result<Command> {
 
 /// Keeps a session open on whichever worker serves `port`, until it is dropped.
 pub struct Client {
-    _alive: Arc<()>,
+    /// How many crash recoveries have been noted: the log has those of all earlier starts.
+    _alive: Arc<AtomicUsize>,
 }
 
 impl Client {
     pub fn start(volume: &str, port: u16) -> Self {
-        let alive = Arc::new(());
+        let alive = Arc::default();
         for worker in Worker::ALL {
             let (volume, alive) = (volume.to_owned(), Arc::downgrade(&alive));
             std::thread::spawn(move || {
@@ -89,7 +92,13 @@ impl Client {
     }
 }
 
-fn session(volume: &str, node: Worker, port: u16, writer: usize, alive: &Weak<()>) -> Result<()> {
+fn session(
+    volume: &str,
+    node: Worker,
+    port: u16,
+    writer: usize,
+    alive: &Weak<AtomicUsize>,
+) -> Result<()> {
     drop(TcpStream::connect_timeout(&(node.address(), port).into(), PAUSE)?);
     let mut psql = psql(node, port)?;
     let mut psql =
@@ -101,7 +110,11 @@ fn session(volume: &str, node: Worker, port: u16, writer: usize, alive: &Weak<()
         Ok(answers.next().context("the session ended")??)
     };
     let mut commit_rows = move || -> Result<()> {
-        if ask(HAS_RECOVERED)? == "t" {
+        let recoveries = ask(RECOVERIES)?.parse()?;
+        if alive
+            .upgrade()
+            .is_some_and(|noted| noted.swap(recoveries, Ordering::Relaxed) < recoveries)
+        {
             note(Fact::Recovered { volume: volume.to_owned(), node });
         }
         while alive.strong_count() > 0 {
