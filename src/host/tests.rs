@@ -233,21 +233,20 @@ fn a_secret_is_no_volume_but_shows_where_the_kubelet_lives() {
 }
 
 #[test]
-fn the_runtimes_socket_comes_from_a_flag_a_default_or_the_configuration() {
+fn the_runtimes_socket_comes_from_a_flag_or_the_configuration() {
     let socket = |command, line: &str| {
         Flags::parse(command, &line.split('\0').map(str::to_owned).collect::<Vec<_>>())?
             .runtime_socket
     };
     let rke2 = "kubelet\0--container-runtime-endpoint=unix:///run/k3s/containerd/containerd.sock";
-    assert_eq!(socket("kubelet", rke2), socket("k3s-server", "/usr/local/bin/k3s server"));
     assert_eq!(socket("kubelet", rke2), Some("/run/k3s/containerd/containerd.sock".into()));
     for config in [
         "# containerRuntimeEndpoint: old\ncontainerRuntimeEndpoint: unix:///run/c.sock # new",
         r#"{"a": 1, "containerRuntimeEndpoint": "unix:///run/c.sock", "b": 2}"#,
     ] {
-        assert_eq!(endpoint_in(config), Some("/run/c.sock".into()));
+        assert_eq!(endpoint_in(config, "containerRuntimeEndpoint"), Some("/run/c.sock".into()));
     }
-    assert_eq!(endpoint_in("containerRuntimeEndpoint: \"\""), None);
+    assert_eq!(endpoint_in("key: \"\"", "key"), None);
 }
 
 #[test]

@@ -23,6 +23,17 @@ tests:
           - { labels: '{alertname="UnmoorNotGuarded",node="bare"}', value: 1 }
           - { labels: '{alertname="UnmoorAgentDown",node="gone"}', value: 1 }
 
+  - name: a metadata service alerts only when it fails for long
+    interval: 1m
+    input_series:
+      - { series: 'unmoor_notices_unread{node="a"}', values: 1x20 }
+      - { series: 'unmoor_notices_unread{node="b"}', values: 0x15 1x4 }
+    promql_expr_test:
+      - expr: count by (alertname, node) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="UnmoorNoticesUnread",node="a"}', value: 1 }
+
   - name: a fault or a blocked volume alerts only when it lasts
     interval: 1m
     input_series:

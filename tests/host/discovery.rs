@@ -92,6 +92,37 @@ fn kubelet_dirs_that_are_wrong_are_errors() {
 }
 
 #[test]
+fn outside_runtime() {
+    const OWN: &str = "/run/k3s/containerd/containerd.sock";
+    const DOCKER: &str = "/run/k3s/cri-dockerd/cri-dockerd.sock";
+    const HOSTS: &str = "/run/containerd/containerd.sock";
+    const ODD: &str = "/run/odd/cri.sock";
+    isolated(async |_| {
+        let _k3s = pretend("k3s-agent", "agent");
+        // With a `--data-dir` of its own, its file for crictl is not found.
+        for (noted, present, expected) in [
+            (Some(ODD), [ODD, HOSTS], ODD),
+            (Some(DOCKER), [DOCKER, HOSTS], DOCKER),
+            (Some(OWN), [HOSTS, HOSTS], OWN),
+            (None, [OWN, HOSTS], OWN),
+            (None, [DOCKER, HOSTS], DOCKER),
+            (None, [HOSTS, HOSTS], HOSTS),
+        ] {
+            let etc = "/var/lib/rancher/k3s/agent/etc";
+            sh(&format!(
+                "mount -t tmpfs tmpfs /var; mkdir -p /var/lib/kubelet/pods {etc}; rm -rf {STATE} /run/k3s"
+            ));
+            noted.inspect(|it| {
+                _ = sh(&format!("echo runtime-endpoint: unix://{it} > {etc}/crictl.yaml"))
+            });
+            present.iter().for_each(|it| _ = sh(&format!("install -D /dev/null {it}")));
+            Machine::discover(None, None, STATE.as_ref()).await.unwrap().remember().await.unwrap();
+            sh(&format!("grep -rF {expected} {STATE}"));
+        }
+    });
+}
+
+#[test]
 fn a_kubelet_answers_only_if_its_runtime_does_too() {
     async fn listen(port: u16, status: &'static str) -> tokio::task::JoinHandle<()> {
         let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await.unwrap();

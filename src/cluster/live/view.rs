@@ -114,7 +114,13 @@ impl View {
     }
 
     pub fn acknowledgement(&self, pod: &Pod) -> Acknowledgement {
-        self.entry(pod).map(|entry| entry.acknowledgement).unwrap_or_default()
+        let may_restart = || self.node.as_deref().is_none_or(node::may_restart_sidecars);
+        match self.entry(pod).map(|entry| entry.acknowledgement).unwrap_or_default() {
+            Acknowledgement::Given if !pod.sidecars.is_empty() && may_restart() => {
+                Acknowledgement::SidecarMayRestart
+            }
+            other => other,
+        }
     }
 
     /// None for a pod that has gone.
@@ -158,6 +164,25 @@ mod tests {
     fn answer(view: &mut View, claim: &Claim) {
         for ((_, name), pods) in view.unread_claims() {
             view.set_claim(&name, &pods, claim);
+        }
+    }
+
+    #[test]
+    fn restartable_sidecar() {
+        use Acknowledgement::{Given, SidecarMayRestart};
+        for (kubelet, sidecars, expected) in [
+            ("v1.37.9+k3s1", 1, Given),
+            ("v1.38.0-alpha.1", 1, SidecarMayRestart),
+            ("v2.0.0", 1, SidecarMayRestart),
+            ("v1.38.0", 0, Given),
+        ] {
+            let (mut view, mut pod) =
+                (View::default(), OwnPod { acknowledgement: Given, ..draft("1") });
+            pod.draft.pod.sidecars = vec!["proxy".into(); sidecars];
+            let node = serde_json::json!({"status": {"nodeInfo": {"kubeletVersion": kubelet}}});
+            view.set_node(Some(serde_json::from_value(node).unwrap()));
+            view.put_pod(pod);
+            assert_eq!(view.acknowledgement(&view.snapshot("n").pods[0]), expected, "{kubelet}");
         }
     }
 

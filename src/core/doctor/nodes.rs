@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::survey::Survey;
 use super::{Check, Finding, Leaving};
+use crate::objects::node::minor;
 
 /// Kubernetes supports a kubelet this many minor versions behind the API server, and none ahead.
 const MAX_LAG: u32 = 3;
@@ -58,12 +59,6 @@ pub fn skew(survey: &Survey) -> Vec<Finding> {
         Some(finding.error_if(!has_sound_home))
     };
     skewed.into_iter().filter_map(finding).collect()
-}
-
-/// The minor version: 34 for `v1.34.3+k3s1`.
-fn minor(version: &str) -> Option<u32> {
-    let rest = version.trim_start_matches('v').strip_prefix("1.")?;
-    rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
 #[cfg(test)]

@@ -122,6 +122,8 @@ pub enum Acknowledgement {
     Awaited,
     /// Its `status.observedGeneration` has caught up with its deletion.
     Given,
+    /// The same, but this kubelet may restart one of its sidecars while it terminates.
+    SidecarMayRestart,
 }
 
 /// The pod's `unmoor.io/release` annotation.

@@ -144,6 +144,19 @@ fn says(node: &Node, kind: &str, words: &str) -> bool {
 }
 
 /// The boot ID that the kubelet last reported.
+/// The minor version: 34 for `v1.34.3+k3s1`.
+pub(crate) fn minor(version: &str) -> Option<u32> {
+    let rest = version.trim_start_matches('v').strip_prefix("1.")?;
+    rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+}
+
+/// Whether the kubelet may have the feature `SidecarsRestartableDuringPodTermination`, which is
+/// planned for 1.38. Nothing on the Node says whether it is on.
+pub fn may_restart_sidecars(node: &Node) -> bool {
+    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+    info.and_then(|info| minor(&info.kubelet_version)).is_none_or(|minor| minor >= 38)
+}
+
 pub fn boot_id(node: &Node) -> Option<&str> {
     Some(&*node.status.as_ref()?.node_info.as_ref()?.boot_id).filter(|id| !id.is_empty())
 }

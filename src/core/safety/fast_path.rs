@@ -39,6 +39,8 @@ pub enum NotAhead {
     Unattached,
     #[error("a finalizer waits for the pod's last status")]
     Finalizer,
+    #[error("this kubelet may restart a sidecar of a pod that it is terminating")]
+    Sidecar,
     #[error("the pod's successor tolerates the taint")]
     MayReturn,
     #[error("no kubelet was running")]
@@ -92,6 +94,7 @@ impl Ledger {
             _ if !self.allows_fast_path => NotAhead::Off,
             (Acknowledgement::Unsupported, ..) => NotAhead::Unsupported,
             (Acknowledgement::LastStatusWanted, ..) => NotAhead::Finalizer,
+            (Acknowledgement::SidecarMayRestart, ..) => NotAhead::Sidecar,
             _ if known.pod.tolerates_our_taint => NotAhead::MayReturn,
             _ if self.kubelet.started().is_none() => NotAhead::NoKubelet,
             _ if !is_own_kubelet => NotAhead::OtherKubelet,

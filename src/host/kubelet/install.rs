@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::layout;
-use super::running::{
-    DEFAULT_DIRECTORY, Flags, K3S_SOCKET, MICROK8S_DIRECTORY, MICROK8S_SOCKET, socket_path,
-};
+use super::running::{DEFAULT_DIRECTORY, Flags, MICROK8S_DIRECTORY, MICROK8S_SOCKET, socket_path};
 use crate::host::files::{self, about, present};
 use crate::host::mountinfo::Mount;
 
 const REMEDY: &str = "set kubeletDir (--kubelet-dir) to the kubelet's --root-dir";
+
+/// k3s writes its runtime's address here at each start, whichever runtime that is.
+const K3S_CRICTL: &str = "/var/lib/rancher/k3s/agent/etc/crictl.yaml";
 
 const USUAL_DIRECTORIES: [&str; 4] = [
     DEFAULT_DIRECTORY,
@@ -24,8 +25,9 @@ const USUAL_DIRECTORIES: [&str; 4] = [
 ];
 
 /// A distribution's own runtime comes first: Docker's containerd may run beside it.
-const USUAL_SOCKETS: [&str; 6] = [
-    K3S_SOCKET,
+const USUAL_SOCKETS: [&str; 7] = [
+    "/run/k3s/containerd/containerd.sock",
+    "/run/k3s/cri-dockerd/cri-dockerd.sock",
     "/run/k0s/containerd.sock",
     MICROK8S_SOCKET,
     "/run/crio/crio.sock",
@@ -123,18 +125,21 @@ impl KubeletHints {
 
     fn runtime_socket(&self, remembered: Option<PathBuf>) -> Option<PathBuf> {
         let stated = self.running.as_ref().and_then(|flags| {
-            let configured = || endpoint_in(&files::text(flags.config_file.as_ref()?).ok()??);
-            flags.runtime_socket.clone().or_else(configured)
+            let (file, key) = match flags.is_k3s {
+                true => (Some(Path::new(K3S_CRICTL)), "runtime-endpoint"),
+                false => (flags.config_file.as_deref(), "containerRuntimeEndpoint"),
+            };
+            flags.runtime_socket.clone().or_else(|| endpoint_in(&files::text(file?).ok()??, key))
         });
         let mut usual = USUAL_SOCKETS.iter().map(PathBuf::from);
         stated.or(remembered).or_else(|| usual.find(|socket| socket.exists()))
     }
 }
 
-/// The runtime's socket in a KubeletConfiguration, which is YAML or JSON.
-pub fn endpoint_in(config: &str) -> Option<PathBuf> {
+/// The runtime's socket under `key` of a configuration file, which is YAML or JSON.
+pub fn endpoint_in(config: &str, key: &str) -> Option<PathBuf> {
     let mut lines = config.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let (_, rest) = lines.find_map(|line| line.split_once("containerRuntimeEndpoint"))?;
+    let (_, rest) = lines.find_map(|line| line.split_once(key))?;
     let value =
         rest.trim_start_matches(['"', '\'', ':', ' ']).split(['"', '\'', ' ', ',']).next()?;
     value.contains('/').then(|| socket_path(value))

@@ -11,7 +11,6 @@ use crate::host::{cgroup_path, files};
 
 pub const DEFAULT_DIRECTORY: &str = "/var/lib/kubelet";
 pub const MICROK8S_DIRECTORY: &str = "/var/snap/microk8s/common/var/lib/kubelet";
-pub const K3S_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
 pub const MICROK8S_SOCKET: &str = "/var/snap/microk8s/common/run/containerd.sock";
 const HEALTHZ_PORT: u16 = 10248;
 const STATUS_PERIOD: &str = "node-status-update-frequency";
@@ -30,6 +29,8 @@ pub struct Flags {
     /// False for a guess: k3s and MicroK8s do not show the kubelet's flags, so a default is used.
     pub directory_is_certain: bool,
     pub runtime_socket: Option<PathBuf>,
+    /// k3s erases its arguments, so they may lack a socket that it was given.
+    pub is_k3s: bool,
     pub config_file: Option<PathBuf>,
     /// `--config-dir` is set, so drop-ins may override `config_file`.
     pub has_config_directory: bool,
@@ -69,7 +70,7 @@ impl Flags {
                 let has = |name: &str| words.contains(&name);
                 let server = has("server") || (role.is_none() && command == "k3s-server");
                 let agent = has("agent") || (role.is_none() && command == "k3s-agent");
-                (server || agent).then_some((DEFAULT_DIRECTORY, Some(K3S_SOCKET), server))?
+                (server || agent).then_some((DEFAULT_DIRECTORY, None, server))?
             }
         };
         let directory = flag("root-dir").or_else(|| passed_on("root-dir"));
@@ -79,6 +80,7 @@ impl Flags {
             directory: directory.unwrap_or(default).into(),
             directory_is_certain: directory.is_some() || command == "kubelet",
             runtime_socket: flag("container-runtime-endpoint").or(socket).map(socket_path),
+            is_k3s: command.starts_with("k3s"),
             config_file: flag("config").map(PathBuf::from),
             has_config_directory: flag("config-dir").is_some(),
             status_period: period.and_then(|period| humantime::parse_duration(period).ok()),

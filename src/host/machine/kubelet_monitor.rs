@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::ensure;
+use nix::sys::signal::Signal;
 use tokio::time::Instant;
 use unmoor_core::safety::Kubelet;
 
@@ -13,6 +14,7 @@ use super::{DISK_LIMIT, KERNEL_LIMIT};
 use crate::host::kubelet::install::Install;
 use crate::host::kubelet::running::KubeletProcess;
 use crate::host::kubelet::{health, status_period};
+use crate::host::process::Process;
 use crate::host::takeover::cri;
 use crate::host::threads::Threads;
 use crate::host::{files, system};
@@ -21,6 +23,7 @@ use crate::lock;
 const ASK_EVERY: Duration = Duration::from_secs(1);
 /// Probes run only on demand, so a result from an earlier period of use must expire.
 const ANSWER_LASTS: Duration = Duration::from_secs(15);
+const EXIT_POLL: Duration = Duration::from_millis(20);
 
 pub struct KubeletMonitor {
     threads: Threads,
@@ -132,14 +135,27 @@ impl KubeletMonitor {
     }
 
     pub async fn stop(&self) -> anyhow::Result<()> {
-        self.running().await?;
+        let before = self.running().await?;
         let unit = self.install().unit;
-        if let Some(unit) = &unit {
-            system::stop_kubelet_unit(unit).await?;
+        if let Some(unit) = &unit
+            && system::stop_kubelet_unit(unit).await?
+            && let Some(KubeletProcess { process, .. }) = before
+        {
+            self.threads.run("kill the kubelet", KERNEL_LIMIT, move || kill(&process)).await?;
         }
         let Some(running) = self.running().await? else { return Ok(()) };
         let pid = running.process.pid;
         ensure!(unit.is_some(), "the kubelet (pid {pid}) has no systemd unit of its own to stop");
         anyhow::bail!("the kubelet (pid {pid}) is still running")
     }
+}
+
+/// For a hung kubelet that outlives its unit: k0s has `KillMode=process`, and never kills its child.
+fn kill(kubelet: &Process) -> io::Result<()> {
+    kubelet.signal(Signal::SIGKILL)?;
+    let began = std::time::Instant::now();
+    while kubelet.is_alive()? && began.elapsed() < KERNEL_LIMIT / 2 {
+        std::thread::sleep(EXIT_POLL);
+    }
+    Ok(())
 }

@@ -20,15 +20,16 @@ pub async fn kubelet_shuts_down() -> anyhow::Result<bool> {
     Ok(logind.is_preparing().await? && logind.is_delayed_by("kubelet").await?)
 }
 
-/// Returns once the unit is down and systemd will not restart it.
-pub async fn stop_kubelet_unit(unit: &str) -> anyhow::Result<()> {
-    if !systemd::is_alive(unit).await? {
-        return Ok(());
-    }
-    // Record the unit first, so that the kubelet is started again even if unmoor is killed here.
+/// Returns once the unit is down and systemd will not restart it, and says whether unmoor will.
+pub async fn stop_kubelet_unit(unit: &str) -> anyhow::Result<bool> {
     let run = RunDir::host();
     let noted = run.read(NOTE).unwrap_or_default();
-    if !noted.lines().any(|line| line == unit) {
+    let is_noted = noted.lines().any(|line| line == unit);
+    if !systemd::is_alive(unit).await? {
+        return Ok(is_noted);
+    }
+    // Record the unit first, so that the kubelet is started again even if unmoor is killed here.
+    if !is_noted {
         run.write(NOTE, &format!("{noted}{unit}\n"))?;
     }
     tracing::warn!(unit, "stopping the kubelet");
@@ -41,7 +42,7 @@ pub async fn stop_kubelet_unit(unit: &str) -> anyhow::Result<()> {
             ensure!(!systemd::is_alive(unit).await?, "{unit} is still running after SIGKILL");
         }
     }
-    Ok(())
+    Ok(true)
 }
 
 pub fn has_stopped_units(run: &RunDir) -> bool {

@@ -71,7 +71,9 @@ fn the_distributions_are_documented() {
         let text = read(&format!("daemonset/values/{}", row[1]));
         let values: Value = serde_saphyr::from_str(&text).unwrap();
         let config = &values["config"];
-        assert_eq!([&config["kubeletDir"], &config["runtimeSocket"]], [&row[2], &row[3]]);
+        let stated =
+            ["kubeletDir", "runtimeSocket"].map(|key| config[key].as_str().unwrap_or("discovered"));
+        assert_eq!(stated, [&row[2], &row[3]]);
         assert_eq!(text.contains("Not tested on"), row[4] == "no", "{}", row[0]);
     }
 }

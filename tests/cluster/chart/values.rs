@@ -63,7 +63,7 @@ fn each_distribution_lints_and_reaches_the_agent() {
         let values: Value = serde_saphyr::from_str(&read(&file)).unwrap();
         let settings = effective(&objects(template("1.34.0", &[]).arg("-f").arg(source(&file))));
         for key in ["kubeletDir", "runtimeSocket"] {
-            assert_eq!(settings[key], values["config"][key].as_str().unwrap(), "{name}");
+            assert_eq!(settings[key], values["config"][key], "{name}");
         }
     }
 }

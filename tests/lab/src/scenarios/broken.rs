@@ -24,7 +24,21 @@ pub const ALL: &[Scenario] = &[
     ),
     scenario("kubelet-crash-loop", kubelet_crash_loop, "the kubelet exits at every start"),
     scenario("kubelet-returns", kubelet_returns, "the kubelet returns during a takeover"),
+    scenario(
+        "supervised-kubelet",
+        supervised_kubelet,
+        "a hung kubelet outlives its unit, as in k0s",
+    ),
 ];
+
+/// As in k0s: the kubelet is the child of a supervisor that waits for it, and only that is killed.
+const SUPERVISE: &str = r#"
+ln -s /bin/sh /run/k0s
+cat > /run/supervise <<END
+trap : TERM
+while :; do $(tr '\0' ' ' </proc/$(pidof kubelet)/cmdline); sleep 5; done
+END
+"#;
 
 pub const BREAK_ROOT: &str = "echo lab > /sys/fs/ext4/nvme0n1/trigger_fs_error";
 pub const STOP_KUBELET: &str = "systemctl stop kubelet";
@@ -66,6 +80,21 @@ fn kubelet_stopped(stage: &mut Stage) -> Result<()> {
     stage.act("systemctl start kubelet")?;
     stage.await_no_leftovers()?;
     stage.await_armed(stage.node)
+}
+
+fn supervised_kubelet(stage: &mut Stage) -> Result<()> {
+    stage.node.sh(SUPERVISE)?;
+    stage.node.sh(STOP_KUBELET)?;
+    stage.configure_kubelet_unit(
+        "KillMode=process\nExecStart=\nExecStart=/run/k0s /run/supervise",
+    )?;
+    stage.node.sh("systemctl start kubelet")?;
+    stage.one_volume()?;
+    stage.ready(&[])?;
+    stage.act("kill -STOP $(pgrep -xP $(pgrep -x k0s) kubelet)")?;
+    stage.go_down(POWEROFF)?;
+    await_release(stage)?;
+    stage.await_event_about("TookOver", "stopping the kubelet")
 }
 
 fn runtime_hung(stage: &mut Stage) -> Result<()> {
