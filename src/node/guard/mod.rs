@@ -147,6 +147,8 @@ async fn stand_by(
                 () = evidence => {}
                 never = stand_in(context, spec) => never,
             }
+            // Nobody follows it here any more, and the agent may see it withdrawn.
+            context.notice.set(None);
         }
         if let Some(exit) = exit() {
             return exit;

@@ -265,7 +265,7 @@ async fn the_agent_gets_the_same_answer_with_its_own_access() {
     let agent =
         client_from(&world.plane.kubeconfig_for_token(token.trim()).unwrap()).await.unwrap();
     assert_eq!(nowhere_to_go(&agent, "a").await.unwrap().len(), 0);
-    assert_eq!(replicas(&agent, "a").await.unwrap().len(), 0);
+    assert_eq!(replicas(&agent, "a").await.unwrap().volumes().count(), 0);
 
     world.api.delete("/apis/storage.k8s.io/v1/csinodes/b").await;
     world.api.create(&csi_node("b", 1)).await;

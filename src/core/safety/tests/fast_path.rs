@@ -88,7 +88,7 @@ fn it_needs_a_shutdown_and_an_acknowledged_deletion_of_a_pod_that_no_one_waits_f
         (Trigger::Shutdown, deleted(), Awaited, NotAhead::Unacknowledged),
         (Trigger::Shutdown, deleted(), LastStatusWanted, NotAhead::Finalizer),
         (Trigger::Notice, deleted(), Given, NotAhead::Off),
-        (Trigger::Shutdown, deleted(), SidecarMayRestart, NotAhead::Sidecar),
+        (Trigger::Shutdown, deleted(), Acknowledgement::SidecarMayRestart, NotAhead::Sidecar),
         (Trigger::Shutdown, tolerant, Given, NotAhead::MayReturn),
     ] {
         let ledger = overtake(refreshed(trigger, &[]), pod, acknowledgement);
