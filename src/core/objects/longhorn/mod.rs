@@ -16,12 +16,17 @@ use crate::model::longhorn::Handover;
 pub fn handover(spec: &VolumeSpec, status: &VolumeStatus, node: &str) -> Handover {
     // Longhorn clears the current node only once the engine and every replica have stopped.
     let is_here = status.current_node == node || status.migration_node == node;
+    // An attach that is given up never had a current node. The volume's owner has to undo it.
+    let is_undoing = status.owner == node && (spec.node.is_empty() || status.state == "detaching");
+    let is_faulted = status.robustness == "faulted";
     match status.state.as_str() {
         _ if spec.node == node || spec.migration_node == node => Handover::WantedHere,
-        "detached" if spec.node.is_empty() && status.robustness != "faulted" => Handover::Unclaimed,
-        state if is_here && state != "detached" => Handover::Stopping,
+        // Longhorn salvages a faulted volume once it is detached, and it may then be claimed.
+        "detached" if spec.node.is_empty() || is_faulted => Handover::Unclaimed,
+        "detached" => Handover::Attaching,
+        _ if is_here || is_undoing => Handover::Stopping,
         "attached" => Handover::Done,
-        _ if status.robustness == "faulted" || spec.node.is_empty() => Handover::Done,
+        _ if is_faulted || spec.node.is_empty() => Handover::Done,
         _ => Handover::Attaching,
     }
 }
@@ -249,7 +254,8 @@ mod tests {
             ("b", "detached", "", "unknown", Attaching),
             ("b", "attaching", "", "unknown", Attaching),
             ("b", "attached", "b", "degraded", Done),
-            ("b", "detached", "", "faulted", Done),
+            ("b", "detached", "", "faulted", Unclaimed),
+            ("b", "attaching", "", "faulted", Done),
             ("", "detaching", "b", "unknown", Done),
         ] {
             let spec = from_value(json!({"nodeID": wanted})).unwrap();
@@ -260,6 +266,16 @@ mod tests {
                 expected,
                 "{status}"
             );
+        }
+        for (wanted, state, owner, expected) in [
+            ("", "attaching", "a", Stopping),
+            ("", "detaching", "a", Stopping),
+            ("b", "detaching", "a", Stopping),
+            ("", "detaching", "b", Done),
+        ] {
+            let spec = from_value(json!({"nodeID": wanted})).unwrap();
+            let given_up = json!({"state": state, "ownerID": owner, "robustness": "faulted"});
+            assert_eq!(handover(&spec, &from_value(given_up).unwrap(), "a"), expected, "{state}");
         }
         let migrating =
             json!({"state": "attached", "currentNodeID": "b", "currentMigrationNodeID": "a"});

@@ -72,6 +72,9 @@ pub struct VolumeStatus {
     pub actual_size: i64,
     pub state: String,
     pub robustness: String,
+    /// The node whose manager takes its next step.
+    #[serde(rename = "ownerID")]
+    pub owner: String,
     #[serde(rename = "currentNodeID")]
     pub current_node: String,
     #[serde(rename = "currentMigrationNodeID")]
