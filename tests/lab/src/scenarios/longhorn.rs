@@ -39,6 +39,17 @@ pub fn await_what_was_said(stage: &mut Stage) -> Result<()> {
     let detached = record["volumes"][0]["state"] == "detached";
     if detached {
         uphold(referee::detached_in_time(stage.seen()?, node, &volumes))?;
+        let facts = stage.seen()?.iter().map(|entry| &entry.fact);
+        let of_volume = format!("{} is ", volumes[0]);
+        let states =
+            facts.take_while(|fact| **fact != Fact::PoweredOff(node)).filter_map(
+                |fact| match fact {
+                    Fact::Longhorn(line) => line.strip_prefix(&of_volume),
+                    _ => None,
+                },
+            );
+        let last = states.last().unwrap_or_default();
+        ensure!(!last.starts_with("detaching"), "the node went off, and the volume was {last}");
     }
     println!("        it said {}: {}", record["outcome"], record["volumes"][0]);
     // A volume that was not handed over may need the node back.
