@@ -143,7 +143,6 @@ fn says(node: &Node, kind: &str, words: &str) -> bool {
     })
 }
 
-/// The boot ID that the kubelet last reported.
 /// The minor version: 34 for `v1.34.3+k3s1`.
 pub(crate) fn minor(version: &str) -> Option<u32> {
     let rest = version.trim_start_matches('v').strip_prefix("1.")?;
@@ -157,6 +156,7 @@ pub fn may_restart_sidecars(node: &Node) -> bool {
     info.and_then(|info| minor(&info.kubelet_version)).is_none_or(|minor| minor >= 38)
 }
 
+/// The boot ID that the kubelet last reported.
 pub fn boot_id(node: &Node) -> Option<&str> {
     Some(&*node.status.as_ref()?.node_info.as_ref()?.boot_id).filter(|id| !id.is_empty())
 }
