@@ -20,26 +20,27 @@ pub struct Ec2 {
 impl Ec2 {
     pub async fn read(&mut self, http: &Http) -> Reading {
         // A token that was kept may have expired, which is no trouble. A new one gets one try.
-        if let Some(token) = self.token.take()
-            && let (reading, false) = self.read_with(http, token).await
-        {
-            return reading;
+        if let Some(token) = self.token.take() {
+            let reading = self.read_with(http, token).await;
+            if self.token.is_some() {
+                return reading;
+            }
         }
         match new_token(http).await {
-            Ok(token) => self.read_with(http, token).await.0,
+            Ok(token) => self.read_with(http, token).await,
             Err(error) => Reading::failed(error),
         }
     }
 
-    /// Also returns whether the token was refused, and keeps it if it was not.
-    async fn read_with(&mut self, http: &Http, token: String) -> (Reading, bool) {
+    /// Keeps the token, unless it is refused.
+    async fn read_with(&mut self, http: &Http, token: String) -> Reading {
         let get = |path| http.send(Call::get(path, ("X-aws-ec2-metadata-token", &token)));
         let (spot, group) = tokio::join!(get(SPOT), get(GROUP));
         let is_refused =
             spot.iter().chain(&group).any(|it| it.status() == StatusCode::UNAUTHORIZED);
         self.token = (!is_refused).then_some(token);
         let spot = reading(spot.and_then(|it| interruption(&it)));
-        (spot.and(reading(group.and_then(|it| termination(&it)))), is_refused)
+        spot.and(reading(group.and_then(|it| termination(&it))))
     }
 }
 

@@ -22,7 +22,7 @@ const POLL: Duration = Duration::from_secs(1);
 
 /// The notice that this boot has been given, as the last process to follow them left it.
 pub fn stored(run: &RunDir, settings: &Settings) -> Option<Notice> {
-    run.read_json(FILE).filter(|_| settings.notices.provider != Provider::None)
+    if settings.notices.provider == Provider::None { None } else { run.read_json(FILE) }
 }
 
 /// Keeps `context.notice` current, for as long as it is polled.
